@@ -1,0 +1,1 @@
+"""Prefect flows over the DAG in dvc.yaml. Nothing else imports Prefect."""

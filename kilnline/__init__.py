@@ -1,0 +1,1 @@
+"""A reproducible pipeline that trains small models from scratch."""

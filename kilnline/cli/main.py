@@ -1,0 +1,32 @@
+"""Parses the command line and runs one subcommand."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+
+import kilnline.cli
+from kilnline.core.errors import run_reporting_errors
+
+_NO_TELEMETRY = ("DO_NOT_TRACK", "DVC_NO_ANALYTICS", "HF_HUB_DISABLE_TELEMETRY")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Each other module here is a subcommand: a docstring, `add_arguments` and `run`."""
+    parser = argparse.ArgumentParser(prog="kilnline", description=kilnline.__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(kilnline.cli.__path__):
+        if found.name != "main":
+            module = importlib.import_module(f"kilnline.cli.{found.name}")
+            name = found.name.replace("_", "-")
+            command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    for variable in _NO_TELEMETRY:
+        os.environ.setdefault(variable, "1")
+    return run_reporting_errors(lambda: arguments.run(arguments))

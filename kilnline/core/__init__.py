@@ -1,0 +1,1 @@
+"""Errors, typed settings, atomic outputs and format versions."""

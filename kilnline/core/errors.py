@@ -1,0 +1,41 @@
+"""The one error type that users see, and how commands report it."""
+
+import errno
+import sys
+from collections.abc import Callable
+
+_MEMORY_ADVICE = (
+    "out of memory. Raise train.accumulation (the result stays the same), set "
+    "train.activation_checkpointing to true, or choose a smaller model."
+)
+
+
+class KilnlineError(Exception):
+    """Something the user can fix. The message names the place and the fix."""
+
+
+def run_reporting_errors(command: Callable[[], int | None]) -> int:
+    """Return the command's exit status, printing foreseeable failures without a traceback."""
+    try:
+        return command() or 0
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except (KilnlineError, OSError, MemoryError, RuntimeError) as error:
+        message = _advice(error)
+        if message is None:
+            raise
+        print(f"error: {message}", file=sys.stderr, flush=True)
+        return 1
+
+
+def _advice(error: Exception) -> str | None:
+    if isinstance(error, KilnlineError):
+        return str(error)
+    if isinstance(error, OSError):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return f"the disk is full ({error}). Free some space and run again."
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    # torch reports a failed allocation as a RuntimeError.
+    refused = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
+    return _MEMORY_ADVICE if refused or isinstance(error, MemoryError) else None

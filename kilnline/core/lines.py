@@ -1,0 +1,65 @@
+"""Text as people save it: byte-order marks, UTF-16, any line ending, optional gzip."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from kilnline.core.errors import KilnlineError
+
+MAX_LINE_CHARACTERS = 16 * 2**20
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def open_unpacked(path: Path) -> IO[bytes]:
+    """Open a file, through gzip if its first bytes say so."""
+    with path.open("rb") as stream:
+        is_gzip = stream.read(2) == _GZIP_MAGIC
+    return gzip.open(path, "rb") if is_gzip else path.open("rb")  # type: ignore[return-value]
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with open_unpacked(path) as stream:
+        yield from stream_lines(stream, str(path))
+
+
+def stream_lines(stream: IO[bytes], place: str) -> Iterator[tuple[int, str]]:
+    """Yield (line number, line without its ending) from a seekable stream."""
+    number = 0
+    try:
+        encoding = _encoding(stream.read(4))
+        stream.seek(0)
+        # Escaping bad bytes lets us name their line; strict decoding fails a whole block early.
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            number += 1
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise KilnlineError(
+                    f"{place}, line {number}: longer than the limit of "
+                    f"{MAX_LINE_CHARACTERS:,} characters. Split it into lines."
+                )
+            if not line.isascii():
+                line.encode()
+            yield number, line.removesuffix("\n")
+    except UnicodeError:
+        raise KilnlineError(
+            f"{place}, line {max(number, 1)}: not UTF-8 or UTF-16 text. Save the file as UTF-8."
+        ) from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise KilnlineError(
+            f"{place}, line {number + 1}: the gzip data is cut short or corrupt ({error}). "
+            "Copy the file again."
+        ) from None
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start[1::2] == b"\0\0":
+        return "utf-16-le"
+    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"

@@ -1,0 +1,107 @@
+"""Frozen dataclasses as a schema: build one from plain values, or say which key is wrong."""
+
+import dataclasses
+import difflib
+import math
+import operator
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from kilnline.core.errors import KilnlineError
+
+T = TypeVar("T")
+
+DEFAULT = object()  # a value that stands for the field's default
+BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_LARGEST = 2**63 - 1
+
+
+class SettingError(KilnlineError):
+    """Raised by a settings class's `__post_init__`; `build` puts the section before the key."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
+def setting(default: Any, doc: str, *, path: bool = False, **bounds: float) -> Any:
+    """A documented field. `bounds` are keys of BOUNDS.
+
+    `path` marks a value that may name a local file or folder, whose content DVC then tracks.
+    A section has at most one such field.
+    """
+    return dataclasses.field(default=default, metadata={"doc": doc, "path": path, "bounds": bounds})
+
+
+def build(kind: type[T], values: Any, key: str) -> T:
+    if not isinstance(values, Mapping):
+        raise KilnlineError(f"{key}: expected keys and values, or {{}}, but found {values!r}.")
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    reject_unknown(values, fields, key)
+    hints = get_type_hints(kind)
+    checked = {}
+    for name, value in values.items():
+        if value is DEFAULT:
+            continue
+        checked[name] = convert(hints[name], value, f"{key}.{name}")
+        _check_bounds(checked[name], fields[name].metadata.get("bounds", {}), f"{key}.{name}")
+    try:
+        return kind(**checked)
+    except SettingError as error:
+        raise KilnlineError(f"{key}.{error}") from None
+
+
+def reject_unknown(found: Iterable[Any], known: Iterable[str], key: str) -> None:
+    names = list(known)
+    for name in found:
+        if name not in names:
+            close = difflib.get_close_matches(str(name).lower(), names, n=1)
+            fix = f"Did you mean {close[0]}?" if close else "Remove it."
+            raise KilnlineError(
+                f"{f'{key}.{name}'.lstrip('.')}: unknown key. {fix} "
+                f"Known keys: {', '.join(names) or 'none'}."
+            )
+
+
+def convert(hint: Any, value: Any, key: str) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return None if value is None else convert(arguments[0], value, key)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return build(hint, value, key)
+    if origin is tuple and isinstance(value, list | tuple):
+        return tuple(convert(arguments[0], item, key) for item in value)
+    if origin is Literal and any(value == one and type(value) is type(one) for one in arguments):
+        return value
+    is_number = type(value) in (int, float) and abs(value) <= _LARGEST and math.isfinite(value)
+    if hint is float and is_number:
+        return float(value)
+    if hint is int and is_number and value == int(value):
+        return int(value)
+    if hint in (bool, str) and type(value) is hint:
+        return value
+    raise KilnlineError(f"{key}: found {value!r}. Set it to {describe(hint)}.")
+
+
+def describe(hint: Any) -> str:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return describe(arguments[0])
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin is tuple:
+        return f"a list in brackets, each item {describe(arguments[0])}"
+    return _TYPE_NAMES[hint]
+
+
+def _check_bounds(value: Any, bounds: Mapping[str, float], key: str) -> None:
+    for item in value if isinstance(value, tuple) else (value,):
+        if item is not None and not all(BOUNDS[name](item, at) for name, at in bounds.items()):
+            allowed = " and ".join(f"{name.replace('_', ' ')} {at}" for name, at in bounds.items())
+            raise KilnlineError(f"{key}: {item} is out of range. Set it to a value {allowed}.")

@@ -1,0 +1,53 @@
+"""Choosing a device, a precision and whether to compile."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kilnline.core.errors import KilnlineError
+
+
+def pick_device(name: str | None = None) -> torch.device:
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ,
+        "cpu": True,
+    }
+    name = name or next(kind for kind, present in available.items() if present)
+    if not available[name]:
+        raise KilnlineError(f"runtime.device: {name} is not available here. Set it to auto.")
+    if name != "cuda":
+        return torch.device(name)
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise KilnlineError(
+            f"runtime.processes: this machine has {torch.cuda.device_count()} GPUs. Lower it."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return device.type == "cpu" and any(getattr(torch.cpu, probe, bool)() for probe in probes)
+
+
+def uses_bfloat16(precision: str | None, device: torch.device) -> bool:
+    return has_native_bfloat16(device) if precision is None else precision == "bfloat16"
+
+
+def compiled_or_eager(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """`torch.compile`, unless this machine cannot build a kernel (as without a C++ compiler)."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
+    except Exception as error:  # inductor wraps the cause in types that differ by release
+        reason = str(error).strip().partition("\n")[0]
+        print(f"torch.compile is unavailable ({reason}); training without it", file=sys.stderr)
+        return function
+    return torch.compile(function)

@@ -1,0 +1,114 @@
+"""The state that training changes, and one optimiser step on it."""
+
+from collections import defaultdict
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from kilnline.core.settings import TrainSettings
+from kilnline.engine.checkpoints import Tensors
+from kilnline.engine.devices import compiled_or_eager, uses_bfloat16
+from kilnline.engine.ema import WeightAverage
+from kilnline.engine.objective import Loss, Objective
+from kilnline.engine.optimizers import build_optimizers, peak_lr
+from kilnline.engine.ranks import Ranks
+from kilnline.engine.schedules import lr_share, total_steps
+
+# Weights times tokens beyond which compiling, which takes up to a minute on a CPU, pays for itself.
+_WORK_WORTH_COMPILING = {"cpu": 3e12, "cuda": 3e15}
+
+
+class Learner:
+    def __init__(self, objective: Objective, settings: TrainSettings, ranks: Ranks) -> None:
+        self.objective, self.settings, self.ranks = objective.to(ranks.device), settings, ranks
+        self.steps = total_steps(settings, objective)
+        self.tokens_per_step = settings.batch_size * objective.tokens_per_row
+        self.weights = {
+            name: weight
+            for name, weight in objective.model.named_parameters()
+            if weight.requires_grad
+        }
+        self.optimizers = build_optimizers(objective, settings)
+        self.average = WeightAverage(self.weights, settings.ema)
+        self.bfloat16 = uses_bfloat16(settings.precision, ranks.device)
+        self._ddp = DistributedDataParallel(objective) if ranks.size > 1 else None
+        self._forward: Any = self._ddp or objective
+        if self._should_compile():
+            self._forward = compiled_or_eager(self._forward, ranks.device)
+
+    def _should_compile(self) -> bool:
+        if self.settings.compile is not None:
+            return self.settings.compile
+        size = sum(weight.numel() for weight in self.weights.values())
+        threshold = _WORK_WORTH_COMPILING.get(self.ranks.device.type, float("inf"))
+        return self.objective.compiles and size * self.steps * self.tokens_per_step > threshold
+
+    def step(self, step: int) -> Tensors:
+        """Train on one batch. The figures stay on the device, so the host need not wait."""
+        self.objective.train()
+        # For dropout and sampling, so that a resumed run draws the same numbers.
+        torch.manual_seed(hash((self.settings.seed, step, self.ranks.rank)) % 2**63)
+        sums = self._accumulate_gradients(step)
+        terms = sums.pop("terms").clamp_min(1e-12)
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        scale = self.ranks.size / terms  # DDP averages over ranks; we want the mean over terms
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=None) * scale
+        if self.settings.clip:
+            scale = scale * (self.settings.clip / (norm + 1e-6)).clamp(max=1.0)
+        torch._foreach_mul_(gradients, scale)
+        lr = peak_lr(self.settings) * lr_share(self.settings, step, self.steps)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            optimizer.zero_grad()
+        self.average.update(step)
+        return {**{name: value / terms for name, value in sums.items()}, "gradient_norm": norm}
+
+    def _accumulate_gradients(self, step: int) -> Tensors:
+        device = self.ranks.device
+        sums: Tensors = defaultdict(lambda: torch.zeros((), device=device))
+        pieces = self.ranks.pieces(self.settings.batch_size, self.settings.accumulation)
+        for rows in pieces:
+            with torch.no_grad():
+                batch = self.objective.batch(step, rows)
+            batch = {name: value.to(device, non_blocking=True) for name, value in batch.items()}
+            with self._ddp.no_sync() if self._ddp and rows is not pieces[-1] else nullcontext():
+                with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
+                    loss: Loss = self._forward(batch)
+                (loss.total if loss.penalty is None else loss.total + loss.penalty).backward()
+            sums["terms"] += loss.terms
+            sums["loss"] += loss.total.detach()
+            for name, mean in (loss.logged or {}).items():
+                sums[name] += mean.detach() * loss.terms
+        return dict(zip(sums, self.ranks.sum(torch.stack(list(sums.values()))), strict=True))
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float]:
+        self.objective.eval()
+        with self.average.applied():
+            return self.objective.validate()
+
+    def state(self) -> Tensors:
+        tensors: Tensors = {f"weight/{name}": weight for name, weight in self.weights.items()}
+        tensors |= {f"average/{name}": tensor for name, tensor in self.average.tensors.items()}
+        for number, optimizer in enumerate(self.optimizers):
+            for index, slots in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer/{number}/{index}/{slot}": slots[slot] for slot in slots}
+        return tensors
+
+    @torch.no_grad()
+    def restore(self, tensors: Tensors) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(tensors[f"weight/{name}"])
+        for name, average in self.average.tensors.items():
+            average.copy_(tensors[f"average/{name}"])
+        for number, optimizer in enumerate(self.optimizers):
+            state: dict[int, Tensors] = defaultdict(dict)
+            for key, tensor in tensors.items():
+                if key.startswith(f"optimizer/{number}/"):
+                    _, _, index, slot = key.split("/")
+                    state[int(index)][slot] = tensor.clone()
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": dict(state)})

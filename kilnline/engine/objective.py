@@ -1,0 +1,66 @@
+"""What a model family gives the training loop."""
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+Batch = dict[str, torch.Tensor]
+
+
+class Loss(NamedTuple):
+    """The loop minimises (all totals + all penalties) / (all terms) over a step's pieces."""
+
+    total: torch.Tensor  # a sum, never a mean, so that pieces of unequal size weigh correctly
+    terms: torch.Tensor  # how many terms that sum has
+    penalty: torch.Tensor | None = None  # summed like `total`, but left out of the logged loss
+    logged: dict[str, torch.Tensor] | None = None  # means over this piece, kept in the history
+
+
+class Objective(nn.Module, ABC):
+    model: Any  # the module whose parameters are trained and stored
+    rows_per_epoch: int  # converts train.epochs to steps
+    tokens_per_row: int  # converts train.tokens to steps, and gives the speed
+    compiles = True  # whether `train.compile: auto` may compile `forward`
+
+    @abstractmethod
+    def batch(self, step: int, rows: range) -> Batch:
+        """These rows of the step's batch. It must not depend on how the batch is split.
+
+        Called without gradients or autocast, on the weights from before the step.
+        """
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Loss:
+        """Runs under autocast, and may be compiled. Every trained weight must get a gradient."""
+
+    @abstractmethod
+    def validate(self) -> dict[str, float]:
+        """Scores on held-out data; called on rank 0 in eval mode, without gradients."""
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """The weights that Muon orthogonalises: all matrices but embeddings and output heads."""
+        return [
+            module.weight  # type: ignore[misc]
+            for module in self.model.modules()
+            if isinstance(module, nn.Linear)
+        ]
+
+
+def shuffled_rows(seed: int, step: int, rows: range, batch_size: int, size: int) -> np.ndarray:
+    """Indices into `size` examples: a fresh permutation each epoch, with no state to resume."""
+    epochs, offsets = np.divmod(step * batch_size + np.asarray(rows), size)
+    return np.array(
+        [
+            _permutation(seed, int(epoch), size)[at]
+            for epoch, at in zip(epochs, offsets, strict=True)
+        ]
+    )
+
+
+@lru_cache(maxsize=2)
+def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)

@@ -1,0 +1,104 @@
+"""AdamW, Lion and Muon. Their state is tensors only, so checkpoints need no pickle."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import AdamW, Optimizer
+
+from kilnline.core.settings import TrainSettings
+from kilnline.engine.devices import has_native_bfloat16
+from kilnline.engine.objective import Objective
+
+DEFAULT_LR = {"adamw": 3e-3, "muon": 6e-3, "lion": 6e-4}
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+_MUON_MOMENTUM = 0.95
+
+
+def peak_lr(settings: TrainSettings) -> float:
+    return settings.lr or DEFAULT_LR[settings.optimizer]
+
+
+def build_optimizers(objective: Objective, settings: TrainSettings) -> list[Optimizer]:
+    lr, decay = peak_lr(settings), settings.weight_decay
+    weights = [weight for weight in objective.model.parameters() if weight.requires_grad]
+    optimizers: list[Optimizer] = []
+    if settings.optimizer == "muon":
+        hidden = {id(matrix) for matrix in objective.hidden_matrices()}
+        if matrices := [weight for weight in weights if id(weight) in hidden]:
+            optimizers.append(Muon(matrices, {"lr": lr, "weight_decay": decay}))
+        weights = [weight for weight in weights if id(weight) not in hidden]
+    # Norms, biases and other vectors are not decayed.
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
+        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if settings.optimizer == "lion":
+        betas = (settings.beta1, 0.99 if settings.beta2 is None else settings.beta2)
+        optimizers.append(Lion(groups, {"lr": lr, "betas": betas}))
+    elif weights:
+        betas = (settings.beta1, 0.95 if settings.beta2 is None else settings.beta2)
+        optimizers.append(AdamW(groups, lr, betas, settings.epsilon, fused=True))
+    return optimizers
+
+
+def _momenta(optimizer: Optimizer, weights: Iterable[nn.Parameter]) -> list[torch.Tensor]:
+    for weight in weights:
+        if not optimizer.state[weight]:
+            optimizer.state[weight]["momentum"] = torch.zeros_like(weight)
+    return [optimizer.state[weight]["momentum"] for weight in weights]
+
+
+class Lion(Optimizer):
+    """Steps by the sign of an interpolated momentum (Chen et al., 2023)."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            beta1, beta2 = group["betas"]
+            for weight, momentum in zip(weights, _momenta(self, weights), strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(momentum.lerp(weight.grad, 1 - beta1).sign_(), alpha=group["lr"])
+                momentum.lerp_(weight.grad, 1 - beta2)
+
+
+class Muon(Optimizer):
+    """Orthogonalised momentum, scaled to AdamW's step size so that both share one learning rate.
+
+    Unlike `torch.optim.Muon` it takes stacks of expert matrices, batches matrices of one shape,
+    and iterates in float32 where bfloat16 is emulated.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape[weight.shape].append(weight)
+            for shape, weights in by_shape.items():
+                directions = []
+                for weight, momentum in zip(weights, _momenta(self, weights), strict=True):
+                    momentum.lerp_(weight.grad, 1 - _MUON_MOMENTUM)
+                    directions.append(weight.grad.lerp(momentum, _MUON_MOMENTUM))
+                updates = orthogonalise(torch.stack(directions).flatten(0, -3))
+                size = group["lr"] * 0.2 * max(shape[-2:]) ** 0.5
+                for weight, update in zip(weights, updates.reshape(-1, *shape), strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
+
+
+def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
+    """Push the singular values of each matrix in a stack towards 1."""
+    is_tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-12)
+    x = x.bfloat16() if has_native_bfloat16(x.device) else x
+    x = x.mT.contiguous() if is_tall else x
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x

@@ -1,0 +1,1 @@
+"""Folders and files that run without this project."""

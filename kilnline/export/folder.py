@@ -1,0 +1,107 @@
+"""What every export holds beside its weights: provenance, scores and a model card."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.dataset import MANIFEST_FILE
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import content_hash, list_files, read_json, write_text
+from kilnline.core.formats import Format
+from kilnline.engine.history import TRAINING, TRAINING_FILE
+from kilnline.scoring.evaluation import EVALUATION_FILE, Table, read_evaluation
+from kilnline.scoring.tables import escape_markdown, markdown_table
+
+EXPORT = Format("kilnline-export", 1)
+EXPORT_FILE = "kilnline.json"
+
+
+def copy_files(source: Path, folder: Path) -> None:
+    """Copy the files directly in `source`, without the read-only bits of DVC's cache."""
+    for file in list_files(source):
+        if file.parent == source:
+            shutil.copyfile(file, folder / file.name)
+
+
+def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage: str) -> None:
+    """Add the manifest, scores and card. `data` is data/BRANCH; `usage` is Python to run in it."""
+    dataset = read_json(data / "dataset" / MANIFEST_FILE)
+    training = TRAINING.read(data / "model" / TRAINING_FILE)
+    manifest = {
+        "branch": branch,
+        "dataset": {key: dataset[key] for key in ("source", "description", "counts")},
+        "params": {"data": dataset["params"], **training["params"]},
+        "hashes": {name: content_hash(data / name) for name in ("dataset", "tokenizer", "tokens")},
+        "tokenizer_sha256": _tokenizer_hash(folder),
+    }
+    EXPORT.write(folder / EXPORT_FILE, manifest)
+    shutil.copyfile(data / "evaluation" / EVALUATION_FILE, folder / EVALUATION_FILE)
+    evaluation = read_evaluation(folder)
+    params = Table(
+        "", ["key", "value"], [[*pair] for pair in flattened(manifest["params"]).items()]
+    )
+    hashes = Table(
+        "", ["stage output", "SHA-256"], [[*pair] for pair in manifest["hashes"].items()]
+    )
+    card = [
+        f"---\ntags: [kilnline, {branch}]\n---\n\n# kilnline {branch} model",
+        about,
+        f"It has {training['weights']:,} weights and trained for {training['steps']:,} steps.",
+        "## Scores",
+        escape_markdown(evaluation.verdict),
+        markdown_table(evaluation.tables[0]),
+        "## Usage",
+        f"Run this in the model's folder.\n\n```python\n{usage.strip()}\n```",
+        "## Data",
+        escape_markdown(dataset["description"]),
+        markdown_table(hashes),
+        "## Params",
+        markdown_table(params),
+    ]
+    write_text(folder / "README.md", "\n\n".join(card) + "\n")
+
+
+def read_export(folder: Path, *branches: str) -> dict[str, Any]:
+    """The manifest of an export from one of these branches, whose tokenizer is still its own."""
+    if not (folder / EXPORT_FILE).is_file():
+        raise KilnlineError(
+            f"{folder} is no export: it has no {EXPORT_FILE}. Give a folder such as "
+            f"data/{branches[0]}/export, which `dvc repro` writes."
+        )
+    manifest = EXPORT.read(folder / EXPORT_FILE)
+    if manifest["branch"] not in branches:
+        raise KilnlineError(
+            f"{folder} holds a {manifest['branch']} model. Give one from the {branches[0]} branch."
+        )
+    expected = manifest["tokenizer_sha256"]
+    if expected is not None and _tokenizer_hash(folder) != expected:
+        raise KilnlineError(
+            f"{folder}: tokenizer.json is not the one that this model was trained with. "
+            "Put the exported one back."
+        )
+    return manifest
+
+
+def _tokenizer_hash(folder: Path) -> str | None:
+    """Of the vocabulary and merges, so that saving the file again does not change it."""
+    if not (folder / "tokenizer.json").exists():
+        return None
+    model = read_json(folder / "tokenizer.json").get("model", {})
+    tokens = json.dumps([model.get("vocab"), model.get("merges")], sort_keys=True)
+    return hashlib.sha256(tokens.encode()).hexdigest()
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Nested params as dotted keys and the text that params.yaml would hold."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, bool):
+            flat[f"{prefix}{key}"] = str(value).lower()
+        else:
+            flat[f"{prefix}{key}"] = "auto" if value is None else str(value)
+    return flat

@@ -1,0 +1,91 @@
+"""Next-token prediction on packed token files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from kilnline.core.settings import TrainSettings
+from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
+from kilnline.lm.forward import hidden_states
+from kilnline.lm.models import hidden_matrices
+from kilnline.tokens.packed import IGNORED, TokenFile
+
+_VALIDATION_TOKENS = 32_768  # during training; the evaluate stage scores every row
+_SCORING_TOKENS = 4096
+
+
+class LanguageObjective(Objective):
+    """Reads the splits `train` and `val` of a token folder."""
+
+    def __init__(self, model: Any, tokens: Path, settings: TrainSettings) -> None:
+        super().__init__()
+        self.model, self.settings = model, settings
+        self.train_file, self.val_file = TokenFile(tokens, "train"), TokenFile(tokens, "val")
+        self.rows_per_epoch = self.train_file.rows
+        self.tokens_per_row = self.train_file.block_size
+        self.compiles = model.config.model_type != "kilnline_gru"
+
+    def batch(self, step: int, rows: range) -> Batch:
+        seed, size = self.settings.seed, self.settings.batch_size
+        return _read(self.train_file, shuffled_rows(seed, step, rows, size, self.rows_per_epoch))
+
+    def forward(self, batch: Batch) -> Loss:
+        hidden, routings = hidden_states(
+            self.model,
+            batch["input_ids"],
+            batch["positions"],
+            recompute=self.settings.activation_checkpointing,
+        )
+        total = _losses(self.model, hidden, batch["labels"]).sum()
+        terms = (batch["labels"] != IGNORED).sum()
+        if not routings:
+            return Loss(total, terms)
+        balance = torch.stack([routing.balance for routing in routings])
+        logged = {"balance": balance.mean()}
+        for layer, routing in enumerate(routings):
+            logged |= {f"expert_load/{layer}/{at}": load for at, load in enumerate(routing.load)}
+        penalty = self.model.config.router_aux_loss_coef * balance.sum() * terms
+        return Loss(total, terms, penalty, logged)
+
+    def validate(self) -> dict[str, float]:
+        stride = max(1, self.val_file.rows * self.tokens_per_row // _VALIDATION_TOKENS)
+        return {"loss": round(mean_loss(self.model, self.val_file, stride), 6)}
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        return list(hidden_matrices(self.model).values())
+
+
+def mean_loss(model: Any, file: TokenFile, stride: int = 1) -> float:
+    """Nats for each predicted token, over every `stride`-th row."""
+    sums = [(losses.sum(), counted.sum()) for losses, counted in token_losses(model, file, stride)]
+    total, count = np.sum(sums, axis=0)
+    return float(total / max(count, 1))
+
+
+@torch.no_grad()
+def token_losses(
+    model: Any, file: TokenFile, stride: int = 1
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """In file order and float32: each label's loss in nats, and whether it counts."""
+    rows = np.arange(0, file.rows, stride)
+    size = max(1, _SCORING_TOKENS // file.block_size)
+    for start in range(0, len(rows), size):
+        batch = _read(file, rows[start : start + size])
+        batch = {name: value.to(model.device) for name, value in batch.items()}
+        hidden, _ = hidden_states(model, batch["input_ids"], batch["positions"])
+        losses = _losses(model, hidden, batch["labels"]).cpu().double()
+        yield losses.numpy(), (batch["labels"] != IGNORED).flatten().cpu().numpy()
+
+
+def _read(file: TokenFile, rows: np.ndarray) -> Batch:
+    return {name: torch.from_numpy(value) for name, value in file.read(rows).items()}
+
+
+def _losses(model: Any, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    logits = model.lm_head(hidden.flatten(0, 1)).float()
+    return F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORED, reduction="none")

@@ -1,0 +1,47 @@
+"""The train stage of a language model, on either engine."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.files import atomic_folder
+from kilnline.core.settings import LmSettings, LmTrainSettings, Runtime
+from kilnline.engine.history import TRAINING, TRAINING_FILE, write_history
+from kilnline.engine.loop import train
+from kilnline.engine.optimizers import peak_lr
+from kilnline.engine.ranks import is_main_rank
+from kilnline.lm.models import save_model
+from kilnline.lm.objective import LanguageObjective
+
+
+def train_and_save(
+    model: Any,
+    shape: LmSettings,
+    settings: LmTrainSettings,
+    runtime: Runtime,
+    *,
+    tokens: Path,
+    checkpoints: Path,
+    output: Path,
+    reports: Path,
+) -> None:
+    objective = LanguageObjective(model, tokens, settings)
+    if settings.engine == "hf":
+        from kilnline.lm.hf_engine import train_with_trainer
+
+        history = train_with_trainer(objective, settings, runtime, checkpoints)
+    else:
+        history = train(objective, settings, runtime, checkpoints)
+    if not is_main_rank():
+        return
+    params = {"model": asdict(shape), "train": asdict(settings) | {"lr": peak_lr(settings)}}
+    with atomic_folder(output) as folder:
+        save_model(model, folder)
+        write_history(history, params, model.num_parameters(), folder, reports)
+
+
+def trained_with(model_folder: Path) -> tuple[LmSettings, Mapping[str, Any]]:
+    """The model and train settings that a saved model was made with."""
+    params = TRAINING.read(model_folder / TRAINING_FILE)["params"]
+    return LmSettings(**params["model"]), params["train"]

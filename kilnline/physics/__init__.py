@@ -1,0 +1,1 @@
+"""The physics branch: a language model that predicts how bodies move."""

@@ -1,0 +1,1 @@
+"""A project folder: its params, its linked inputs and its running stage."""

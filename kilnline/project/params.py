@@ -1,0 +1,111 @@
+"""params.yaml, merged with its preset and validated."""
+
+import copy
+import importlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.schema import DEFAULT, build, convert, reject_unknown
+from kilnline.core.settings import Runtime
+from kilnline.core.yaml12 import parse_yaml, read_yaml
+
+Preset = Literal["smoke", "laptop", "gpu"]
+Branch = Literal["physics", "text", "mae", "agent"]
+BRANCHES: tuple[str, ...] = get_args(Branch)
+PRESET_SECTIONS = ("data", "tokenizer", "tokenize", "model", "train", "evaluate")
+SECTIONS = ("source", *PRESET_SECTIONS, "export")
+VERSION = 1
+_AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Params:
+    preset: str
+    runtime: Runtime
+    branches: dict[str, Any]  # the `Settings` of each branch that is switched on
+
+
+def settings_class(branch: str) -> type:
+    return importlib.import_module(f"kilnline.{branch}.settings").Settings
+
+
+def load_params(root: Path, overrides: Iterable[str] = ()) -> Params:
+    """Read the project in `root`, with `KEY=VALUE` overrides applied in memory."""
+    return resolve(root, with_overrides(read_yaml(root / "params.yaml"), overrides))
+
+
+def with_overrides(raw: Any, overrides: Iterable[str]) -> Any:
+    changed = copy.deepcopy(raw)
+    for override in overrides:
+        key, has_value, text = override.partition("=")
+        if not has_value:
+            raise KilnlineError(f"{override!r}: write KEY=VALUE, as in physics.train.lr=0.01.")
+        *parents, name = key.strip().split(".")
+        section = changed
+        for parent in parents:
+            section = section.setdefault(parent, {}) if isinstance(section, dict) else None
+        if not isinstance(section, dict):
+            raise KilnlineError(f"{key}: {'.'.join(parents)} has no keys. Check the name.")
+        section[name] = parse_yaml(text, f"the value of {key}")
+    return changed
+
+
+def resolve(root: Path, raw: Any) -> Params:
+    """Validate params.yaml's content. A value there beats the preset's, unless it is `auto`."""
+    if not isinstance(raw, dict):
+        raise KilnlineError("params.yaml: expected keys and values, such as `preset: laptop`.")
+    reject_unknown(raw, ("version", "preset", "branches", "runtime", *BRANCHES), "")
+    if raw.get("version", VERSION) != VERSION:
+        raise KilnlineError(
+            f"version: params.yaml has {raw['version']!r} but this release reads {VERSION}. "
+            "Upgrade kilnline."
+        )
+    preset = convert(Preset, raw.get("preset"), "preset")
+    enabled = convert(tuple[Branch, ...], raw.get("branches"), "branches")
+    if not enabled or len(set(enabled)) < len(enabled):
+        raise KilnlineError("branches: list at least one branch and each once, as in [physics].")
+    runtime = build(Runtime, _merged({}, raw.get("runtime", {})), "runtime")
+    branches = {name: _resolve_branch(root, raw, preset, name) for name in enabled}
+    world = runtime.processes * runtime.nodes
+    for name, settings in branches.items():
+        if settings.train.batch_size < world * settings.train.accumulation:
+            raise KilnlineError(
+                f"{name}.train.batch_size: {settings.train.batch_size} rows are too few for "
+                f"{world} processes with accumulation {settings.train.accumulation}. Raise it."
+            )
+    return Params(preset, runtime, branches)
+
+
+def _resolve_branch(root: Path, raw: Mapping[str, Any], preset: str, branch: str) -> Any:
+    own = raw.get(branch)
+    presets = read_yaml(root / "presets" / f"{branch}.yaml")
+    chosen = presets.get(preset) if isinstance(presets, dict) else None
+    if isinstance(own, dict):
+        reject_unknown(own, SECTIONS, branch)
+    _require(own, SECTIONS, f"params.yaml: {branch}")
+    _require(chosen, PRESET_SECTIONS, f"presets/{branch}.yaml: {preset}")
+    return build(settings_class(branch), _merged(_merged({}, chosen), own), branch)
+
+
+def _require(found: Any, sections: Iterable[str], place: str) -> None:
+    for section in sections:
+        if not isinstance(found, dict) or section not in found:
+            empty = "builtin" if section == "source" else "{}"
+            raise KilnlineError(
+                f"{place}.{section} is missing, and DVC tracks it. Add `{section}: {empty}`."
+            )
+
+
+def _merged(base: Any, own: Any) -> Any:
+    if not isinstance(own, dict):
+        return own
+    merged = dict(base) if isinstance(base, dict) else {}
+    for key, value in own.items():
+        if value == _AUTO or value is None:
+            merged.setdefault(key, DEFAULT)  # kept, so that a misspelt key is still refused
+        else:
+            merged[key] = _merged(merged.get(key), value)
+    return merged

@@ -1,0 +1,1 @@
+"""What every branch's evaluation shares."""

@@ -1,0 +1,32 @@
+"""Percentile bootstrap intervals, seeded so that scores have the same bytes in every run."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+RESAMPLES = 2000
+
+
+def resampled_means(
+    values: np.ndarray, weights: np.ndarray | None = None, seed: int = 0
+) -> np.ndarray:
+    """Means of resampled rows: (RESAMPLES, ...). Columns share their draws, so they stay paired."""
+    rng = np.random.default_rng(seed)
+    size = len(values)
+    weights = np.ones(size) if weights is None else weights
+    means = []
+    for _ in range(RESAMPLES):
+        drawn = np.bincount(rng.integers(size, size=size), minlength=size) * weights
+        means.append(drawn @ values / max(drawn.sum(), 1e-12))
+    return np.array(means)
+
+
+def stratified_means(groups: Sequence[np.ndarray]) -> np.ndarray:
+    """Resample within each group, then average the groups equally."""
+    return np.mean([resampled_means(group, seed=at) for at, group in enumerate(groups)], axis=0)
+
+
+def interval(resampled: np.ndarray) -> tuple[float, float]:
+    """The central 95%."""
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return float(low), float(high)

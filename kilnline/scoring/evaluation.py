@@ -1,0 +1,104 @@
+"""One shape for every branch's scores, so that diffs, sweeps, cards and reports are generic."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.files import write_csv, write_json
+from kilnline.core.formats import Format
+
+EVALUATION = Format("kilnline-evaluation", 1)
+EVALUATION_FILE = "evaluation.json"
+Cell = str | int | float | None
+
+
+@dataclass(frozen=True)
+class Headline:
+    """The number that ranks runs."""
+
+    name: str
+    value: float
+    lower_is_better: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[Cell]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Lines over `x`, or bars when `x` holds names."""
+
+    title: str
+    x_label: str
+    y_label: str
+    x: list[Any]
+    series: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    file: str  # a PNG in the evaluation folder
+
+
+@dataclass(frozen=True)
+class Item:
+    """The model's score on one held-out example. Two runs are paired by `id`, which must be
+    derived from the example's content. A group's score is the weighted mean of its items."""
+
+    id: str
+    group: str
+    value: float
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    headline: Headline
+    verdict: str  # a sentence or two against the baselines; says so if the data is synthetic
+    tables: list[Table]  # the first is the short summary that ends a run
+    charts: list[Chart]  # the first is also the DVC plot
+    item_metric: str  # what an item's value measures; its direction is the headline's
+    items: list[Item]
+    samples: list[Sample] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+
+def write_evaluation(
+    evaluation: Evaluation, metrics: Mapping[str, Any], folder: Path, reports: Path
+) -> None:
+    EVALUATION.write(folder / EVALUATION_FILE, asdict(evaluation))
+    write_json(reports / "metrics.json", metrics)
+    chart = evaluation.charts[0]
+    points = [
+        (x, name, y)
+        for name, values in chart.series.items()
+        for x, y in zip(chart.x, values, strict=True)
+    ]
+    write_csv(reports / "scores.csv", ("x", "series", "y"), points)
+
+
+def read_evaluation(folder: Path) -> Evaluation:
+    """Read an evaluation folder, or an export folder, which holds a copy of the same file."""
+    stored = EVALUATION.read(folder / EVALUATION_FILE)
+    return Evaluation(
+        headline=Headline(**stored["headline"]),
+        verdict=stored["verdict"],
+        tables=[Table(**table) for table in stored["tables"]],
+        charts=[Chart(**chart) for chart in stored["charts"]],
+        item_metric=stored["item_metric"],
+        items=[Item(**item) for item in stored["items"]],
+        samples=[Sample(**sample) for sample in stored["samples"]],
+        pictures=[Picture(**picture) for picture in stored["pictures"]],
+    )

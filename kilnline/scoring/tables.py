@@ -1,0 +1,38 @@
+"""Tables for a terminal and for Markdown. Text from data stays text in both."""
+
+import re
+
+from kilnline.scoring.evaluation import Cell, Table
+
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|~#!$@]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.")
+_HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def format_cell(cell: Cell) -> str:
+    if cell is None:
+        return "-"
+    if isinstance(cell, float):
+        return f"{cell:,.0f}" if abs(cell) >= 1000 else f"{cell:.4g}"
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    return "".join(character if character.isprintable() else " " for character in cell)
+
+
+def escape_markdown(text: str) -> str:
+    plain = format_cell(text)
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", plain).translate(_HTML_ENTITIES)
+
+
+def plain_table(table: Table) -> str:
+    rows = [list(map(format_cell, row)) for row in (table.columns, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([format_cell(table.title), *lines])
+
+
+def markdown_table(table: Table) -> str:
+    rows = [
+        [escape_markdown(format_cell(cell)) for cell in row] for row in (table.columns, *table.rows)
+    ]
+    rows.insert(1, ["---"] * len(table.columns))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

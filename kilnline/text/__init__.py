@@ -1,0 +1,1 @@
+"""The text branch: a language model on plain text."""

@@ -1,0 +1,1 @@
+"""Text adds nothing to `kilnline.lm`; dvc.yaml expects this folder in every branch."""

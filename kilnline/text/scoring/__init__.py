@@ -1,0 +1,1 @@
+"""Bits per byte, baselines and samples."""

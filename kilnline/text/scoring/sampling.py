@@ -1,0 +1,66 @@
+"""Sampling text, piece by piece."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from kilnline.core.schema import setting
+from kilnline.lm.decoding import Decoder
+from kilnline.tokens.bpe import BOS, EOS, PAD
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = setting(200, "the most tokens to write", at_least=1)
+    temperature: float = setting(0.8, "0 always takes the likeliest token", at_least=0)
+    top_k: int = setting(0, "sample among this many tokens; 0: all", at_least=0)
+    top_p: float = setting(
+        0.95, "sample among tokens of this total probability", above=0, at_most=1
+    )
+    seed: int = setting(0, "the same seed gives the same text", at_least=0)
+
+
+def generate(model: Any, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> Iterator[str]:
+    """Yield the continuation as it is written, up to <eos>."""
+    generator = torch.Generator().manual_seed(sampling.seed)
+    pad, bos, eos = map(tokenizer.token_to_id, (PAD, BOS, EOS))
+    ids = [bos, *tokenizer.encode(prompt, add_special_tokens=False).ids]
+    window = (
+        getattr(model.config, "max_position_embeddings", None) or len(ids) + sampling.max_tokens
+    )
+    shown = len(tokenizer.decode(ids))
+    decoder, cached = None, 0
+    for _ in range(sampling.max_tokens):
+        if decoder is None or cached >= window:
+            # Attention was trained on no longer distance, so start again from the recent text.
+            recent = ids[-(window if decoder is None else window // 2) :]
+            decoder, cached = (
+                Decoder(model, torch.tensor([recent], device=model.device)),
+                len(recent),
+            )
+        else:
+            decoder.advance(torch.tensor(ids[-1:], device=model.device))
+            cached += 1
+        logits = decoder.logits[0].cpu()
+        logits[[pad, bos]] = -torch.inf
+        if (token := draw(logits, sampling, generator)) == eos:
+            break
+        ids.append(token)
+        text = tokenizer.decode(ids)
+        if not text.endswith("\ufffd"):  # wait for the rest of a character's bytes
+            yield text[shown:]
+            shown = len(text)
+    yield tokenizer.decode(ids)[shown:]
+
+
+def draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    ordered, tokens = logits.double().sort(descending=True, stable=True)
+    kept = ordered[: sampling.top_k or None]
+    probabilities = ((kept - kept[0]) / sampling.temperature).softmax(-1)
+    probabilities[probabilities.cumsum(-1) - probabilities >= sampling.top_p] = 0
+    return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])

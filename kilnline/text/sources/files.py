@@ -1,0 +1,107 @@
+"""Documents from .txt, .jsonl and .parquet files, gzipped or not."""
+
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import list_files
+from kilnline.core.lines import MAX_LINE_CHARACTERS, open_unpacked, read_lines
+from kilnline.text.settings import DataSettings
+
+_KINDS = (".txt", ".jsonl", ".parquet")
+
+
+def file_documents(source: Path, settings: DataSettings, but: Path | None = None) -> Iterator[str]:
+    """Every document in a file or folder, except those in the file or folder `but`."""
+    excluded = {path.resolve() for path in list_files(but)} if but else set()
+    files = [path for path in list_files(source) if path.resolve() not in excluded]
+    if not any(_kind(path) in _KINDS for path in files):
+        raise KilnlineError(
+            f"{source} holds no {', '.join(_KINDS)} file to read. Check the path and the endings."
+        )
+    for path in files:
+        match _kind(path):
+            case ".txt":
+                yield from _plain(path, settings.document)
+            case ".jsonl":
+                yield from _json_lines(path, settings.field)
+            case ".parquet":
+                yield from _parquet(path, settings.field)
+            case _:
+                print(f"not read, since it is not {', '.join(_KINDS)}: {path}", file=sys.stderr)
+
+
+def text_in(record: Any, field: str, place: str) -> str:
+    text = record.get(field) if isinstance(record, dict) else record
+    if not isinstance(text, str):
+        found = f"its keys are {list(record)}" if isinstance(record, dict) else "it is no object"
+        raise KilnlineError(
+            f"{place}: no text under {field!r} ({found}). Correct it, or set text.data.field."
+        )
+    try:
+        text.encode()
+    except UnicodeError:
+        raise KilnlineError(f"{place}: the text holds half a surrogate pair. Remove it.") from None
+    return text
+
+
+def _kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _plain(path: Path, document: str) -> Iterator[str]:
+    runs = itertools.groupby(read_lines(path), key=lambda numbered: bool(numbered[1].strip()))
+    for has_text, lines in runs:
+        if has_text and document == "line":
+            yield from (line for _, line in lines)
+        elif has_text:
+            yield _paragraph(lines, path)
+
+
+def _paragraph(lines: Iterator[tuple[int, str]], path: Path) -> str:
+    kept, length = [], 0
+    for number, line in lines:
+        kept.append(line)
+        length += len(line) + 1
+        if length > MAX_LINE_CHARACTERS + 1:
+            raise KilnlineError(
+                f"{path}, line {number}: a paragraph is longer than the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters. Set text.data.document to line."
+            )
+    return "\n".join(kept)
+
+
+def _json_lines(path: Path, field: str) -> Iterator[str]:
+    for number, line in read_lines(path):
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}"
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise KilnlineError(f"{place}: not JSON ({error}). Put one object a line.") from None
+        yield text_in(record, field, place)
+
+
+def _parquet(path: Path, field: str) -> Iterator[str]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with open_unpacked(path) as stream:
+            table = pyarrow.parquet.ParquetFile(stream)
+            if field not in table.schema_arrow.names:
+                raise KilnlineError(
+                    f"{path}: no column {field!r} among {table.schema_arrow.names}. "
+                    "Set text.data.field."
+                )
+            batches = table.iter_batches(1024, columns=[field], use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield text_in(row, field, f"{path}, row {number}")
+    except (pyarrow.ArrowException, OSError, EOFError) as error:
+        raise KilnlineError(f"{path}: not readable as Parquet ({error}). Copy it again.") from None

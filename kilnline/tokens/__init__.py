@@ -1,0 +1,1 @@
+"""Byte-level BPE and packed token files."""

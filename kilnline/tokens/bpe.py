@@ -1,0 +1,70 @@
+"""Training, saving and loading a byte-level BPE."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.formats import Format
+
+PAD, BOS, EOS = SPECIAL_TOKENS = ("<pad>", "<bos>", "<eos>")
+TOKENIZER_FILE = "tokenizer.json"
+# transformers reads this file and ignores the two keys that version the folder.
+TOKENIZER_CONFIG = Format("kilnline-tokenizer", 1)
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Only word counts are held in memory. The vocabulary is smaller if the merges run out."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def begin_with_bos(tokenizer: Tokenizer) -> None:
+    """Make `encode` start a prompt as documents start in training. It never adds <eos>."""
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, tokenizer.token_to_id(BOS))]
+    )
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_str(pretty=True).encode())
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "pad_token": PAD,
+        "bos_token": BOS,
+        "eos_token": EOS,
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    TOKENIZER_CONFIG.write(folder / "tokenizer_config.json", config)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    TOKENIZER_CONFIG.read(folder / "tokenizer_config.json")
+    return read_tokenizer_file(folder / TOKENIZER_FILE)
+
+
+def read_tokenizer_file(path: Path) -> Tokenizer:
+    content = path.read_bytes()
+    try:
+        tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise KilnlineError(
+            f"{path} is not a tokenizer.json ({error}). Give a file that `tokenizers` saved."
+        ) from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True  # "<eos>" inside a user's text is only text
+    return tokenizer

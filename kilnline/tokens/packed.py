@@ -1,0 +1,84 @@
+"""Packed, memory-mapped token files.
+
+A split is two flat arrays: `SPLIT.tokens`, and `SPLIT.flags` with a byte for each token. Row i
+reads `block_size` tokens from i * block_size and predicts the same span one token later.
+"""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.formats import Format
+
+TOKENS = Format("kilnline-tokens", 1)
+TOKENS_FILE = "tokens.json"
+START, TARGET = 1, 2  # flags: begins a document; is predicted, with a loss
+IGNORED = -100
+
+
+class Run(NamedTuple):
+    """Consecutive tokens and their flags."""
+
+    tokens: np.ndarray
+    flags: np.ndarray
+
+
+def write_token_files(
+    folder: Path, splits: Mapping[str, Iterable[Run]], block_size: int, vocab_size: int, pad_id: int
+) -> dict[str, dict[str, int]]:
+    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+    counts = {}
+    for split, runs in splits.items():
+        length = documents = targets = 0
+        with (
+            (folder / f"{split}.tokens").open("wb") as tokens,
+            (folder / f"{split}.flags").open("wb") as flags,
+        ):
+            for run in runs:
+                tokens.write(run.tokens.astype(dtype).tobytes())
+                flags.write(run.flags.astype(np.uint8).tobytes())
+                length += len(run.tokens)
+                documents += int(np.count_nonzero((run.flags & START > 0) & (run.tokens != pad_id)))
+                targets += int(np.count_nonzero(run.flags & TARGET))
+            rows = -(-(length - 1) // block_size)
+            padding = rows * block_size + 1 - length
+            tokens.write(np.full(padding, pad_id, dtype).tobytes())
+            flags.write(np.full(padding, START, np.uint8).tobytes())
+        counts[split] = {"rows": rows, "tokens": length, "documents": documents, "targets": targets}
+    fields = {"block_size": block_size, "vocab_size": vocab_size, "dtype": dtype, "splits": counts}
+    TOKENS.write(folder / TOKENS_FILE, fields)
+    return counts
+
+
+class TokenFile:
+    def __init__(self, folder: Path, split: str) -> None:
+        manifest = TOKENS.read(folder / TOKENS_FILE)
+        self.block_size: int = manifest["block_size"]
+        self.vocab_size: int = manifest["vocab_size"]
+        self.rows: int = manifest["splits"][split]["rows"]
+        self.tokens = self._mapped(folder / f"{split}.tokens", manifest["dtype"])
+        self.flags = self._mapped(folder / f"{split}.flags", "u1")
+
+    def _mapped(self, path: Path, dtype: str) -> np.ndarray:
+        expected = (self.rows * self.block_size + 1) * np.dtype(dtype).itemsize
+        if path.stat().st_size != expected:
+            raise KilnlineError(
+                f"{path} has {path.stat().st_size} bytes, not {expected}. "
+                "Restore it with `dvc checkout -f`."
+            )
+        return np.memmap(path, dtype, "r")
+
+    def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Inputs, labels and positions. A position restarts at 0 where a document begins."""
+        columns = np.arange(self.block_size + 1)
+        at = rows[:, None] * self.block_size + columns
+        tokens, flags = self.tokens[at].astype(np.int64), self.flags[at]
+        starts = np.maximum.accumulate(np.where(flags & START, columns, 0), axis=1)
+        return {
+            "input_ids": np.ascontiguousarray(tokens[:, :-1]),
+            "labels": np.where(flags[:, 1:] & TARGET, tokens[:, 1:], IGNORED),
+            "positions": np.ascontiguousarray((columns - starts)[:, :-1]),
+        }

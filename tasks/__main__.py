@@ -1,0 +1,50 @@
+"""Run one stage: `python -m tasks BRANCH STAGE`."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from kilnline.core.errors import KilnlineError, run_reporting_errors
+from kilnline.core.processes import exit_with_parent
+from kilnline.project.declared import declared_inputs
+from kilnline.project.layout import Layout
+from kilnline.project.links import refresh_links
+from kilnline.project.params import BRANCHES, load_params
+from kilnline.project.stage import Stage, only_declared
+from kilnline.project.torchrun import is_rank, launch_ranks
+
+
+def run_stage(branch: str, name: str) -> None:
+    root = Path.cwd()
+    params = load_params(root)
+    if branch not in params.branches:
+        raise KilnlineError(f"branches: {branch} is switched off. Add it in params.yaml.")
+    refresh_links(root, branch, params.branches[branch])
+    declared = declared_inputs(root, name, branch, params.preset)
+    before = declared.state()
+    if load_params(root) != params:
+        raise KilnlineError("params.yaml changed while the stage started. Run again.")
+    runtime = params.runtime
+    if name == "train" and runtime.processes * runtime.nodes > 1 and not is_rank():
+        launch_ranks(runtime, ["tasks", branch, name])
+    else:
+        # A stage that is the same for every branch is tasks/STAGE.py.
+        shared = importlib.util.find_spec(f"tasks.{name}")
+        task = importlib.import_module(shared.name if shared else f"tasks.{branch}.{name}")
+        settings = only_declared(params.branches[branch], declared)
+        task.run(Stage(settings, runtime, Layout(root, branch), declared))
+    declared.check_unchanged(before)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tasks", description=__doc__)
+    parser.add_argument("branch", choices=BRANCHES)
+    parser.add_argument("stage")
+    arguments = parser.parse_args()
+    for variable in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(variable, "1")
+    exit_with_parent()
+    sys.exit(run_reporting_errors(lambda: run_stage(arguments.branch, arguments.stage)))

@@ -1,0 +1,115 @@
+"""A throwaway copy of the project, run as a user would run it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kilnline.project.links import PLACEHOLDER
+from kilnline.project.params import load_params, with_overrides
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="no sample data beside the checkout")
+
+STAGES = ("ingest", "tokenizer", "tokenize", "train", "evaluate", "export", "report")
+_COPIED = (
+    *("kilnline", "tasks", "flows", "presets", "data/links", ".dvc/config", ".dvc/.gitignore"),
+    *("params.yaml", "dvc.yaml", "prefect.yaml", ".gitignore", ".dvcignore"),
+)
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "OMP_NUM_THREADS": "1",
+    "DVC_NO_ANALYTICS": "1",
+}
+
+
+class Project:
+    """A git repository with this checkout's code and `KEY=VALUE` changes to the smoke preset."""
+
+    def __init__(self, root, *overrides):
+        self.root = root
+        for name in _COPIED:
+            source = ROOT / name
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            if name == "data/links":
+                (root / name).mkdir()
+                for link in source.iterdir():
+                    (root / name / link.name).write_text(PLACEHOLDER)
+            elif source.is_dir():
+                shutil.copytree(source, root / name)
+            elif source.exists():
+                shutil.copy(source, root / name)
+        self.set("preset=smoke", "runtime.workers=1", *overrides)
+        self.run("git", "init", "-q", "-b", "main")
+        self.run("git", "config", "user.name", "kilnline tests")
+        self.run("git", "config", "user.email", "tests@example.invalid")
+        self.commit()
+
+    def set(self, *overrides):
+        path = self.root / "params.yaml"
+        changed = with_overrides(yaml.safe_load(path.read_text()), overrides)
+        path.write_text(yaml.safe_dump(changed, sort_keys=False))
+
+    def commit(self):
+        self.run("git", "add", "-A")
+        self.run("git", "commit", "-q", "--allow-empty", "-m", "Save")
+
+    def run(self, *command, check=True, env=None):
+        """The finished process, with stdout and stderr together in `.stdout`."""
+        process = self.start(*command, env=env)
+        output, _ = process.communicate(timeout=900)
+        assert not check or process.returncode == 0, output
+        return subprocess.CompletedProcess(command, process.returncode, output)
+
+    def start(self, *command, env=None):
+        return subprocess.Popen(
+            [str(part) for part in command],
+            cwd=self.root,
+            env=ENVIRONMENT | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def kilnline(self, *arguments, **options):
+        return self.run(sys.executable, "-m", "kilnline", *arguments, **options)
+
+    def repro(self, *arguments):
+        """Run `dvc repro`, and return the names of the stages that ran."""
+        lines = self.run("dvc", "repro", *arguments).stdout.splitlines()
+        return [line.split("'")[1] for line in lines if line.startswith("Running stage")]
+
+    def run_here(self, branch, *stages):
+        """Run stages in this process, without DVC: seconds quicker, as torch is already loaded."""
+        from tasks.__main__ import run_stage
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.root)
+            for stage in stages or STAGES:
+                run_stage(branch, stage)
+
+    def params(self):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.root)
+            return load_params(self.root)
+
+    def json(self, path):
+        return json.loads((self.root / path).read_text())
+
+
+def wait_for(condition, seconds=300):
+    """A generous deadline that only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,91 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kilnline.core.errors import KilnlineError
+from kilnline.lm.decoding import Decoder
+from kilnline.lm.forward import hidden_states
+from kilnline.lm.models import hidden_matrices, load_model, save_model
+from kilnline.tokens.bpe import save_tokenizer
+from tests.tiny import ARCHITECTURES, perturbed_model, tiny_model, tiny_tokenizer
+
+every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
+
+
+@every_architecture
+def test_packed_documents_get_the_logits_that_transformers_gives_each_alone(architecture):
+    model = perturbed_model(architecture)
+    documents = [torch.randint(3, 250, (1, length)) for length in (7, 1, 40, 12)]
+    positions = torch.cat([torch.arange(one.shape[1]) for one in documents]).view(2, -1)
+    positions[1, :18] = torch.arange(18)  # the third document is cut at the end of row 0
+    documents[2:3] = documents[2].split([22, 18], dim=1)
+    hidden, _ = hidden_states(model, torch.cat(documents, 1).view(2, -1), positions)
+    alone = torch.cat([model(one).logits for one in documents], 1)
+    torch.testing.assert_close(model.lm_head(hidden).flatten(0, 1), alone[0], atol=1e-4, rtol=1e-4)
+
+
+@every_architecture
+def test_cached_decoding_of_padded_prompts_equals_a_full_pass(architecture):
+    model = perturbed_model(architecture)
+    tokens = torch.randint(3, 250, (3, 12))
+    padding = [0, 4, 7]
+    mask = torch.arange(9) >= torch.tensor(padding)[:, None]
+    decoder = Decoder(model, tokens[:, :9] * mask, mask)
+    decoder.advance(tokens[:, 9])
+    decoder.keep(torch.tensor([2, 1]))
+    decoder.advance(tokens[[2, 1], 10])
+    for logits, row in zip(decoder.logits, (2, 1), strict=True):
+        full = model(tokens[row : row + 1, padding[row] : 11]).logits[0, -1]
+        torch.testing.assert_close(logits, full, atol=1e-4, rtol=1e-4)
+
+
+RELOAD = """
+import json, sys, torch
+sys.modules["kilnline"] = None
+from transformers import AutoModelForCausalLM, AutoTokenizer
+results = []
+for folder in sys.argv[1:]:
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    prompt = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("the <eos>", return_tensors="pt")
+    texts = [model.generate(**prompt, max_new_tokens=8, use_cache=cached)[0].tolist() for cached in (True, False)]
+    results.append([prompt.input_ids.tolist(), model(**prompt).logits.tolist(), texts])
+print(json.dumps(results))
+"""  # noqa: E501
+
+
+def test_saved_models_reload_through_transformers_in_a_fresh_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    models = {name: perturbed_model(name) for name in ARCHITECTURES}
+    for name, model in models.items():
+        save_model(model, tmp_path / name)
+        save_tokenizer(tiny_tokenizer(), tmp_path / name)
+    command = [sys.executable, "-c", RELOAD, *models]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert output.returncode == 0, output.stderr
+    for name, (ids, logits, texts) in zip(models, json.loads(output.stdout), strict=True):
+        assert ids == [tiny_tokenizer().encode("the <eos>").ids]
+        assert ids[0][0] == 1 and 2 not in ids[0], "a prompt starts with <bos> and has no <eos>"
+        expected = models[name](torch.tensor(ids)).logits
+        torch.testing.assert_close(torch.tensor(logits), expected)
+        torch.testing.assert_close(load_model(tmp_path / name)(torch.tensor(ids)).logits, expected)
+        assert texts[0] == texts[1]
+
+
+@every_architecture
+def test_orthogonal_initialisation(architecture):
+    matrices = hidden_matrices(tiny_model(architecture, init="orthogonal"))
+    assert matrices
+    for matrix in matrices.values():
+        singular = torch.linalg.svdvals(matrix.detach())
+        torch.testing.assert_close(singular, torch.ones_like(singular), atol=1e-4, rtol=0)
+
+
+def test_truncated_weights_are_refused(tmp_path):
+    save_model(tiny_model(), tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(KilnlineError, match="cannot load the model"):
+        load_model(tmp_path)

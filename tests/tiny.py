@@ -1,0 +1,64 @@
+"""A tiny language-modelling problem, shared by the engine and model tests."""
+
+import functools
+
+import numpy as np
+import torch
+
+from kilnline.core.settings import LmSettings, LmTrainSettings, Runtime
+from kilnline.lm.models import build_model
+from kilnline.lm.objective import LanguageObjective
+from kilnline.text.encoding.documents import encode_documents
+from kilnline.tokens.bpe import begin_with_bos, train_bpe
+from kilnline.tokens.packed import write_token_files
+
+ARCHITECTURES = ("llama", "moe", "mamba", "gru")
+OPTIMIZERS = ("adamw", "muon", "lion")
+QUIET = Runtime(device="cpu", progress=False)
+BLOCK = 32
+
+
+def sentences(count, seed=0):
+    rng = np.random.default_rng(seed)
+    things = ["kiln", "clay", "glaze", "wheel", "shelf", "bowl"]
+    return [
+        " and ".join(f"the {thing} is warm" for thing in rng.choice(things, rng.integers(1, 4)))
+        for _ in range(count)
+    ]
+
+
+@functools.cache
+def tiny_tokenizer():
+    tokenizer = train_bpe(sentences(50), 290)
+    begin_with_bos(tokenizer)
+    return tokenizer
+
+
+def write_tiny_tokens(folder):
+    tokenizer = tiny_tokenizer()
+    splits = {
+        "train": encode_documents(tokenizer, sentences(300)),
+        "val": encode_documents(tokenizer, sentences(30, seed=1)),
+    }
+    write_token_files(folder, splits, BLOCK, tokenizer.get_vocab_size(), 0)
+    return folder
+
+
+def tiny_model(architecture="llama", **changes):
+    shape = {"hidden": 32, "mlp": 64, "layers": 2, "heads": 2, "experts": 4} | changes
+    return build_model(LmSettings(architecture, **shape), tiny_tokenizer(), BLOCK, seed=0)
+
+
+def perturbed_model(architecture):
+    """No weight is zero or one, so that a swapped or forgotten one shows."""
+    model = tiny_model(architecture).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.1 * torch.randn_like(weight))
+    return model
+
+
+def tiny_objective(tokens, model=None, **changes):
+    defaults = {"steps": 12, "batch_size": 6, "precision": "float32", "validations": 2}
+    settings = LmTrainSettings(**defaults | changes)
+    return LanguageObjective(model or tiny_model(), tokens, settings), settings
