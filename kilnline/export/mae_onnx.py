@@ -1,0 +1,70 @@
+"""The masked autoencoder's encoder as ONNX, checked in onnxruntime against torch."""
+
+import importlib.util
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kilnline.core.errors import KilnlineError
+from kilnline.mae.model.prithvi import Config, Encoder
+
+ONNX_FILE = "encoder.onnx"
+TOLERANCE = 1e-3  # of the largest feature
+
+
+def export_encoder(encoder: Encoder, folder: Path) -> None:
+    """The batch size is free. Frames and image size are those of training."""
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise KilnlineError('mae.export.formats: onnx needs an extra. Run `pip install ".[onnx]"`.')
+    inputs = _inputs(encoder.config, 2)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # the exporter warns of its own internals
+        batch = torch.export.Dim("batch")
+        program = torch.onnx.export(
+            encoder,
+            kwargs=inputs,
+            output_names=["features"],
+            dynamic_shapes={name: {0: batch} for name in inputs},
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(folder / ONNX_FILE)
+    check_encoder(encoder, folder / ONNX_FILE)
+
+
+def check_encoder(encoder: Encoder, file: Path) -> None:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    for rows in (1, 3):
+        inputs = _inputs(encoder.config, rows)
+        (found,) = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+        with torch.no_grad():
+            expected = encoder(**inputs).numpy()
+        error = np.abs(found - expected).max() / np.abs(expected).max()
+        if not error <= TOLERANCE:
+            raise KilnlineError(
+                f"{file.name} differs from the torch encoder by {error:.2g} of the largest feature "
+                f"(at most {TOLERANCE} is allowed). Upgrade onnxscript and onnxruntime, or remove "
+                "onnx from mae.export.formats."
+            )
+
+
+def _inputs(config: Config, rows: int) -> dict[str, torch.Tensor]:
+    """Seeded, and the rows after the first have no coordinates in turn."""
+    rng, frames = np.random.default_rng(rows), config.num_frames
+    time = rng.integers((2015, 1), (2026, 366), (rows, frames, 2)).astype(float)
+    location = rng.uniform((-90, -180), (90, 180), (rows, 2))
+    time[1:2], location[2:3] = np.nan, np.nan
+    coordinates = {"time": time, "location": location}
+    arrays = {"pixels": rng.standard_normal((rows, config.in_chans, frames, *config.img_size))}
+    arrays |= {name: one for name, one in coordinates.items() if name in config.coords_encoding}
+    return {name: torch.from_numpy(array).float() for name, array in arrays.items()}

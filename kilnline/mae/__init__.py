@@ -1,0 +1,1 @@
+"""The mae branch: a Prithvi-EO-2.0 masked autoencoder for dated satellite images."""

@@ -1,0 +1,1 @@
+"""Memory-mapped chips, and the windows cut from them."""

@@ -1,0 +1,109 @@
+"""Chips on disk. A chip is one square of ground on all of its dates.
+
+Each split is three files: the pixels of all frames, which of them are usable, and an index.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.formats import Format
+
+DATASET = Format("kilnline-mae-dataset", 1)
+CHIPS = Format("kilnline-chips", 1)
+CHIPS_FILE = "chips.json"
+SPLITS = ("train", "val")
+
+
+class Geometry(NamedTuple):
+    channels: int
+    frames: int  # dates in a window
+    image_size: int  # side of a window
+    chip_size: int  # chips at an image's edge are smaller, and are padded on disk
+
+
+class Chip(NamedTuple):
+    site: str
+    pixels: np.ndarray  # (dates, bands, height, width)
+    usable: np.ndarray  # (dates, height, width): false for nodata and cloud
+    time: np.ndarray  # (dates, 2): year, day of the year from 1
+    location: np.ndarray  # latitude, longitude
+
+
+def write_chips(
+    folder: Path, chips: Iterable[tuple[str, Chip]], geometry: Geometry, dtype: np.dtype
+) -> dict[str, dict[str, int]]:
+    """Write (split, chip) pairs one at a time. Returns the counts by split and site."""
+    sites: dict[str, int] = {}
+    counts: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}
+    index: dict[str, dict[str, list]] = {
+        split: {"site": [], "shape": [], "time": [], "location": []} for split in SPLITS
+    }
+    dtype = dtype.newbyteorder("<")
+    for split, chip in chips:
+        edge = [(0, geometry.chip_size - size) for size in chip.usable.shape[1:]]
+        pixels = np.where(chip.usable[:, None], chip.pixels, 0).astype(dtype)
+        for name, array in (("pixels", pixels), ("usable", chip.usable)):
+            with (folder / f"{split}.{name}.bin").open("ab") as stream:
+                stream.write(np.pad(array, [(0, 0)] * (array.ndim - 2) + edge).tobytes())
+        counts[split][chip.site] += 1
+        index[split]["site"].append(sites.setdefault(chip.site, len(sites)))
+        index[split]["shape"].append(chip.usable.shape)
+        index[split]["time"].extend(chip.time)
+        index[split]["location"].append(chip.location)
+    kinds = {"site": np.int64, "shape": np.int64, "time": np.float32, "location": np.float32}
+    for split, columns in index.items():
+        arrays = {name: np.array(values, kinds[name]) for name, values in columns.items()}
+        (folder / f"{split}.index.safetensors").write_bytes(save(arrays))
+    CHIPS.write(folder / CHIPS_FILE, {**geometry._asdict(), "dtype": dtype.str, "sites": [*sites]})
+    return {split: dict(counted) for split, counted in counts.items()}
+
+
+class Chips:
+    """One split, memory-mapped."""
+
+    def __init__(self, folder: Path, split: str) -> None:
+        stored = CHIPS.read(folder / CHIPS_FILE)
+        self.geometry = Geometry(*(stored[name] for name in Geometry._fields))
+        self._sites = stored["sites"]
+        plane = (self.geometry.chip_size,) * 2
+        try:
+            self._index = load_file(folder / f"{split}.index.safetensors")
+            self.shapes = self._index["shape"]  # of each chip: dates, height, width
+            self._starts = np.concatenate([[0], self.shapes[:, 0].cumsum()])
+            frames = int(self._starts[-1])
+            shape = (frames, self.geometry.channels, *plane)
+            self._pixels = _mapped(folder / f"{split}.pixels.bin", stored["dtype"], shape)
+            self._usable = _mapped(folder / f"{split}.usable.bin", "?", (frames, *plane))
+        except (SafetensorError, ValueError, FileNotFoundError) as error:
+            raise KilnlineError(
+                f"{folder}: the {split} chips are damaged ({error}). Restore them with "
+                "`dvc checkout -f`."
+            ) from None
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, number: int) -> Chip:
+        _, height, width = self.shapes[number]
+        frames = slice(*self._starts[number : number + 2])
+        return Chip(
+            self._sites[self._index["site"][number]],
+            self._pixels[frames, :, :height, :width],
+            self._usable[frames, :height, :width],
+            self._index["time"][frames],
+            self._index["location"][number],
+        )
+
+    def __iter__(self) -> Iterator[Chip]:
+        return (self[number] for number in range(len(self)))
+
+
+def _mapped(file: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(np.memmap(file, dtype, "r", shape=shape))  # a plain view slices faster

@@ -1,0 +1,1 @@
+"""Band statistics, which stand in for a tokenizer."""

@@ -1,0 +1,114 @@
+"""One vector for each image: the mean of the encoder's features over its usable patches."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import atomic_file
+from kilnline.core.formats import Format
+from kilnline.mae.data.chips import Chip
+from kilnline.mae.data.windows import cut
+from kilnline.mae.encoding.bands import Bands
+from kilnline.mae.inference.inputs import OTHER_BANDS, given_scenes
+from kilnline.mae.model.masking import stacked, usable_share, windows_at_once
+from kilnline.mae.model.prithvi import PrithviMAE
+from kilnline.mae.sources.dates import year_and_day
+from kilnline.mae.sources.npz import NpzChips, npz_inside
+from kilnline.mae.sources.rasters import Area, common_grid, read_area
+from kilnline.mae.sources.scenes import MANIFEST_SUFFIXES, TIFF_SUFFIXES, Scene
+
+EMBEDDINGS = Format("kilnline-embeddings", 1)
+_BLOCK_PIXELS = 1024
+_LEAST_WEIGHT = 1e-9  # an image with no usable pixel gets the embedding of a blank one
+
+
+class Row(NamedTuple):
+    """The fields are the arrays of the output file."""
+
+    embeddings: np.ndarray
+    names: str
+    temporal_coords: np.ndarray  # of the first date
+    location_coords: np.ndarray
+    usable_share: float
+
+
+def embed_to_file(
+    model: PrithviMAE, bands: Bands, paths: Sequence[Path], out: Path, nodata: float | None
+) -> list[Row]:
+    """A row for each GeoTIFF and for each chip of an npz, in the order of `paths`."""
+    paths = [npz_inside(path) for path in paths]
+    is_input = out.resolve() in {path.resolve() for path in paths}
+    if is_input or out.is_dir() or out.suffix.lower() in (*TIFF_SUFFIXES, *MANIFEST_SUFFIXES):
+        raise KilnlineError(f"--out {out}: name an npz file that is none of the inputs.")
+    rows: list[Row] = []
+    for is_npz, group in itertools.groupby(paths, lambda path: path.suffix.lower() == ".npz"):
+        if is_npz:
+            rows += [row for file in group for row in _npz_rows(model, bands, file, nodata)]
+        else:
+            rows += [_image_row(model, bands, one, nodata) for one in given_scenes(list(group))]
+    arrays = EMBEDDINGS.stamp(dict(zip(Row._fields, zip(*rows, strict=True), strict=True)))
+    with atomic_file(out) as scratch, scratch.open("wb") as stream:
+        np.savez(stream, **arrays)
+    return rows
+
+
+def _npz_rows(model: PrithviMAE, bands: Bands, file: Path, nodata: float | None) -> Iterator[Row]:
+    chips = NpzChips(file, nodata)
+    if chips.shape[1] != model.config.in_chans:
+        raise chips.mismatch(
+            "pixels", f"{model.config.in_chans} bands", chips.shape[1], OTHER_BANDS
+        )
+    size = model.config.img_size[0]
+    for number, chip in enumerate(chips):
+        whole = Area(0, 0, *chip.usable.shape[1:])
+        vector, usable = _pooled(model, bands, (_part(chip, area) for area in whole.tiles(size)))
+        yield Row(vector, f"{file}[{number}]", chip.time[0], chip.location, usable)
+
+
+def _image_row(model: PrithviMAE, bands: Bands, scene: Scene, nodata: float | None) -> Row:
+    grid, _ = common_grid([scene], model.config.in_chans, OTHER_BANDS)
+    time, size = np.array([year_and_day(scene.day)], np.float32), model.config.img_size[0]
+
+    def parts() -> Iterator[Chip]:
+        for block in grid.area.tiles(max(1, _BLOCK_PIXELS // size) * size):
+            pixels, usable = read_area(scene, block, nodata)
+            areas = block.tiles(size)
+            for area, centre in zip(areas, grid.degrees(areas), strict=True):
+                yield _part(Chip("", pixels[None], usable[None], time, centre), area, block)
+
+    vector, share = _pooled(model, bands, parts())
+    centre = grid.degrees([grid.area])[0].astype(np.float32)
+    return Row(vector, str(scene.file), time[0], centre, share)
+
+
+def _part(chip: Chip, area: Area, within: Area | None = None) -> Chip:
+    inside = (Ellipsis, *area.slices(within))
+    return chip._replace(pixels=chip.pixels[inside], usable=chip.usable[inside])
+
+
+@torch.no_grad()
+def _pooled(model: PrithviMAE, bands: Bands, parts: Iterable[Chip]) -> tuple[np.ndarray, float]:
+    """The mean feature of parts no larger than the model's window, and their usable share."""
+    config, device = model.config, model.encoder.cls_token.device
+    total, weight, usable, pixels = torch.zeros(config.embed_dim, dtype=torch.float64), 0.0, 0, 0
+    parts = iter(parts)
+    while group := list(itertools.islice(parts, windows_at_once(model))):
+        windows = []
+        for part in group:
+            dates, depth = len(part.time), config.patch_size[0]
+            ready = part._replace(pixels=bands.standardise(part.pixels, part.usable))
+            frames = -(-dates // depth) * depth
+            windows.append(cut(ready, range(dates), 0, 0, frames, config.img_size[0]))
+            usable, pixels = usable + int(part.usable.sum()), pixels + part.usable.size
+        batch = stacked(windows)
+        inputs = (batch[name].to(device) for name in ("pixels", "time", "location"))
+        features = model.encoder(*inputs)[:, 1:].cpu().double()
+        shares = usable_share(model, batch["usable"]).double() + _LEAST_WEIGHT
+        total += (features * shares[..., None]).sum((0, 1))
+        weight += shares.sum().item()
+    return (total / weight).float().numpy(), usable / pixels

@@ -1,0 +1,81 @@
+"""Masked reconstruction on standardised chips."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
+from kilnline.mae.data.chips import Chips
+from kilnline.mae.data.windows import Window, Windows
+from kilnline.mae.model.masking import fixed_batch, masked, predict, windows_at_once
+from kilnline.mae.model.prithvi import PrithviMAE
+from kilnline.mae.settings import MaeTrainSettings
+
+_VALIDATION_WINDOWS = 128  # during training; the evaluate stage scores every window
+
+
+class MaskedObjective(Objective):
+    def __init__(self, model: PrithviMAE, tokens: Path, settings: MaeTrainSettings) -> None:
+        super().__init__()
+        self.model, self.settings = model, settings
+        self.train_windows = Windows(Chips(tokens, "train"))
+        self.val_windows = Windows(Chips(tokens, "val"))
+        self.rows_per_epoch = len(self.train_windows)
+        self.tokens_per_row = math.prod(model.config.grid())
+        for blocks in (model.encoder.blocks, model.decoder.decoder_blocks):
+            blocks.recompute = settings.activation_checkpointing
+
+    def batch(self, step: int, rows: range) -> Batch:
+        seed, size = self.settings.seed, self.settings.batch_size
+        numbers = shuffled_rows(seed, step, rows, size, self.rows_per_epoch)
+        rngs = [np.random.default_rng([seed, step, row, 1]) for row in rows]
+        windows = [
+            self._augmented(self.train_windows.drawn(number, rng), rng)
+            for number, rng in zip(numbers, rngs, strict=True)
+        ]
+        bands = self.model.config.in_chans
+        jitter = [rng.standard_normal((2, bands, 1, 1, 1), np.float32) for rng in rngs]
+        changes = self.settings.jitter * torch.from_numpy(np.stack(jitter))
+        return masked(self.model, windows, rngs) | {"jitter": changes}
+
+    def _augmented(self, window: Window, rng: np.random.Generator) -> Window:
+        pixels, usable, time, location = window
+        mirror, flip, transpose, keep_time, keep_location = rng.random(5)
+        if self.settings.flips:
+            steps = (slice(None, None, -1 if draw < 0.5 else 1) for draw in (flip, mirror))
+            turned = (Ellipsis, *steps)
+            pixels, usable = pixels[turned], usable[turned]
+            if transpose < 0.5:
+                pixels, usable = pixels.swapaxes(-1, -2), usable.swapaxes(-1, -2)
+        dropout = self.settings.coordinate_dropout
+        time = time if keep_time >= dropout else np.full_like(time, np.nan)
+        location = location if keep_location >= dropout else np.full_like(location, np.nan)
+        return Window(pixels, usable, time, location)
+
+    def forward(self, batch: Batch) -> Loss:
+        # Pixels travel to the device as float16, and are widened and jittered there.
+        gain, offset = batch["jitter"].unbind(1)
+        pixels = (batch["pixels"].float() * gain.exp() + offset) * batch["usable"][:, None]
+        output = self.model(
+            pixels, batch["time"], batch["location"], batch["visible"], batch["usable"]
+        )
+        return Loss(output.error, output.scored)
+
+    def validate(self) -> dict[str, float]:
+        total, size = len(self.val_windows), windows_at_once(self.model)
+        numbers = range(0, total, math.ceil(total / _VALIDATION_WINDOWS))
+        error, count = 0.0, 0
+        for start in range(0, len(numbers), size):
+            batch = fixed_batch(self.model, self.val_windows, numbers[start : start + size])
+            predicted, hidden = predict(self.model, batch)
+            scored = hidden & batch["usable"]
+            error += (predicted - batch["pixels"]).square().mean(1)[scored].double().sum().item()
+            count += int(scored.sum())
+        return {"masked_patch_mse": round(error / max(count, 1), 6)}
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        head = self.model.decoder.decoder_pred.weight
+        return [matrix for matrix in super().hidden_matrices() if matrix is not head]

@@ -1,0 +1,47 @@
+"""The train stage: run the engine, and record the error of each epoch."""
+
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from kilnline.core.files import atomic_folder
+from kilnline.core.settings import Runtime
+from kilnline.engine.history import write_history
+from kilnline.engine.loop import train
+from kilnline.engine.optimizers import peak_lr
+from kilnline.engine.ranks import is_main_rank
+from kilnline.engine.schedules import total_steps
+from kilnline.mae.data.chips import Chips
+from kilnline.mae.model.objective import MaskedObjective
+from kilnline.mae.model.weights import build_model, save_model
+from kilnline.mae.settings import MaeTrainSettings, ModelSettings
+
+_LEAST_STEPS_BETWEEN_VALIDATIONS = 5
+
+
+def train_and_save(
+    shape: ModelSettings,
+    settings: MaeTrainSettings,
+    runtime: Runtime,
+    *,
+    tokens: Path,
+    checkpoints: Path,
+    output: Path,
+    reports: Path,
+) -> None:
+    model = build_model(shape, Chips(tokens, "train").geometry, settings.seed)
+    objective = MaskedObjective(model, tokens, settings)
+    steps = total_steps(settings, objective)
+    epochs_a_step = settings.batch_size / objective.rows_per_epoch
+    epochs = math.ceil(settings.epochs or steps * epochs_a_step)
+    validations = max(settings.validations, min(epochs, steps // _LEAST_STEPS_BETWEEN_VALIDATIONS))
+    history = train(objective, replace(settings, validations=validations), runtime, checkpoints)
+    if not is_main_rank():
+        return
+    for entry in history.validation:
+        entry["epoch"] = round(entry["step"] * epochs_a_step, 2)
+    params = {"model": asdict(shape), "train": asdict(settings) | {"lr": peak_lr(settings)}}
+    weights = sum(weight.numel() for weight in model.parameters())
+    with atomic_folder(output) as folder:
+        save_model(model, folder)
+        write_history(history, params, weights, folder, reports)

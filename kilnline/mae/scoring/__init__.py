@@ -1,0 +1,1 @@
+"""Reconstruction scores, baselines and pictures."""

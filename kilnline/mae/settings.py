@@ -1,0 +1,165 @@
+"""The `mae` section of params.yaml."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from kilnline.core.export_settings import ExportSettings
+from kilnline.core.locations import BUILTIN, check_location
+from kilnline.core.schema import SettingError, setting
+from kilnline.core.settings import NoSettings, TrainSettings
+
+BUILTIN_BANDS = 6
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    channels: int = setting(BUILTIN_BANDS, "bands in each image", at_least=1, at_most=1024)
+    frames: int = setting(4, "dates that the model sees at once", at_least=1, at_most=256)
+    image_size: int = setting(224, "side of the window that it sees", at_least=2, at_most=2048)
+    chip_windows: int = setting(1, "side of a stored chip, in windows", at_least=1, at_most=16)
+    validation_share: float = setting(0.2, "share of the places held out", above=0, at_most=0.5)
+    seed: int = setting(0, "seeds the split and the builtin landscapes", at_least=0)
+    places: int = setting(800, "builtin: landscapes to make", at_least=2)
+    manifest: str | None = setting(None, "GeoTIFFs: a CSV; auto: one in the folder", path=True)
+    min_usable: float = setting(0.5, "GeoTIFFs: least clear share of a chip", above=0, at_most=1)
+    nodata: float | None = setting(None, "a missing pixel's value, where files declare none")
+    format_version: str = setting("1", "npz: the format_version that the file must hold")
+    pixel_metres: float = setting(30.0, "npz: pixel size, to find chips that overlap", above=0)
+
+    def __post_init__(self) -> None:
+        check_location(self.manifest, "manifest", hub=False)
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    mean: tuple[float, ...] = setting((), "of each band; empty: measured on the training chips")
+    std: tuple[float, ...] = setting((), "of each band; empty: measured likewise", above=0)
+
+
+class Shape(NamedTuple):
+    width: int
+    depth: int
+    heads: int
+    patch_size: int
+    decoder_width: int = 512
+    decoder_depth: int = 8
+    decoder_heads: int = 16
+
+
+SIZES = {
+    "reduced": Shape(128, 3, 4, 4, 128, 2, 4),
+    "tiny": Shape(192, 12, 3, 16),
+    "100M": Shape(768, 12, 12, 16),
+    "300M": Shape(1024, 24, 16, 16),
+    "600M": Shape(1280, 32, 16, 14),
+}
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    size: Literal["reduced", "tiny", "100M", "300M", "600M"] = setting(
+        "reduced", "the next seven at once"
+    )
+    width: int | None = setting(None, "encoder width; auto: from size", at_least=16)
+    depth: int | None = setting(None, "encoder blocks; auto: from size", at_least=1)
+    heads: int | None = setting(None, "encoder heads; auto: from size", at_least=1)
+    patch_size: int | None = setting(None, "side of a patch; auto: from size", at_least=1)
+    decoder_width: int | None = setting(None, "auto: from size", at_least=16)
+    decoder_depth: int | None = setting(None, "auto: from size", at_least=1)
+    decoder_heads: int | None = setting(None, "auto: from size", at_least=1)
+    patch_frames: int = setting(1, "dates in a patch; 1 with the time encoding", at_least=1)
+    coordinates: tuple[Literal["time", "location"], ...] = setting(
+        ("time", "location"), "the encodings to add, each with a learned scale"
+    )
+    mask_ratio: float = setting(0.75, "share of the patches that is hidden", above=0, below=1)
+    norm_pix_loss: bool = setting(False, "normalise each target patch by its own mean and spread")
+    checkpoint: str | None = setting(
+        None, "weights to start from: a .pt or .safetensors file, or an export", path=True
+    )
+
+    @property
+    def shape(self) -> Shape:
+        named = SIZES[self.size]
+        return Shape(*(getattr(self, name) or getattr(named, name) for name in Shape._fields))
+
+    def __post_init__(self) -> None:
+        check_location(self.checkpoint, "checkpoint", hub=False)
+        for part in ("", "decoder_"):
+            width, heads = (getattr(self.shape, part + name) for name in ("width", "heads"))
+            if width % 16 or width % heads:
+                raise SettingError(
+                    f"{part}width", f"is {width}. Use a multiple of 16 and of the {heads} heads."
+                )
+        if self.patch_frames > 1 and "time" in self.coordinates:
+            raise SettingError(
+                "patch_frames",
+                "a patch needs one date. Set it to 1, or drop time from coordinates.",
+            )
+
+
+@dataclass(frozen=True)
+class MaeTrainSettings(TrainSettings):
+    coordinate_dropout: float = setting(
+        0.1, "chance that a row loses its time, and that it loses its location", at_least=0, below=1
+    )
+    flips: bool = setting(True, "mirror and turn windows at random")
+    jitter: float = setting(0.0, "spread of random band gains and offsets", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True)
+class EvaluateSettings:
+    masks: int = setting(2, "fixed masks scored on each validation window", at_least=1)
+    pictures: int = setting(4, "places to draw, from the best to the worst", at_least=0)
+    true_colour: tuple[int, ...] = setting((3, 2, 1), "red, green and blue band", at_least=1)
+    peak: float = setting(10_000.0, "the pixel value of reflectance 1, for PSNR", above=0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: str = setting(
+        BUILTIN, "builtin, a train.npz, a folder of GeoTIFFs, or hf://OWNER/NAME[@REVISION]"
+    )
+    data: DataSettings = field(default_factory=DataSettings)
+    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
+    tokenize: NoSettings = field(default_factory=NoSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    train: MaeTrainSettings = field(default_factory=MaeTrainSettings)
+    evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
+
+    def __post_init__(self) -> None:
+        check_location(self.source, "source")
+        self.export.require_support("mae")
+        self._check_bands()
+        self._check_patches()
+
+    def _check_bands(self) -> None:
+        bands, colours = self.data.channels, self.evaluate.true_colour
+        if self.source == BUILTIN and bands != BUILTIN_BANDS:
+            raise SettingError("data.channels", f"builtin has {BUILTIN_BANDS} bands. Set it so.")
+        for name in ("mean", "std"):
+            if (given := len(getattr(self.tokenizer, name))) not in (0, bands):
+                raise SettingError(
+                    f"tokenizer.{name}", f"has {given} values. Give one for each of {bands} bands."
+                )
+        if len(colours) != 3 or max(colours) > bands:
+            raise SettingError("evaluate.true_colour", f"give three bands from 1 to {bands}.")
+
+    def _check_patches(self) -> None:
+        data, model, side = self.data, self.model, self.model.shape.patch_size
+        if data.image_size % side:
+            raise SettingError(
+                "data.image_size",
+                f"is {data.image_size}. Use a multiple of the patch size, {side}.",
+            )
+        if data.frames % model.patch_frames:
+            raise SettingError(
+                "data.frames", f"use a multiple of model.patch_frames, {model.patch_frames}."
+            )
+        patches = data.frames // model.patch_frames * (data.image_size // side) ** 2
+        if not 0 < int(patches * (1 - model.mask_ratio)) < patches:
+            raise SettingError(
+                "model.mask_ratio",
+                f"{model.mask_ratio} must show some of a window's {patches} patches and hide "
+                "others. Change it, or raise data.image_size.",
+            )

@@ -1,0 +1,1 @@
+"""Where chips come from: synthetic landscapes, an npz file or GeoTIFFs."""

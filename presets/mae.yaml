@@ -1,0 +1,21 @@
+smoke:
+  data: {image_size: 16, chip_windows: 2, places: 100}
+  tokenizer: {}
+  tokenize: {}
+  model: {size: reduced, width: 64, depth: 2, decoder_width: 64, decoder_depth: 1}
+  train: {steps: 200, batch_size: 32, validations: 2, compile: false}
+  evaluate: {masks: 1, pictures: 2}
+laptop:
+  data: {image_size: 16, chip_windows: 2, places: 800}
+  tokenizer: {}
+  tokenize: {}
+  model: {size: reduced}
+  train: {steps: 2000, batch_size: 64, compile: false}
+  evaluate: {}
+gpu:
+  data: {image_size: 96, places: 4000}
+  tokenizer: {}
+  tokenize: {}
+  model: {size: 100M}
+  train: {steps: 15000, batch_size: 256, lr: 0.001, weight_decay: 0.05}
+  evaluate: {}
