@@ -1,0 +1,78 @@
+"""A scene as arrays."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+HELD_OUT = ("angry_birds", "bowling", "hourglass", "newtons_cradle", "pong", "ramp_roll")
+SEGMENT_RADIUS = 2.0
+STATIC = -1  # in a joint, the world instead of a body
+
+# Every shape is a box with rounded edges: a disc has no box, and a segment has no height.
+SHAPE = np.dtype(
+    [
+        ("position", "<f8", 2),  # for a body, before frame 1
+        ("angle", "<f8"),
+        ("half", "<f8", 2),
+        ("radius", "<f8"),
+        ("mass", "<f8"),  # 0: immovable
+        ("friction", "<f8"),
+        ("elasticity", "<f8"),
+    ]
+)
+JOINT = np.dtype([("is_pivot", "?"), ("bodies", "<i4", 2), ("anchors", "<f8", (2, 2))])
+# Columns of a state. Pose and velocity line up, so that one step is POSE += VELOCITY * timestep.
+POSE, VELOCITY = slice(0, 3), slice(3, 6)
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    type: str
+    gravity: tuple[float, float]
+    timestep: float
+    bodies: np.ndarray  # SHAPE
+    statics: np.ndarray  # SHAPE
+    joints: np.ndarray  # JOINT
+    states: np.ndarray  # (frames, bodies, 6): x, y, angle, vx, vy, spin
+
+    def first(self, frames: int) -> "Scene":
+        return replace(self, states=self.states[:frames])
+
+    def motion_id(self) -> str:
+        """Equal for scenes that move alike, whatever their seeds and materials."""
+        hundredths = np.rint(self.states[:30, :, :2].astype(np.float32) * 100).astype("<i8")
+        return hashlib.blake2b(hundredths.tobytes(), digest_size=8).hexdigest()
+
+
+Material = tuple[float, float, float]  # mass, friction, elasticity
+Point = tuple[float, float]
+
+
+def disc(centre: Point, radius: float, material: Material) -> tuple:
+    return (centre, 0.0, (0.0, 0.0), radius, *material)
+
+
+def box(centre: Point, width: float, height: float, material: Material) -> tuple:
+    return (centre, 0.0, (width / 2, height / 2), 0.0, *material)
+
+
+def segment(start: Point, end: Point, friction: float, elasticity: float) -> tuple:
+    dx, dy = end[0] - start[0], end[1] - start[1]
+    centre = (start[0] + dx / 2, start[1] + dy / 2)
+    half = (float(np.hypot(dx, dy)) / 2, 0.0)
+    return (centre, float(np.arctan2(dy, dx)), half, SEGMENT_RADIUS, 0.0, friction, elasticity)
+
+
+def segment_ends(shape: np.void) -> tuple[np.ndarray, np.ndarray]:
+    reach = shape["half"][0] * np.array([np.cos(shape["angle"]), np.sin(shape["angle"])])
+    return shape["position"] - reach, shape["position"] + reach
+
+
+def is_round(shapes: np.ndarray) -> np.ndarray:
+    return shapes["half"][..., 0] == 0
+
+
+def gyration(shapes: np.ndarray) -> np.ndarray:
+    """The radius of gyration, which turns a spin into a speed."""
+    return np.sqrt((shapes["half"] ** 2).sum(-1) / 3 + shapes["radius"] ** 2 / 2).clip(1e-6)

@@ -1,0 +1,106 @@
+"""A whole split as text or as packed rows, worked out on all cores."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from kilnline.core.processes import parallel_map
+from kilnline.core.progress import Progress
+from kilnline.core.settings import Runtime
+from kilnline.physics.data.store import SceneStore
+from kilnline.physics.encoding.codec import Codec, Documents, word_tokens
+from kilnline.physics.encoding.words import NO_WORD, WORDS, spell
+from kilnline.tokens.bpe import EOS, PAD
+from kilnline.tokens.packed import START, TARGET, Run
+
+_SCENES_IN_A_JOB = 16
+_END, _PADDING = len(WORDS), len(WORDS) + 1
+
+
+def _spans(count: int) -> Iterator[range]:
+    return (range(count)[at : at + _SCENES_IN_A_JOB] for at in range(0, count, _SCENES_IN_A_JOB))
+
+
+def scene_texts(
+    store: SceneStore, codec: Codec, most: int | None, runtime: Runtime
+) -> Iterator[tuple[str, int]]:
+    """Each scene's text, and its length in tokens with an <eos> for each document."""
+    spans = _spans(min(len(store), most or len(store)))
+    for texts in parallel_map(partial(_texts, store, codec), spans, runtime.workers):
+        yield from texts
+
+
+def _texts(store: SceneStore, codec: Codec, span: range) -> list[tuple[str, int]]:
+    texts = []
+    for documents in map(codec.documents, store.read(span)):
+        table = np.column_stack([documents.prompts, documents.answers])
+        texts.append((spell(table), int((table != NO_WORD).sum()) + len(table)))
+    return texts
+
+
+def packed_rows(
+    dataset: Path, split: str, codec: Codec, tokenizer: Tokenizer, block_size: int, runtime: Runtime
+) -> Iterator[Run]:
+    store = SceneStore(dataset, split)
+    tokens = np.append(word_tokens(tokenizer), [*map(tokenizer.token_to_id, (EOS, PAD))])
+    work, too_fast = partial(_rows, store, codec, block_size), 0
+    with Progress(f"tokenize {split}", len(store), "scene", shown=runtime.progress) as progress:
+        results = parallel_map(work, _spans(len(store)), runtime.workers)
+        for span, (words, flags, count) in zip(_spans(len(store)), results, strict=True):
+            too_fast += count
+            progress.advance(len(span))
+            yield Run(tokens[words], flags)
+    if too_fast:
+        print(f"{too_fast} {split} steps have a speed beyond the scale, spelt as its last word")
+
+
+def _rows(
+    store: SceneStore, codec: Codec, block_size: int, span: range
+) -> tuple[np.ndarray, np.ndarray, int]:
+    parts = [codec.documents(scene) for scene in store.read(span)]
+    prompts = np.concatenate([part.prompts for part in parts])
+    answers = np.concatenate([part.answers for part in parts])
+    documents = Documents(prompts, answers, sum(part.too_fast for part in parts))
+    return *pack(documents, block_size, np.random.default_rng(span.start)), documents.too_fast
+
+
+def pack(
+    documents: Documents, block_size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Flat words and flags in which no document crosses a multiple of `block_size`."""
+    table = np.column_stack(
+        [documents.prompts, documents.answers, np.full(len(documents.prompts), _END)]
+    )
+    is_used = table != NO_WORD
+    lengths = is_used.sum(1)
+    starts, rows = _place(lengths, block_size, rng)
+    places = (starts[:, None] + is_used.cumsum(1) - 1)[is_used]
+    words = np.full(rows * block_size, _PADDING, np.int16)
+    flags = np.full(rows * block_size, START, np.uint8)
+    words[places] = table[is_used]
+    flags[places] = np.where(np.nonzero(is_used)[1] >= documents.prompts.shape[1], TARGET, 0)
+    flags[starts] = START
+    return words, flags
+
+
+def _place(
+    lengths: np.ndarray, block_size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, int]:
+    """Best fit, longest first: each document goes to the fullest row that has room for it."""
+    shuffled = rng.permutation(len(lengths))
+    rows_with_room: dict[int, list[int]] = defaultdict(list)
+    starts, rows = np.zeros(len(lengths), np.int64), 0
+    for document in shuffled[np.argsort(-lengths[shuffled], kind="stable")].tolist():
+        size = int(lengths[document])
+        room = next((room for room in range(size, block_size) if rows_with_room[room]), block_size)
+        if room == block_size:
+            row, rows = rows, rows + 1
+        else:
+            row = rows_with_room[room].pop()
+        starts[document] = (row + 1) * block_size - room
+        rows_with_room[room - size].append(row)
+    return starts, rows

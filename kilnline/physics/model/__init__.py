@@ -1,0 +1,1 @@
+"""What physics adds to `kilnline.lm`."""

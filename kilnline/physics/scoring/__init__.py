@@ -1,0 +1,1 @@
+"""Rollouts, baselines and their errors."""

@@ -1,0 +1,79 @@
+"""Predicting motion with a language model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from kilnline.engine.devices import pick_device
+from kilnline.lm.decoding import Decoder
+from kilnline.lm.models import load_with_tokenizer
+from kilnline.physics.data.scene import Scene
+from kilnline.physics.encoding.answers import SPEEDS
+from kilnline.physics.encoding.codec import Codec, word_tokens
+from kilnline.physics.encoding.prompts import Prompts
+from kilnline.physics.encoding.words import KICK, MODES, NO_WORD, SPEED, speed_at
+from kilnline.physics.scoring.rollout import roll_out
+
+_ROWS = {"cpu": 256}  # in one forward pass; a CPU is fastest on what fits its cache
+_MANY_ROWS = 8192
+
+
+class Predictor:
+    def __init__(self, model: Any, tokenizer: Tokenizer, codec: Codec) -> None:
+        self._model, self._codec = model.eval(), codec
+        tokens = torch.from_numpy(word_tokens(tokenizer)).to(model.device)
+        self._tokens = tokens
+        self._mode_tokens = tokens[list(MODES)]
+        self._speed_tokens = tokens[SPEED.first : SPEED.first + SPEED.size]
+
+    @classmethod
+    def load(cls, folder: str | Path, device: str | None = None) -> "Predictor":
+        model, tokenizer = load_with_tokenizer(Path(folder))
+        return cls(model.to(pick_device(device)), tokenizer, Codec.load(Path(folder)))
+
+    def predict(self, scenes: Sequence[Scene], frames: int) -> list[np.ndarray]:
+        """For each scene, the (frames, bodies, 6) states that follow its last frame."""
+        return roll_out(scenes, frames, self._codec.neighbours, self._answer)
+
+    def _answer(self, prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
+        # Unused slots go to the left, where they are padding. Sorting then groups rows by length,
+        # and the many bodies with the same prompt are asked once.
+        order = np.argsort(prompts.words != NO_WORD, axis=1, kind="stable")
+        aligned = np.take_along_axis(prompts.words, order, axis=1)
+        keys = np.ascontiguousarray(aligned - NO_WORD, np.uint8).view(f"V{aligned.shape[1]}")[:, 0]
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        size = _ROWS.get(self._model.device.type, _MANY_ROWS)
+        parts = [self._decode(aligned[first[at : at + size]]) for at in range(0, len(first), size)]
+        modes, speeds = map(np.concatenate, zip(*parts, strict=True))
+        return modes[inverse], speeds[inverse]
+
+    @torch.inference_mode()
+    def _decode(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Only words that the grammar allows are considered, so every answer parses."""
+        rows = torch.from_numpy(words[:, (words != NO_WORD).any(0)]).to(self._model.device)
+        decoder = Decoder(self._model, self._tokens[rows], rows != NO_WORD)
+        choice = decoder.logits[:, self._mode_tokens].argmax(-1)
+        modes, speeds = np.array(MODES)[choice.cpu().numpy()], np.zeros((len(words), SPEEDS))
+        kicked = torch.nonzero(choice == MODES.index(KICK))[:, 0]
+        if len(kicked):
+            decoder.keep(kicked)
+            spoken, levels = self._mode_tokens[choice[kicked]], []
+            for _ in range(SPEEDS):
+                decoder.advance(spoken)
+                word, level = _median(decoder.logits[:, self._speed_tokens].softmax(-1))
+                spoken = self._speed_tokens[word]
+                levels.append(level)
+            speeds[modes == KICK] = speed_at(torch.stack(levels, 1).cpu().double().numpy())
+        return modes, speeds
+
+
+def _median(probabilities: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The level that holds each row's median, and the median interpolated within it."""
+    below = probabilities.cumsum(-1)
+    word = (below < 0.5).sum(-1, keepdim=True)
+    within = (below.gather(1, word) - 0.5) / probabilities.gather(1, word)
+    return word[:, 0], (word + 0.5 - within)[:, 0]

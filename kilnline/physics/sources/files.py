@@ -1,0 +1,103 @@
+"""Unparsed scenes from folders, archives and the Hub."""
+
+import gzip
+import io
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import is_clutter, list_files
+from kilnline.core.hub import stream_rows
+from kilnline.core.lines import open_unpacked, stream_lines
+from kilnline.core.locations import HubDataset
+from kilnline.physics.data.scene import Scene
+from kilnline.physics.sources.jsonl import parse_scene
+
+MAX_SCENE_BYTES = 2**29
+SCENE_ENDINGS = (".jsonl", ".jsonl.gz")
+ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
+_UNPACKING_ERRORS = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error)
+
+
+class Raw(NamedTuple):
+    place: str
+    content: bytes
+
+    def parse(self) -> Scene:
+        return parse_scene(stream_lines(io.BytesIO(self.content), self.place), self.place).scene
+
+
+def scene_files(source: Path) -> list[Path]:
+    endings = SCENE_ENDINGS + ARCHIVE_ENDINGS
+    files = [path for path in list_files(source) if path.name.lower().endswith(endings)]
+    if not files:
+        raise KilnlineError(f"{source} holds no {', '.join(endings)} file. Check the path.")
+    return files
+
+
+def read_file(path: Path, place: str) -> Iterator[Raw]:
+    """A loose scene, or an archive's scenes. Nothing is unpacked to disk."""
+    where = place
+    try:
+        with open_unpacked(path) as stream:
+            if not path.name.lower().endswith(ARCHIVE_ENDINGS):
+                yield Raw(place, _limited(stream, place))
+                return
+            with tarfile.open(fileobj=stream, mode="r:") as archive:
+                while member := archive.next():
+                    archive.members.clear()  # type: ignore[attr-defined]  # else it grows
+                    where = f"{place}, member {member.name}"
+                    if _is_scene(member):
+                        yield Raw(where, _member_content(archive, member, where))
+                    where = f"{place}, after member {member.name}"
+                # tarfile takes a missing or damaged header for the end, and only reading to the
+                # last byte makes gzip verify its checksum.
+                stream.seek(max(archive.offset, stream.tell()))
+                padding = 0
+                while block := stream.read(2**20):
+                    padding += len(block)
+                    if block.strip(b"\0") or padding > MAX_SCENE_BYTES:
+                        raise tarfile.ReadError("a member's header is damaged")
+                if not padding:
+                    raise tarfile.ReadError("the end marker is missing")
+    except _UNPACKING_ERRORS as error:
+        raise KilnlineError(
+            f"{where}: the file is cut short or corrupt ({error}). Copy it again."
+        ) from None
+
+
+def _is_scene(member: tarfile.TarInfo) -> bool:
+    name = PurePosixPath(member.name)
+    return member.isfile() and name.name.lower().endswith(SCENE_ENDINGS) and not is_clutter(name)
+
+
+def _member_content(archive: tarfile.TarFile, member: tarfile.TarInfo, place: str) -> bytes:
+    stream = archive.extractfile(member)
+    assert stream is not None  # only regular files get here
+    if member.name.lower().endswith(".gz"):
+        stream = gzip.GzipFile(fileobj=stream)  # type: ignore[assignment]
+    return _limited(stream, place)  # type: ignore[arg-type]
+
+
+def _limited(stream: IO[bytes], place: str) -> bytes:
+    blocks: list[bytes] = []
+    while block := stream.read(2**22):
+        blocks.append(block)
+        if len(blocks) * 2**22 > MAX_SCENE_BYTES:
+            raise KilnlineError(
+                f"{place}: unpacks to more than the limit of {MAX_SCENE_BYTES >> 20} MiB. "
+                "Split the scene."
+            )
+    return b"".join(blocks)
+
+
+def read_hub_archive(dataset: HubDataset, name: str) -> Iterator[Raw]:
+    for row in stream_rows(dataset, "train", data_files=name):
+        place = f"hf://{dataset.name}/{name}, member {row.get('__key__')}.jsonl"
+        content = row.get("jsonl")
+        if not isinstance(content, bytes | str):
+            raise KilnlineError(f"{place}: the row has no `jsonl` column. Check physics.source.")
+        yield Raw(place, content.encode() if isinstance(content, str) else content)

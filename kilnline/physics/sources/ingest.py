@@ -1,0 +1,104 @@
+"""From any source to the scene store."""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from kilnline.core.dataset import write_manifest
+from kilnline.core.errors import KilnlineError
+from kilnline.core.hub import pin
+from kilnline.core.locations import hub_dataset, local_path
+from kilnline.core.processes import parallel_map
+from kilnline.core.progress import Progress
+from kilnline.core.settings import Runtime
+from kilnline.physics.data.scene import HELD_OUT
+from kilnline.physics.data.store import SCENES, SPLITS, Record, SplitWriter
+from kilnline.physics.settings import DataSettings
+from kilnline.physics.sources.jobs import Fault, Job, builtin_jobs, file_jobs, hub_jobs, run_jobs
+
+_BATCH = 4
+_ONE_IN = 10  # the validation share of a source without splits
+
+
+def ingest(source: str, settings: DataSettings, runtime: Runtime, folder: Path) -> None:
+    notes: Counter[str] = Counter()
+    jobs, description = _jobs(source, settings, notes)
+    batches = (
+        (batch, settings.frames) for batch in iter(lambda: [*itertools.islice(jobs, _BATCH)], [])
+    )
+    sorter = _Sorter(folder, settings, notes)
+    with Progress("scenes", None, "scene", shown=runtime.progress) as progress:
+        for results in parallel_map(run_jobs, batches, runtime.workers):
+            for split, result in results:
+                sorter.take(split, result)
+            progress.advance(len(results))
+    counts = {split: writer.counts() for split, writer in sorter.writers.items()}
+    totals = {split: sum(by_type.values()) for split, by_type in counts.items()}
+    summary = f"{totals['train']:,} training and {totals['val']:,} validation scenes"
+    if not all(totals.values()):
+        raise KilnlineError(
+            f"physics.source: {source} gave {summary}. Put different scenes in train/ and val/ "
+            f"below it; the types {', '.join(HELD_OUT)} are never trained on."
+        )
+    for writer in sorter.writers.values():
+        writer.write_index(settings.seed)
+    write_manifest(
+        folder,
+        SCENES,
+        source=source,
+        description=description,
+        params=asdict(settings),
+        counts=counts,
+        duplicates_dropped=dict(sorted(sorter.duplicates.items())),
+        skipped=sorter.skipped,
+        notes=dict(notes),
+    )
+    print(f"{summary}; dropped {sorter.duplicates.total()} more that repeat a training scene")
+    for note, count in notes.items():
+        print(f"{count:,} {note}")
+
+
+def _jobs(source: str, settings: DataSettings, notes: Counter[str]) -> tuple[Iterator[Job], str]:
+    if dataset := hub_dataset(source):
+        dataset, files = pin(dataset)
+        description = f"Scenes from the Hub data set {dataset.name} at commit {dataset.revision}."
+        return hub_jobs(dataset, files, settings), description
+    if path := local_path(source):
+        return file_jobs(path, source, settings, notes), f"Scenes read from {source}."
+    return builtin_jobs(settings), "Synthetic scenes from kilnline's own pymunk simulator."
+
+
+class _Sorter:
+    """Decides each scene's split, and keeps training and validation apart."""
+
+    def __init__(self, folder: Path, settings: DataSettings, notes: Counter[str]) -> None:
+        self.writers = {split: SplitWriter(folder, split) for split in SPLITS}
+        self.duplicates: Counter[str] = Counter()
+        self.skipped: list[str] = []
+        self._settings, self._notes = settings, notes
+        self._trained_motions: set[str] = set()
+
+    def take(self, split: str | None, result: Record | Fault) -> None:
+        if isinstance(result, Fault):
+            if not self._settings.skip_corrupt:
+                raise KilnlineError(
+                    f"{result.message} To go on without it, set physics.data.skip_corrupt to true."
+                )
+            self.skipped.append(result.message)
+            print(f"skipped {result.message}", file=sys.stderr)
+            return
+        is_held_out = result.type in (*HELD_OUT, *self._settings.set_aside)
+        if split is None:
+            # By motion, so that repeats of a scene land on one side.
+            split = "val" if is_held_out or int(result.motion_id, 16) % _ONE_IN == 0 else "train"
+        if split == "train" and is_held_out:
+            self._notes["training scenes of held-out types were left out"] += 1
+        elif split == "val" and result.motion_id in self._trained_motions:
+            self.duplicates[result.type] += 1
+        else:
+            self.writers[split].add(result)
+            if split == "train":
+                self._trained_motions.add(result.motion_id)

@@ -1,0 +1,232 @@
+"""The public scene format: a header line, then one line a frame."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import write_text
+from kilnline.core.lines import read_lines
+from kilnline.physics.data import scene as shapes
+from kilnline.physics.data.scene import JOINT, SHAPE, STATIC, Scene
+
+MAX_BODIES = 5_000
+MAX_STATICS = 20_000
+MAX_BODY_FRAMES = 10_000_000
+_LARGEST = 1e9
+T = TypeVar("T")
+Number = Annotated[float, msgspec.Meta(ge=-_LARGEST, le=_LARGEST)]
+Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=_LARGEST)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST)]
+_INFINITE_MASS = re.compile(r'("mass"\s*:\s*)Infinity')
+
+
+class Point(msgspec.Struct, gc=False):
+    x: Number
+    y: Number
+
+    @property
+    def pair(self) -> tuple[float, float]:
+        return self.x, self.y
+
+
+class Material(msgspec.Struct):
+    mass: Amount
+    friction: Amount
+    elasticity: Amount
+
+
+class Body(msgspec.Struct):
+    id: int
+    type: Literal["circle", "rectangle"]
+    position: Point
+    material: Material
+    radius: Positive | None = None
+    width: Positive | None = None
+    height: Positive | None = None
+
+
+class Segment(msgspec.Struct, tag="segment"):
+    p1: Point
+    p2: Point
+    friction: Amount
+    elasticity: Amount
+
+
+class Peg(msgspec.Struct, tag="circle"):
+    center: Point
+    radius: Positive
+    friction: Amount
+    elasticity: Amount
+
+
+class Joint(msgspec.Struct):
+    type: Literal["PinJoint", "PivotJoint"]
+    body_a: int | Literal["static"]
+    body_b: int | Literal["static"]
+    anchor_a: tuple[Number, Number] = (0, 0)
+    anchor_b: tuple[Number, Number] = (0, 0)
+
+
+class Header(msgspec.Struct):
+    gravity: Point
+    timestep: Positive
+    objects: Annotated[list[Body], msgspec.Meta(min_length=1, max_length=MAX_BODIES)]
+    scenario_type: Annotated[str, msgspec.Meta(max_length=200)] = "unnamed"
+    static_geometry: Annotated[list[Segment | Peg], msgspec.Meta(max_length=MAX_STATICS)] = []
+    constraints: Annotated[list[Joint], msgspec.Meta(max_length=MAX_STATICS)] = []
+
+
+class State(msgspec.Struct, gc=False):
+    id: int
+    position: Point
+    velocity: Point
+    angle: Number = 0.0
+    angular_velocity: Number = 0.0
+
+
+class Frame(msgspec.Struct, gc=False):
+    frame: int
+    objects: list[State]
+
+
+_HEADER, _FRAME = msgspec.json.Decoder(Header), msgspec.json.Decoder(Frame)
+
+
+class SceneFile(NamedTuple):
+    header: str  # the first line, kept whole for writing predictions
+    scene: Scene
+
+
+def read_scene(path: str | Path, frames: int | None = None) -> SceneFile:
+    """Read a .jsonl or .jsonl.gz file. With `frames`, no line after that frame is looked at."""
+    return parse_scene(read_lines(Path(path)), str(path), frames)
+
+
+def parse_scene(
+    lines: Iterable[tuple[int, str]], place: str, frames: int | None = None
+) -> SceneFile:
+    filled = ((number, line) for number, line in lines if line and not line.isspace())
+    number, first = next(filled, (0, ""))
+    if not number:
+        raise KilnlineError(f"{place}, line 1: the file is empty. It needs a header and frames.")
+    header = _decode(_HEADER, first, f"{place}, line {number}", "scene header")
+    bodies, statics, joints = _layout(header, f"{place}, line {number}")
+    ids = [body.id for body in header.objects]
+    rows = list(_frames(itertools.islice(filled, frames), ids, place))
+    if len(rows) < (frames or 1):
+        raise KilnlineError(
+            f"{place}, line {number + len(rows) + 1}: the scene ends after {len(rows)} frames but "
+            f"{frames or 1} are needed. Give the whole file, or ask for fewer frames."
+        )
+    states = np.array(rows).reshape(len(rows), len(ids), 6)
+    gravity = header.gravity.pair
+    scene = Scene(header.scenario_type, gravity, header.timestep, bodies, statics, joints, states)
+    return SceneFile(first.strip(), scene)
+
+
+def _decode(decoder: msgspec.json.Decoder[T], line: str, place: str, expected: str) -> T:
+    if "Infinity" in line:  # how Python writes the mass of an immovable body
+        line = _INFINITE_MASS.sub(r"\g<1>0", line)
+    try:
+        return decoder.decode(line)
+    except (msgspec.DecodeError, RecursionError) as error:
+        reason = "NaN or Infinity is no number" if re.search("NaN|Infinity", line) else error
+        raise KilnlineError(
+            f"{place}: not a {expected} ({reason}). Correct the line, or copy the file again."
+        ) from None
+
+
+def _layout(header: Header, place: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    index: dict[int | str, int] = {body.id: at for at, body in enumerate(header.objects)}
+    if len(index) < len(header.objects):
+        raise KilnlineError(f"{place}: two objects share an id. Give each its own.")
+    index["static"] = STATIC
+    joints = []
+    for joint in header.constraints:
+        if joint.body_a == joint.body_b or not {joint.body_a, joint.body_b} <= index.keys():
+            raise KilnlineError(
+                f"{place}: a joint names {joint.body_a!r} and {joint.body_b!r}. "
+                'Name two ids from objects, or one and "static".'
+            )
+        ends = (index[joint.body_a], index[joint.body_b])
+        joints.append((joint.type == "PivotJoint", ends, (joint.anchor_a, joint.anchor_b)))
+    statics = [
+        shapes.segment(one.p1.pair, one.p2.pair, one.friction, one.elasticity)
+        if isinstance(one, Segment)
+        else shapes.disc(one.center.pair, one.radius, (0, one.friction, one.elasticity))
+        for one in header.static_geometry
+    ]
+    bodies = [_shape(body, place) for body in header.objects]
+    return np.array(bodies, SHAPE), np.array(statics, SHAPE), np.array(joints, JOINT)
+
+
+def _shape(body: Body, place: str) -> tuple:
+    material = (body.material.mass, body.material.friction, body.material.elasticity)
+    if body.type == "circle" and body.radius:
+        return shapes.disc(body.position.pair, body.radius, material)
+    if body.type == "rectangle" and body.width and body.height:
+        return shapes.box(body.position.pair, body.width, body.height, material)
+    raise KilnlineError(f"{place}: object {body.id} has no size. Add radius, or width and height.")
+
+
+def _frames(lines: Iterable[tuple[int, str]], ids: list[int], place: str) -> Iterator[list[float]]:
+    for expected, (number, line) in enumerate(lines, 1):
+        where = f"{place}, line {number}"
+        frame = _decode(_FRAME, line, where, "frame")
+        if frame.frame != expected:
+            raise KilnlineError(
+                f"{where}: expected frame {expected} but found {frame.frame}. "
+                "Frames must count up from 1."
+            )
+        if expected * len(ids) > MAX_BODY_FRAMES:
+            raise KilnlineError(f"{where}: over {MAX_BODY_FRAMES:,} body-frames. Split the scene.")
+        objects = frame.objects
+        if [one.id for one in objects] != ids:
+            objects = _in_header_order(objects, ids, where)
+        values: list[float] = []
+        for one in objects:
+            at, velocity = one.position, one.velocity
+            values += (at.x, at.y, one.angle, velocity.x, velocity.y, one.angular_velocity)
+        yield values
+
+
+def _in_header_order(objects: list[State], ids: list[int], place: str) -> list[State]:
+    by_id = {one.id: one for one in objects}
+    if odd := sorted(by_id.keys() ^ set(ids)):
+        fault = "is not in the header" if odd[0] in by_id else "is missing"
+        raise KilnlineError(f"{place}: object {odd[0]} {fault}. List every object in every frame.")
+    if len(objects) > len(ids):
+        raise KilnlineError(f"{place}: an object appears twice. List each once.")
+    return [by_id[one] for one in ids]
+
+
+def write_frames(path: str | Path, header: str, states: np.ndarray, first_frame: int) -> None:
+    """Write the header line as it was, then `states` as frames counted from `first_frame`."""
+    bodies = json.loads(header)["objects"]
+    lines = [header]
+    for number, frame in enumerate(states.tolist(), first_frame):
+        moving = sum(np.hypot(state[3], state[4]) > 1 for state in frame)
+        description = f"Frame {number}: {moving} of {len(bodies)} objects are moving."
+        objects = [_frame_object(*pair) for pair in zip(bodies, frame, strict=True)]
+        lines.append(json.dumps({"frame": number, "description": description, "objects": objects}))
+    write_text(Path(path), "\n".join(lines) + "\n")
+
+
+def _frame_object(body: dict[str, Any], state: list[float]) -> dict[str, Any]:
+    x, y, angle, vx, vy, spin = state
+    return {
+        "id": body["id"],
+        "type": body["type"],
+        "position": {"x": round(x, 4), "y": round(y, 4)},
+        "velocity": {"x": round(vx, 4), "y": round(vy, 4)},
+        "angle": round(angle, 6),
+        "angular_velocity": round(spin, 6),
+        "material": body["material"],
+    }
