@@ -1,0 +1,1 @@
+"""Runs of the pipeline: in the workspace or a snapshot of it, kept by name, alone or as sweeps."""

@@ -1,0 +1,125 @@
+"""Brings single stages up to date, each in a process group that cannot outlive its run."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.locations import ORIGIN_VARIABLE
+from kilnline.runs.graph import Graph
+from kilnline.runs.worker import Job
+
+Log = Callable[[str], None]
+
+
+class Executor:
+    """Any scheduler may call `run_stage`, from any thread, once the stage's upstream is done."""
+
+    def __init__(self, root: Path, folder: Path, graph: Graph, *, force: bool) -> None:
+        self.graph = graph
+        self.ran: list[str] = []
+        self.stopped = False
+        self._root, self._folder, self._force = root, folder, force
+        self._cached: set[str] = set()
+        self._workers: set[subprocess.Popen[str]] = set()
+        self._guard = threading.Lock()
+
+    def reuse_cached(self, log: Log) -> None:
+        """Settle at once all that needs no work."""
+        if not self._force:
+            waits = {name: list(node.upstream) for name, node in self.graph.items()}
+            self._cached.update(self._work(Job(None, False, False, waits), log))
+
+    def run_stage(self, name: str, log: Log) -> bool:
+        """Return whether the stage ran, rather than came from the cache."""
+        if name not in self._cached:
+            job = Job(name, self.graph[name].uses_device, self._force, self._followers(name))
+            self._cached.update(self._work(job, log))
+        if name in self._cached:
+            return False
+        self.ran.append(name)
+        return True
+
+    def stop(self) -> None:
+        with self._guard:
+            self.stopped = True
+            workers = list(self._workers)
+            for worker in workers:
+                assert worker.stdin
+                worker.stdin.close()
+        for worker in workers:
+            worker.wait()
+
+    def _followers(self, name: str) -> dict[str, list[str]]:
+        done = {*self._cached, *self.ran}
+        followers: dict[str, list[str]] = {}
+        for node in self.graph.values():
+            if any(parent == name or parent in followers for parent in node.upstream):
+                followers[node.name] = [parent for parent in node.upstream if parent not in done]
+        return followers
+
+    def _work(self, job: Job, log: Log) -> list[str]:
+        with tempfile.NamedTemporaryFile("r") as result, self._start(job, result.name) as worker:
+            # A stage's stray child would otherwise live on, and hold the pipe open.
+            threading.Thread(target=_end_group_after, args=(worker,), daemon=True).start()
+            reason = ""  # the stage's own error, or else the last line
+            try:
+                assert worker.stdout
+                for line in worker.stdout:
+                    if line := line.rstrip():
+                        log(line)
+                        reason = reason if reason.startswith("error: ") else line
+                worker.wait()
+            finally:
+                with self._guard:
+                    assert worker.stdin
+                    worker.stdin.close()
+                    self._workers.discard(worker)
+            if worker.returncode == 0:
+                return json.load(result)
+        label = job.stage or "checking the cache"
+        if self.stopped:
+            raise KilnlineError(f"{label} was stopped. Run again to resume.")
+        if worker.returncode < 0:
+            reason = f"its process was ended by signal {-worker.returncode}. Run again to resume."
+        raise KilnlineError(f"{label} failed: {reason.removeprefix('error: ')}")
+
+    def _start(self, job: Job, result_file: str) -> subprocess.Popen[str]:
+        with self._guard:
+            if self.stopped:
+                raise KilnlineError(f"{job.stage} did not start, since the run was stopped.")
+            worker = subprocess.Popen(
+                [sys.executable, "-m", "kilnline.runs.worker", result_file],
+                cwd=self._folder,
+                env=active_environment()
+                | {ORIGIN_VARIABLE: str(self._root), "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                start_new_session=True,
+            )
+            print(json.dumps(asdict(job)), file=worker.stdin, flush=True)
+            self._workers.add(worker)
+        return worker
+
+
+def _end_group_after(worker: subprocess.Popen[str]) -> None:
+    worker.wait()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker.pid, signal.SIGKILL)
+
+
+def active_environment() -> dict[str, str]:
+    """The variables under which `python` in a command is this Python, activated or not."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    return {**os.environ, "PATH": path}

@@ -1,0 +1,103 @@
+"""Finished runs, kept by name in .kilnline/runs with the layout of a project."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import atomic_folder
+from kilnline.core.formats import Format
+from kilnline.project.layout import STATE
+from kilnline.runs.graph import Graph
+from kilnline.runs.repository import cached_files
+
+RUN = Format("kilnline-run", 1)
+RUN_FILE = "run.json"
+RUNS = STATE / "runs"
+WORKSPACE = "workspace"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    finished: str  # ISO 8601, in UTC
+    deployment: str | None
+    overrides: list[str]
+    branches: list[str]
+    ran: list[str]  # the other stages came from the cache
+    stages: dict[str, Any]  # their entries in dvc.lock
+
+
+def check_name(root: Path, name: str) -> None:
+    if not _NAME.fullmatch(name) or name == WORKSPACE:
+        raise KilnlineError(
+            f"{name!r} cannot name a run. Use up to 100 letters, digits, dots, dashes and "
+            f"underscores, and not {WORKSPACE!r}."
+        )
+    if (root / RUNS / name).exists():
+        raise KilnlineError(
+            f"a run named {name} exists. Choose another name, or delete {RUNS / name}."
+        )
+
+
+def free_name(root: Path, wish: str = "") -> str:
+    """The nearest valid name that no run has. Without a wish, the time."""
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", wish).strip("_.-")[:80]
+    if name and name != WORKSPACE and not (root / RUNS / name).exists():
+        return name
+    return f"{name or datetime.now(UTC).strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def keep(root: Path, folder: Path, cache: Path, graph: Graph, record: Record) -> Path:
+    """Hard links to the cache's objects take no space, and `dvc gc` cannot reach them."""
+    check_name(root, record.name)
+    uncached = {path for node in graph.values() for path in node.uncached}
+    declared = {path for node in graph.values() for path in node.outputs}
+    with atomic_folder(root / RUNS / record.name) as kept:
+        for output in (one for stage in record.stages.values() for one in stage.get("outs", [])):
+            path = Path(output["path"])
+            if path not in declared:
+                continue
+            files = None if path in uncached else cached_files(cache, output)
+            (kept / path).parent.mkdir(parents=True, exist_ok=True)
+            if files is not None:
+                _link(files, kept)
+            elif (folder / path).is_dir():
+                shutil.copytree(folder / path, kept / path)
+            else:
+                shutil.copyfile(folder / path, kept / path)
+        shutil.copyfile(folder / "params.yaml", kept / "params.yaml")
+        shutil.copytree(folder / "presets", kept / "presets")
+        RUN.write(kept / RUN_FILE, asdict(record))
+    return root / RUNS / record.name
+
+
+def _link(files: Mapping[Path, Path], kept: Path) -> None:
+    for path, stored in files.items():
+        (kept / path).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(stored, kept / path)
+        except OSError:  # the cache is on another disk
+            shutil.copyfile(stored, kept / path)
+
+
+def read_record(folder: Path) -> Record:
+    """The folder names the run, so that renaming it renames the run."""
+    stored = RUN.read(folder / RUN_FILE) | {"name": folder.name}
+    try:
+        return Record(**{field.name: stored[field.name] for field in fields(Record)})
+    except KeyError as key:
+        raise KilnlineError(f"{folder / RUN_FILE} lacks {key}. Delete that run's folder.") from None
+
+
+def list_records(root: Path) -> list[Record]:
+    """Oldest first."""
+    files = (root / RUNS).glob(f"[!.]*/{RUN_FILE}")
+    return sorted((read_record(file.parent) for file in files), key=lambda one: one.finished)

@@ -1,0 +1,127 @@
+"""One run, from a checked request to its kept result. A scheduler orders the stages."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.yaml12 import read_yaml
+from kilnline.project.installation import link_library
+from kilnline.project.links import refresh_links
+from kilnline.project.params import BRANCHES, Params, load_params, with_overrides
+from kilnline.runs.executor import Executor, Log
+from kilnline.runs.graph import Graph, read_graph, up_to
+from kilnline.runs.locks import turn
+from kilnline.runs.records import Record, check_name, keep
+from kilnline.runs.repository import open_repository
+from kilnline.runs.snapshot import copy_inputs, snapshot
+
+Scheduler = Callable[[Executor], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    overrides: tuple[str, ...] = ()  # with none, the run updates the workspace
+    target: str | None = None
+    force: bool = False
+    deployment: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    root: Path
+    folder: Path  # the workspace or a snapshot
+    request: Request
+    params: Params
+    graph: Graph
+
+    def execute(self, scheduler: Scheduler, log: Log) -> Path:
+        """Bring the stages up to date, and return the folder that keeps the result."""
+        executor = Executor(self.root, self.folder, self.graph, force=self.request.force)
+        try:
+            executor.reuse_cached(log)
+            scheduler(executor)
+        finally:
+            executor.stop()
+        if load_params(self.folder).branches != self.params.branches:
+            raise KilnlineError(
+                "params changed during the run, so its stages may not belong together. "
+                "Run again; what is still valid is cached."
+            )
+        with open_repository(self.folder) as repo:
+            locked = read_yaml(self.folder / "dvc.lock")["stages"]
+            record = Record(
+                name=self.request.name,
+                finished=datetime.now(UTC).isoformat(timespec="milliseconds"),
+                deployment=self.request.deployment,
+                overrides=list(self.request.overrides),
+                branches=list(self.params.branches),
+                ran=executor.ran,
+                stages={name: locked[name] for name in self.graph},
+            )
+            cache = Path(repo.cache.local_cache_dir)
+            return keep(self.root, self.folder, cache, self.graph, record)
+
+
+def check(root: Path, request: Request) -> None:
+    check_name(root, request.name)
+    enabled = load_params(root, request.overrides).branches
+    for override in request.overrides:
+        branch = override.partition("=")[0].strip().partition(".")[0]
+        if branch in BRANCHES and branch not in enabled:
+            raise KilnlineError(
+                f"{override} would change nothing, since {branch} is switched off. "
+                f"Set branches=[{branch}] too."
+            )
+
+
+@contextmanager
+def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
+    """Refuse a bad request, then take a snapshot or wait for the workspace."""
+    check(root, request)
+    link_library(root)
+    with ExitStack() as stack:
+        stack.enter_context(turn(root, f"the name {request.name}", log))
+        if request.overrides:
+            raw = with_overrides(read_yaml(root / "params.yaml"), request.overrides)
+            folder = stack.enter_context(snapshot(root, raw))
+        else:
+            stack.enter_context(turn(root, "the workspace", log))
+            folder = root
+        check_name(root, request.name)
+        params = load_params(folder)
+        for branch, settings in params.branches.items():
+            refresh_links(folder, branch, settings)
+        graph = up_to(read_graph(folder), request.target)
+        if folder != root:
+            copy_inputs(root, folder, graph)
+        yield Run(root, folder, request, params, graph)
+
+
+def in_threads(log: Log) -> Scheduler:
+    """The scheduler that needs no server. Stages that do not depend on a failed one finish."""
+
+    def schedule(executor: Executor) -> None:
+        def run_stage(name: str, upstream: list[Future[None]]) -> None:
+            for future in upstream:
+                future.result()
+            ran = executor.run_stage(name, lambda line: log(f"{name} | {line}"))
+            log(f"{name}: {'done' if ran else 'cached'}")
+
+        futures: dict[str, Future[None]] = {}
+        with ThreadPoolExecutor(len(executor.graph)) as pool:
+            try:
+                for name, node in executor.graph.items():
+                    upstream = [futures[parent] for parent in node.upstream]
+                    futures[name] = pool.submit(run_stage, name, upstream)
+                errors = [future.exception() for future in futures.values()]
+            finally:
+                executor.stop()
+        if error := next(filter(None, errors), None):
+            raise error
+
+    return schedule

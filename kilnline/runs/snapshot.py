@@ -1,0 +1,88 @@
+"""A throwaway copy of the project with other params, which shares the project's DVC cache."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from ruamel.yaml import YAML
+
+from kilnline.project.layout import STATE
+from kilnline.project.links import LINKS
+from kilnline.runs.graph import Graph
+from kilnline.runs.locks import turn
+from kilnline.runs.repository import open_repository
+
+_ALWAYS_COPIED = ("kilnline", "tasks", "presets", "dvc.yaml", "dvc.lock", ".dvcignore")
+_LARGEST_COPY = 16 * 2**20  # larger inputs are linked
+_IN_USE = "in-use"
+
+
+@contextmanager
+def snapshot(root: Path, raw_params: Any) -> Iterator[Path]:
+    parent = root / STATE / "snapshots"
+    parent.mkdir(parents=True, exist_ok=True)
+    with turn(root, "the snapshots", lambda _: None):
+        _remove_abandoned(parent)
+        folder = Path(tempfile.mkdtemp(dir=parent))
+        in_use = FileLock(folder / _IN_USE)
+        in_use.acquire()
+    try:
+        with open_repository(root) as repo:  # whose lock keeps dvc.lock whole
+            for name in _ALWAYS_COPIED:
+                _copy(root / name, folder / name)
+            _write_dvc_config(folder, repo.cache.local_cache_dir, repo.config["cache"])
+        YAML().dump(raw_params, folder / "params.yaml")  # in YAML 1.2, as DVC reads it
+        yield folder
+    finally:
+        with turn(root, "the snapshots", lambda _: None):
+            in_use.release()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def copy_inputs(root: Path, folder: Path, graph: Graph) -> None:
+    """Add whatever else the stages declare. Cached outputs come later, from the cache."""
+    made = [LINKS, *(path for node in graph.values() for path in node.outputs)]
+    for node in graph.values():
+        given = [path for path in node.inputs if not any(map(path.is_relative_to, made))]
+        for path in given:
+            _copy(root / path, folder / path, link_large=True)
+        for path in node.uncached:
+            _copy(root / path, folder / path)
+
+
+def _copy(source: Path, target: Path, *, link_large: bool = False) -> None:
+    """Copy what is not there yet, following links."""
+    if source.is_dir():
+        target.mkdir(parents=True, exist_ok=True)
+        for child in source.iterdir():
+            _copy(child, target / child.name, link_large=link_large)
+    elif source.is_file() and not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # an editor's or Python's scratch file
+            if link_large and source.stat().st_size > _LARGEST_COPY:
+                target.symlink_to(source)
+            else:
+                shutil.copy2(source, target)
+
+
+def _write_dvc_config(folder: Path, cache: str, cache_settings: dict[str, Any]) -> None:
+    from dvc.config import Config
+
+    (folder / ".dvc").mkdir()
+    with Config(str(folder / ".dvc"), validate=False).edit(validate=False) as config:
+        config["core"] = {"no_scm": True, "site_cache_dir": str(folder / ".dvc" / "site")}
+        config["cache"] = {"dir": cache, "type": "reflink,hardlink,copy"}
+        if shared := cache_settings.get("shared"):
+            config["cache"]["shared"] = shared
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in filter(Path.is_dir, parent.iterdir()):
+        with suppress(Timeout):
+            with FileLock(folder / _IN_USE, timeout=0):
+                pass
+            shutil.rmtree(folder, ignore_errors=True)
