@@ -1,0 +1,125 @@
+"""A rollout's tracks side by side, as a GIF."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+
+from kilnline.core.files import atomic_file
+from kilnline.report.rollouts import Rollout, view_of
+
+_WIDTH, _HEIGHT, _HEADER, _FOOTER, _GAP = 320, 240, 30, 26, 8
+_OVERSAMPLE = 2  # Pillow draws without antialiasing
+_FRAME_MILLISECONDS, _PAUSE_MILLISECONDS = 50, 900  # a third of real speed at 60 frames a second
+_PAGE, _PANEL, _INK, _WALL = "#f7f5f1", "#ffffff", "#211f1c", "#8a847a"
+_TRACK_COLOURS = {"truth": "#1f9474", "model": "#d2541f"}
+_BASELINE_COLOUR = "#2a72b8"
+_WALL_RADIUS = 2
+
+Point = tuple[float, float]
+Pose = list[float]
+
+
+def write_gif(path: Path, rollout: Rollout) -> None:
+    """Where there is a track named truth, its bodies are outlined in the other panels."""
+    count = max(len(track["poses"]) for track in rollout["tracks"])
+    palette = _palette()
+    frames = [
+        _frame(rollout, at, count).quantize(palette=palette, dither=Image.Dither.NONE)
+        for at in range(count)
+    ]
+    durations = [_FRAME_MILLISECONDS] * (count - 1) + [_PAUSE_MILLISECONDS]
+    with atomic_file(path) as scratch:
+        frames[0].save(
+            scratch, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0
+        )
+
+
+def _palette() -> Image.Image:
+    """One palette for all frames, so that nothing flickers: each colour blended into the page's."""
+    colours = [_INK, _WALL, _BASELINE_COLOUR, *_TRACK_COLOURS.values()]
+    entries = [*ImageColor.getrgb(_PAGE)]
+    for colour in colours:
+        for step in range(12):
+            pairs = zip(ImageColor.getrgb(colour), ImageColor.getrgb(_PANEL), strict=True)
+            entries += [round(ink + (ground - ink) * step / 11) for ink, ground in pairs]
+    palette = Image.new("P", (1, 1))
+    palette.putpalette(entries)
+    return palette
+
+
+def _frame(rollout: Rollout, at: int, count: int) -> Image.Image:
+    tracks = rollout["tracks"]
+    size = (len(tracks) * (_WIDTH + _GAP) + _GAP, _HEADER + _HEIGHT + _FOOTER)
+    image = Image.new("RGB", size, _PAGE)
+    draw = ImageDraw.Draw(image)
+    large, small = ImageFont.load_default(15), ImageFont.load_default(12)
+    truth = next((track for track in tracks if track["name"] == "truth"), None)
+    for index, track in enumerate(tracks):
+        left = _GAP + index * (_WIDTH + _GAP)
+        colour = _TRACK_COLOURS.get(track["name"], _BASELINE_COLOUR)
+        panel = _Panel(rollout)
+        if truth is not None and truth is not track:
+            panel.bodies(_poses(truth, at), None, _TRACK_COLOURS["truth"])
+        panel.joints(_poses(track, at))
+        panel.bodies(_poses(track, at), colour, _PANEL)
+        image.paste(panel.image.reduce(_OVERSAMPLE), (left, _HEADER))
+        draw.text((left, _HEADER - 9), _one_line(track["name"]), colour, large, anchor="ls")
+        if track["error"] is not None:
+            error = f"error {track['error']:,.1f} px"
+            draw.text((left + _WIDTH, _HEADER - 9), error, _INK, small, anchor="rs")
+    baseline = size[1] - 9
+    draw.text((_GAP, baseline), _one_line(rollout["type"]), _INK, small, anchor="ls")
+    draw.text((size[0] - _GAP, baseline), f"frame +{at} of {count - 1}", _INK, small, anchor="rs")
+    return image
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:32]
+
+
+def _poses(track: dict[str, Any], at: int) -> list[Pose]:
+    return track["poses"][min(at, len(track["poses"]) - 1)]
+
+
+class _Panel:
+    """One track's picture, which starts with the walls and pegs."""
+
+    def __init__(self, rollout: Rollout) -> None:
+        self.image = Image.new("RGB", (_WIDTH * _OVERSAMPLE, _HEIGHT * _OVERSAMPLE), _PANEL)
+        self._draw = ImageDraw.Draw(self.image)
+        self._rollout, self._view = rollout, view_of(rollout)
+        self._scale = self.image.width / self._view.width
+        for x1, y1, x2, y2 in rollout["segments"]:
+            self._line((x1, y1), (x2, y2), _WALL, round(2 * _WALL_RADIUS * self._scale))
+        for x, y, radius in rollout["pegs"]:
+            self._draw.circle(self._pixel(x, y), radius * self._scale, _WALL)
+
+    def joints(self, poses: list[Pose]) -> None:
+        for joint in self._rollout["joints"]:
+            x, y = poses[joint["body"]][:2]
+            other_x, other_y = poses[joint["other"]][:2] if "other" in joint else joint["anchor"]
+            self._line((x, y), (other_x, other_y), _INK, _OVERSAMPLE)
+            if "anchor" in joint:
+                self._draw.circle(self._pixel(other_x, other_y), 2 * _OVERSAMPLE, _INK)
+
+    def bodies(self, poses: list[Pose], fill: str | None, outline: str) -> None:
+        for body, (x, y, angle) in zip(self._rollout["bodies"], poses, strict=True):
+            if "radius" in body:
+                self._draw.circle(self._pixel(x, y), body["radius"] * self._scale, fill, outline)
+                continue
+            cos, sin = math.cos(angle), math.sin(angle)
+            half_x, half_y = body["width"] / 2, body["height"] / 2
+            corners = [(-half_x, -half_y), (half_x, -half_y), (half_x, half_y), (-half_x, half_y)]
+            turned = [self._pixel(x + u * cos - v * sin, y + u * sin + v * cos) for u, v in corners]
+            self._draw.polygon(turned, fill, outline)
+
+    def _line(self, start: Point, end: Point, colour: str, width: int) -> None:
+        self._draw.line([self._pixel(*start), self._pixel(*end)], colour, max(width, 1))
+
+    def _pixel(self, x: float, y: float) -> Point:
+        """Clamped, since Pillow overflows on a body that has flown very far."""
+        across = (x - self._view.left) * self._scale
+        down = self.image.height - (y - self._view.bottom) * self._scale
+        return min(max(across, -1e4), 1e4), min(max(down, -1e4), 1e4)

@@ -1,0 +1,18 @@
+// Shows the values under the pointer in a line chart's legend.
+for (const chart of document.querySelectorAll("[data-readings]")) {
+  const readings = JSON.parse(chart.dataset.readings);
+  const plot = chart.querySelector(".plot");
+  const cursor = chart.querySelector(".cursor");
+  const outputs = chart.querySelectorAll(".x-label output, .legend output");
+  const show = ([place, x, ...values]) => {
+    cursor.hidden = place === undefined;
+    cursor.style.left = `${place}%`;
+    outputs.forEach((output, at) => (output.textContent = [...values, x][at] ?? ""));
+  };
+  plot.addEventListener("pointerleave", () => show([]));
+  plot.addEventListener("pointermove", (event) => {
+    const box = plot.getBoundingClientRect();
+    const distance = ([place]) => Math.abs(place - (100 * (event.clientX - box.left)) / box.width);
+    show(readings.reduce((best, one) => (distance(one) < distance(best) ? one : best), readings[0]) ?? []);
+  });
+}

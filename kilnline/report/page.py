@@ -1,0 +1,63 @@
+"""Templates -> one file that needs nothing else. Every value is escaped."""
+
+import base64
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from kilnline.report.charts import bar_groups, has_bars, line_plot
+from kilnline.scoring.evaluation import Table
+from kilnline.scoring.tables import format_cell
+
+_ASSETS = Path(__file__).with_name("assets")
+
+
+def render_page(template: str, scripts: list[str], **values: Any) -> str:
+    """`template` and `scripts` name files in assets/."""
+    script = "".join(_asset(name) for name in scripts)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # The browser itself then refuses any request, and any script but this one.
+    policy = (
+        "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; "
+        f"form-action 'none'; script-src 'sha256-{digest}'"
+    )
+    page = _templates().get_template(template)
+    text = page.render(
+        policy=policy, style=Markup(_asset("style.css")), script=Markup(script), **values
+    )
+    return text.encode(errors="replace").decode()  # a file name may hold lone surrogates
+
+
+def _asset(name: str) -> str:
+    return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+def _numeric_columns(table: Table) -> list[bool]:
+    return [
+        not any(isinstance(row[at], str) for row in table.rows) for at in range(len(table.columns))
+    ]
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.filters["cell"] = format_cell
+    templates.globals.update(
+        has_bars=has_bars,
+        bar_groups=bar_groups,
+        line_plot=line_plot,
+        numeric_columns=_numeric_columns,
+    )
+    return templates

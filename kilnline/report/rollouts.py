@@ -1,0 +1,37 @@
+"""Rollouts, as the physics branch stores them for drawing.
+
+A rollout has `bodies`, `segments`, `pegs` and `joints`, and `tracks` that each hold `poses` by
+frame and body. Coordinates are pixels with y up, and frame 0 is the last one given to the model.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kilnline.core.formats import Format
+
+ROLLOUTS = Format("kilnline-rollouts", 1)
+ROLLOUTS_FILE = "rollouts.json"
+Rollout = dict[str, Any]
+
+_CANVAS = np.array([800.0, 600.0])
+_MARGIN = 12
+
+
+class View(NamedTuple):
+    left: float
+    bottom: float
+    width: float
+    height: float
+
+
+def view_of(rollout: Rollout) -> View:
+    """The canvas, widened by up to half its size each way to keep the first track in sight."""
+    places = np.array(rollout["tracks"][0]["poses"], dtype=float).reshape(-1, 3)[:, :2]
+    reach = max((max(body.values()) for body in rollout["bodies"]), default=0)
+    outside = places[((places < 0) | (places > _CANVAS)).any(axis=1)]
+    points = np.vstack([outside - reach, outside + reach, [0, 0], _CANVAS])
+    points = points.clip(-_CANVAS / 2, 1.5 * _CANVAS)
+    low, high = points.min(axis=0) - _MARGIN, points.max(axis=0) + _MARGIN
+    size = _CANVAS * ((high - low) / _CANVAS).max()
+    return View(*np.round([*(low + high - size) / 2, *size], 1).tolist())
