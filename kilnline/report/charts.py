@@ -1,4 +1,4 @@
-"""Where a chart's marks go, in percent of the plot, so that it fits any width with readable text."""
+"""Where a chart's marks go, in percent of the plot, so that it fits a page of any width."""
 
 import math
 from collections.abc import Sequence
