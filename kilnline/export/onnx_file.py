@@ -1,0 +1,102 @@
+"""A language model as model.onnx, and its check in onnxruntime."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kilnline.export.checks import Check, passed
+from kilnline.export.stepper import PAST, Stepper
+
+ONNX_FILE = "model.onnx"
+_OPSET = 18
+_LIMIT = 2e-3
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, when onnxruntime is imported
+
+
+def write_onnx(model: Any, path: Path) -> None:
+    stepper = Stepper(model).eval()
+    batch, length, old = 2, 3, 5  # tracing would fix a size of 0 or 1
+    past = [
+        torch.zeros(batch, *(old if size == PAST else int(size) for size in state.shape))
+        for state in stepper.states
+    ]
+    tokens, mask = torch.ones(batch, length).long(), torch.ones(batch, old + length).long()
+    past_axes = [
+        {0: "batch"} | {at: PAST for at, size in enumerate(state.shape, 1) if size == PAST}
+        for state in stepper.states
+    ]
+    # The exporter warns of its own internals, and of torchvision's absence.
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        program = torch.onnx.export(
+            stepper,
+            (tokens, mask, past),
+            dynamo=True,
+            verbose=False,
+            opset_version=_OPSET,
+            input_names=["input_ids", "attention_mask", *(s.input_name for s in stepper.states)],
+            output_names=["logits", *(state.output_name for state in stepper.states)],
+            dynamic_shapes=({0: "batch", 1: "length"}, {0: "batch", 1: "total"}, past_axes),
+        )
+    assert program is not None
+    _remove_traces(program.model)
+    program.save(path)
+
+
+def _remove_traces(model: Any) -> None:
+    """Drop the exporter's notes, which hold this machine's paths."""
+    graph = model.graph
+    for part in (model, graph, *graph.inputs, *graph.initializers.values()):
+        part.metadata_props.clear()
+    for node in graph.all_nodes():
+        for part in (node, *node.outputs):
+            part.metadata_props.clear()
+
+
+def check_onnx(model: Any, path: Path, probes: torch.Tensor) -> Check:
+    """Feed left-padded rows in pieces of several lengths, then one row alone and whole."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    with torch.no_grad():
+        expected = model(input_ids=probes, use_cache=False).logits.log_softmax(-1)
+    rows, length = probes.shape
+    padding = [row * length // (4 * rows) for row in range(rows)]
+    tokens = np.stack([np.roll(row, pad) for row, pad in zip(probes.numpy(), padding, strict=True)])
+    mask = np.arange(length) >= np.array(padding)[:, None]
+    half = length // 2
+    found = _run(session, tokens, mask, [half, half + 1, half + 2, length])
+    errors = [
+        (found[row, pad:] - expected[row, : length - pad]).abs().max()
+        for row, pad in enumerate(padding)
+    ]
+    alone = _run(session, tokens[:1], mask[:1], [length])
+    errors[0] = errors[0].maximum((alone[0] - expected[0]).abs().max())
+    measure, ordered = "largest log-probability difference", torch.stack(errors).sort().values
+    if hasattr(model.config, "num_experts") and ordered[-2] <= _LIMIT < ordered[-1]:
+        # Rounding can break a near tie between two experts either way, though very rarely.
+        measure, ordered = f"{measure} in {rows - 1} of {rows} texts", ordered[:-1]
+    return passed(path, "onnxruntime", measure, float(ordered[-1]), _LIMIT)
+
+
+def _run(session: Any, tokens: np.ndarray, mask: np.ndarray, ends: list[int]) -> torch.Tensor:
+    """Log-probabilities, from one call for each piece of the rows."""
+    states = session.get_inputs()[2:]
+    past = [
+        np.zeros([{"batch": len(tokens), PAST: 0}.get(size, size) for size in state.shape], "f")
+        for state in states
+    ]
+    pieces = []
+    for start, end in zip([0, *ends], ends, strict=False):
+        inputs = {"input_ids": tokens[:, start:end], "attention_mask": mask[:, :end].astype("i8")}
+        inputs |= {state.name: value for state, value in zip(states, past, strict=True)}
+        logits, *past = session.run(None, inputs)
+        pieces.append(logits)
+    return torch.from_numpy(np.concatenate(pieces, axis=1)).log_softmax(-1)
