@@ -4,6 +4,7 @@ A rollout has `bodies`, `segments`, `pegs` and `joints`, and `tracks` that each 
 frame and body. Coordinates are pixels with y up, and frame 0 is the last one given to the model.
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ Rollout = dict[str, Any]
 
 _CANVAS = np.array([800.0, 600.0])
 _MARGIN = 12
+_UNITS = (10, 10, 100)  # in a pixel, a pixel and a radian; player.js undoes them
 
 
 class View(NamedTuple):
@@ -35,3 +37,20 @@ def view_of(rollout: Rollout) -> View:
     low, high = points.min(axis=0) - _MARGIN, points.max(axis=0) + _MARGIN
     size = _CANVAS * ((high - low) / _CANVAS).max()
     return View(*np.round([*(low + high - size) / 2, *size], 1).tolist())
+
+
+def packed_rollouts(evaluation: Path) -> list[Rollout]:
+    """An evaluation folder's rollouts, if any, made small enough to send inside a page."""
+    if not (evaluation / ROLLOUTS_FILE).exists():
+        return []
+    return [
+        rollout | {"view": view_of(rollout), "tracks": list(map(_packed, rollout["tracks"]))}
+        for rollout in ROLLOUTS.read(evaluation / ROLLOUTS_FILE)["rollouts"]
+    ]
+
+
+def _packed(track: dict[str, Any]) -> dict[str, Any]:
+    """Poses become whole numbers of small units, and each frame its change from the last."""
+    units = np.rint(np.array(track["poses"], dtype=float).clip(-1e9, 1e9) * _UNITS).astype(int)
+    moves = np.diff(units, axis=0, prepend=0).reshape(len(units), -1)
+    return {"name": track["name"], "error": track["error"], "moves": moves.tolist()}
