@@ -19,6 +19,7 @@ class Runtime:
     node_rank: int = setting(0, "this machine's number; node 0 writes the outputs", at_least=0)
     rendezvous: str | None = setting(None, "HOST:PORT of node 0, for several nodes")
     timeout_seconds: float = setting(600.0, "how long a rank waits for the others", above=0)
+    server_seconds: float = setting(30.0, "how long to wait for an environment server", above=0)
     nightly_cron: str = setting("0 2 * * *", "schedule of the pipeline/nightly deployment")
     nightly_timezone: str = setting("UTC", "IANA time zone of that schedule")
 

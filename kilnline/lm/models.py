@@ -139,8 +139,10 @@ def load_model(folder: Path) -> Any:
     return model.eval()
 
 
-def load_with_tokenizer(folder: Path) -> tuple[Any, Tokenizer]:
-    model, tokenizer = load_model(folder), load_tokenizer(folder)
+def load_with_tokenizer(
+    folder: Path, tokenizer_folder: Path | None = None
+) -> tuple[Any, Tokenizer]:
+    model, tokenizer = load_model(folder), load_tokenizer(tokenizer_folder or folder)
     if tokenizer.get_vocab_size() != model.config.vocab_size:
         raise KilnlineError(
             f"{folder}: tokenizer.json has {tokenizer.get_vocab_size()} tokens but the model has "

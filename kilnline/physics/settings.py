@@ -60,7 +60,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_location(self.source, "source")
-        self.export.require_support(self.model.architecture)
+        self.export.require_support(self.model)
         if self.tokenize.block_size < (longest := self.tokenizer.longest_document):
             raise SettingError(
                 "tokenize.block_size",

@@ -16,14 +16,22 @@ def resampled_means(
     weights = np.ones(size) if weights is None else weights
     means = []
     for _ in range(RESAMPLES):
-        drawn = np.bincount(rng.integers(size, size=size), minlength=size) * weights
+        # One draw fewer than the rows, or small samples would get too narrow an interval.
+        drawn = np.bincount(rng.integers(size, size=max(size - 1, 1)), minlength=size) * weights
         means.append(drawn @ values / max(drawn.sum(), 1e-12))
     return np.array(means)
 
 
 def stratified_means(groups: Sequence[np.ndarray]) -> np.ndarray:
-    """Resample within each group, then average the groups equally."""
-    return np.mean([resampled_means(group, seed=at) for at, group in enumerate(groups)], axis=0)
+    """Resample within each group, then average the groups equally.
+
+    A group of one row shows no spread of its own, so such groups are resampled among each other.
+    """
+    strata = [(group, 1) for group in groups if len(group) > 1]
+    if singles := [group for group in groups if len(group) == 1]:
+        strata.append((np.concatenate(singles), len(singles)))
+    means = [resampled_means(rows, seed=at) * count for at, (rows, count) in enumerate(strata)]
+    return np.sum(means, axis=0) / len(groups)
 
 
 def interval(resampled: np.ndarray) -> tuple[float, float]:

@@ -55,4 +55,4 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_location(self.source, "source")
-        self.export.require_support(self.model.architecture)
+        self.export.require_support(self.model, self.tokenizer.file)

@@ -20,5 +20,11 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0]))
 def run(stage: Stage[Settings]) -> None:
     with atomic_folder(stage.paths.export) as folder:
         export_language_model(
-            folder, "physics", stage.paths.data, stage.settings.export, about=ABOUT, usage=USAGE
+            folder,
+            "physics",
+            stage.paths.data,
+            stage.settings.export,
+            about=ABOUT,
+            usage=USAGE,
+            prompt=" o q",
         )

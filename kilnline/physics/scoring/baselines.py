@@ -19,7 +19,7 @@ def linear(scene: Scene, frames: int) -> np.ndarray:
 
 
 def ballistic(scene: Scene, frames: int) -> np.ndarray:
-    """Bodies in free fall keep falling, the others keep their velocity, and the floor stops both."""
+    """Falling bodies keep falling, the others keep their velocity, and the floor stops both."""
     last, gravity = scene.states[-1], np.array(scene.gravity)
     acceleration = (last[:, 3:5] - scene.states[-2, :, 3:5]) / scene.timestep
     is_falling = np.linalg.norm(acceleration - gravity, axis=1) <= 0.3 * np.linalg.norm(gravity)

@@ -9,7 +9,7 @@ from kilnline.core.formats import Format
 from kilnline.physics.data.scene import POSE, STATIC, Scene, is_round, segment_ends
 from kilnline.physics.encoding.anchors import locate_joints
 from kilnline.physics.scoring.baselines import BASELINES
-from kilnline.physics.scoring.scores import MODEL
+from kilnline.physics.scoring.predictor import MODEL
 from kilnline.physics.scoring.trials import Trials, true_poses
 from kilnline.physics.settings import CONTEXTS
 

@@ -8,35 +8,39 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
+from kilnline.core.errors import KilnlineError
 from kilnline.engine.devices import pick_device
 from kilnline.lm.decoding import Decoder
 from kilnline.lm.models import load_with_tokenizer
+from kilnline.lm.training import trained_with
 from kilnline.physics.data.scene import Scene
 from kilnline.physics.encoding.answers import SPEEDS
 from kilnline.physics.encoding.codec import Codec, word_tokens
 from kilnline.physics.encoding.prompts import Prompts
 from kilnline.physics.encoding.words import KICK, MODES, NO_WORD, SPEED, speed_at
+from kilnline.physics.model.initial import initial_model
 from kilnline.physics.scoring.rollout import roll_out
+from kilnline.tokens.bpe import load_tokenizer
 
+MODEL = "model"
 _ROWS = {"cpu": 256}  # in one forward pass; a CPU is fastest on what fits its cache
 _MANY_ROWS = 8192
 
 
 class Predictor:
     def __init__(self, model: Any, tokenizer: Tokenizer, codec: Codec) -> None:
-        self._model, self._codec = model.eval(), codec
+        self.model, self._codec = model.eval(), codec
         tokens = torch.from_numpy(word_tokens(tokenizer)).to(model.device)
         self._tokens = tokens
         self._mode_tokens = tokens[list(MODES)]
         self._speed_tokens = tokens[SPEED.first : SPEED.first + SPEED.size]
 
-    @classmethod
-    def load(cls, folder: str | Path, device: str | None = None) -> "Predictor":
-        model, tokenizer = load_with_tokenizer(Path(folder))
-        return cls(model.to(pick_device(device)), tokenizer, Codec.load(Path(folder)))
-
     def predict(self, scenes: Sequence[Scene], frames: int) -> list[np.ndarray]:
         """For each scene, the (frames, bodies, 6) states that follow its last frame."""
+        if frames < 1:
+            raise KilnlineError(f"frames is {frames}. Ask for 1 or more.")
+        if not scenes:
+            return []
         return roll_out(scenes, frames, self._codec.neighbours, self._answer)
 
     def _answer(self, prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
@@ -46,7 +50,7 @@ class Predictor:
         aligned = np.take_along_axis(prompts.words, order, axis=1)
         keys = np.ascontiguousarray(aligned - NO_WORD, np.uint8).view(f"V{aligned.shape[1]}")[:, 0]
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        size = _ROWS.get(self._model.device.type, _MANY_ROWS)
+        size = _ROWS.get(self.model.device.type, _MANY_ROWS)
         parts = [self._decode(aligned[first[at : at + size]]) for at in range(0, len(first), size)]
         modes, speeds = map(np.concatenate, zip(*parts, strict=True))
         return modes[inverse], speeds[inverse]
@@ -54,8 +58,8 @@ class Predictor:
     @torch.inference_mode()
     def _decode(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Only words that the grammar allows are considered, so every answer parses."""
-        rows = torch.from_numpy(words[:, (words != NO_WORD).any(0)]).to(self._model.device)
-        decoder = Decoder(self._model, self._tokens[rows], rows != NO_WORD)
+        rows = torch.from_numpy(words[:, (words != NO_WORD).any(0)]).to(self.model.device)
+        decoder = Decoder(self.model, self._tokens[rows], rows != NO_WORD)
         choice = decoder.logits[:, self._mode_tokens].argmax(-1)
         modes, speeds = np.array(MODES)[choice.cpu().numpy()], np.zeros((len(words), SPEEDS))
         kicked = torch.nonzero(choice == MODES.index(KICK))[:, 0]
@@ -69,6 +73,27 @@ class Predictor:
                 levels.append(level)
             speeds[modes == KICK] = speed_at(torch.stack(levels, 1).cpu().double().numpy())
         return modes, speeds
+
+
+def load_trained(
+    model_folder: Path, tokenizer_folder: Path, device: str | None = None
+) -> Predictor:
+    model, tokenizer = load_with_tokenizer(model_folder, tokenizer_folder)
+    return Predictor(model.to(pick_device(device)), tokenizer, Codec.load(tokenizer_folder))
+
+
+def trained_and_untrained(
+    model_folder: Path, tokenizer_folder: Path, device: str | None = None
+) -> dict[str, Predictor]:
+    """The model, and the same decoder on its initial weights: what the codec achieves alone."""
+    trained = load_trained(model_folder, tokenizer_folder, device)
+    tokenizer, (shape, training) = load_tokenizer(tokenizer_folder), trained_with(model_folder)
+    block_size = getattr(trained.model.config, "max_position_embeddings", 0)
+    initial = initial_model(shape, tokenizer, block_size, training["seed"]).to(trained.model.device)
+    return {
+        MODEL: trained,
+        "untrained": Predictor(initial, tokenizer, Codec.load(tokenizer_folder)),
+    }
 
 
 def _median(probabilities: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from kilnline.physics.scoring.baselines import BASELINES
+from kilnline.physics.scoring.predictor import MODEL
 from kilnline.physics.scoring.trials import Trials
 from kilnline.physics.settings import CONTEXTS, HORIZON
 from kilnline.scoring.bootstrap import interval, stratified_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Table
-
-MODEL = "model"
 
 
 def summarise(trials: Trials, trained_types: Collection[str]) -> tuple[Evaluation, dict[str, Any]]:

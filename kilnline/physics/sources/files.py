@@ -26,8 +26,9 @@ class Raw(NamedTuple):
     place: str
     content: bytes
 
-    def parse(self) -> Scene:
-        return parse_scene(stream_lines(io.BytesIO(self.content), self.place), self.place).scene
+    def parse(self, frames: int | None = None) -> Scene:
+        lines = stream_lines(io.BytesIO(self.content), self.place)
+        return parse_scene(lines, self.place, frames).scene
 
 
 def scene_files(source: Path) -> list[Path]:

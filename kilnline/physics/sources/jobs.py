@@ -101,7 +101,7 @@ def hub_jobs(dataset: HubDataset, files: Iterable[str], settings: DataSettings) 
     archives = [name for name in files if re.fullmatch(r"(train|val)/[^/]+\.tar\.gz", name)]
     if not archives:
         raise KilnlineError(
-            f"hf://{dataset.name} has no train/TYPE.tar.gz or val/TYPE.tar.gz. Check physics.source."
+            f"hf://{dataset.name} has no archive such as train/TYPE.tar.gz. Check physics.source."
         )
     for name in sorted(archives):
         split = name.partition("/")[0]

@@ -1,5 +1,6 @@
 """The public scene format: a header line, then one line a frame."""
 
+import gzip
 import itertools
 import json
 import re
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 
 from kilnline.core.errors import KilnlineError
-from kilnline.core.files import write_text
+from kilnline.core.files import atomic_file
 from kilnline.core.lines import read_lines
 from kilnline.physics.data import scene as shapes
 from kilnline.physics.data.scene import JOINT, SHAPE, STATIC, Scene
@@ -216,7 +217,11 @@ def write_frames(path: str | Path, header: str, states: np.ndarray, first_frame:
         description = f"Frame {number}: {moving} of {len(bodies)} objects are moving."
         objects = [_frame_object(*pair) for pair in zip(bodies, frame, strict=True)]
         lines.append(json.dumps({"frame": number, "description": description, "objects": objects}))
-    write_text(Path(path), "\n".join(lines) + "\n")
+    content = ("\n".join(lines) + "\n").encode()
+    with atomic_file(Path(path)) as scratch:
+        scratch.write_bytes(
+            gzip.compress(content, mtime=0) if str(path).endswith(".gz") else content
+        )
 
 
 def _frame_object(body: dict[str, Any], state: list[float]) -> dict[str, Any]:

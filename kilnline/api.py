@@ -1,0 +1,25 @@
+"""The Python API. These names are public; every other module may change."""
+
+from pathlib import Path
+
+from kilnline.core.errors import KilnlineError
+from kilnline.export.folder import read_export
+from kilnline.physics.data.scene import Scene
+from kilnline.physics.scoring.predictor import Predictor, load_trained
+from kilnline.physics.sources.jsonl import SceneFile, read_scene, write_frames
+
+__all__ = [
+    "KilnlineError",
+    "Predictor",
+    "Scene",
+    "SceneFile",
+    "load_predictor",
+    "read_scene",
+    "write_frames",
+]
+
+
+def load_predictor(folder: str | Path, device: str | None = None) -> Predictor:
+    """Open a physics export. `device` is cpu, cuda or mps; by default the best one present."""
+    read_export(Path(folder), "physics")
+    return load_trained(Path(folder), Path(folder), device)
