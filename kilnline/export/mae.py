@@ -34,6 +34,9 @@ embedding = features[:, 1:].mean(1)
 print(embedding.shape)
 """
 _ONNX_USAGE = """
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 inputs = {"pixels": (images - mean) / std, "time": time, "location": location}

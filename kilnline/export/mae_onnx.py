@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import warnings
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 
 from kilnline.core.errors import KilnlineError
+from kilnline.export.checks import Check, passed, write_checks
 from kilnline.mae.model.prithvi import Config, Encoder
 
 ONNX_FILE = "encoder.onnx"
-TOLERANCE = 1e-3  # of the largest feature
+TOLERANCE = 1e-3
 
 
 def export_encoder(encoder: Encoder, folder: Path) -> None:
@@ -36,26 +38,23 @@ def export_encoder(encoder: Encoder, folder: Path) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(folder / ONNX_FILE)
-    check_encoder(encoder, folder / ONNX_FILE)
+    write_checks(folder, [check_encoder(encoder, folder / ONNX_FILE)])
 
 
-def check_encoder(encoder: Encoder, file: Path) -> None:
+def check_encoder(encoder: Encoder, file: Path) -> Check:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read at import
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    errors = []
     for rows in (1, 3):
         inputs = _inputs(encoder.config, rows)
         (found,) = session.run(None, {name: value.numpy() for name, value in inputs.items()})
         with torch.no_grad():
             expected = encoder(**inputs).numpy()
-        error = np.abs(found - expected).max() / np.abs(expected).max()
-        if not error <= TOLERANCE:
-            raise KilnlineError(
-                f"{file.name} differs from the torch encoder by {error:.2g} of the largest feature "
-                f"(at most {TOLERANCE} is allowed). Upgrade onnxscript and onnxruntime, or remove "
-                "onnx from mae.export.formats."
-            )
+        errors.append(np.abs(found - expected).max() / np.abs(expected).max())
+    measure = "largest difference, as a share of the largest feature"
+    return passed(file, "onnxruntime", measure, float(np.max(errors)), TOLERANCE)
 
 
 def _inputs(config: Config, rows: int) -> dict[str, torch.Tensor]:

@@ -36,6 +36,12 @@ class Chip(NamedTuple):
     location: np.ndarray  # latitude, longitude
 
 
+def present(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
+    """Where every band of (..., bands, height, width) has a value."""
+    finite = np.isfinite(pixels)
+    return (finite if nodata is None else finite & (pixels != nodata)).all(-3)
+
+
 def write_chips(
     folder: Path, chips: Iterable[tuple[str, Chip]], geometry: Geometry, dtype: np.dtype
 ) -> dict[str, dict[str, int]]:

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from kilnline.core.errors import KilnlineError
-from kilnline.mae.data.chips import Chip
+from kilnline.mae.data.chips import Chip, present
 
 NPZ_NAME = "train.npz"
 MAX_CHIP_BYTES = 2**31
@@ -58,8 +58,7 @@ class NpzChips:
         with self._member("pixels") as (stream, shape, dtype):
             for time, location in zip(self.time, self.location, strict=True):
                 pixels = _read(stream, shape[1:], dtype).swapaxes(0, 1)
-                usable = (np.isfinite(pixels) & (pixels != self._nodata)).all(1)
-                yield Chip(self.file.stem, pixels, usable, time, location)
+                yield Chip(self.file.stem, pixels, present(pixels, self._nodata), time, location)
 
     def _coordinates(self, key: str, expected: tuple[int, ...]) -> np.ndarray:
         with self._member(key, any_order=True) as (stream, shape, dtype):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilnline.core.errors import KilnlineError
+from kilnline.mae.data.chips import present
 from kilnline.mae.sources.scenes import Scene
 
 _GRID_TOLERANCE = 0.01  # pixels
@@ -45,6 +46,11 @@ class Grid(NamedTuple):
     transform: Any
     area: Area
 
+    @property
+    def _matrix(self) -> np.ndarray:
+        """From (column, row, 1) to (x, y, 1)."""
+        return np.reshape(tuple(self.transform), (3, 3))
+
     def degrees(self, areas: Sequence[Area], down: float = 0.5, across: float = 0.5) -> np.ndarray:
         """(latitude, longitude) of a point in each area, by default its centre. NaN without CRS."""
         from rasterio.warp import transform
@@ -52,15 +58,15 @@ class Grid(NamedTuple):
         if not self.crs or not (self.crs.is_projected or self.crs.is_geographic):
             return np.full((len(areas), 2), np.nan)
         top, left, height, width = np.array(areas).T
-        x, y = self.transform * (left + across * width, top + down * height)
+        x, y, _ = self._matrix @ [left + across * width, top + down * height, np.ones_like(top)]
         longitude, latitude = transform(self.crs, "EPSG:4326", x, y)
         return np.stack([latitude, longitude], 1)
 
     def matches(self, other: "Grid") -> bool:
         if self.area != other.area or self.crs != other.crs:
             return False
-        corners = np.array([[0, self.area.width, 0], [0, 0, self.area.height]])
-        moved = (~self.transform * other.transform) * tuple(corners)
+        corners = np.array([[0, self.area.width, 0], [0, 0, self.area.height], [1, 1, 1]])
+        moved = np.linalg.solve(self._matrix, other._matrix @ corners)
         return bool(np.abs(moved - corners).max() < _GRID_TOLERANCE)
 
     def __str__(self) -> str:
@@ -126,8 +132,7 @@ def read_area(
     window = area.ranges()
     with opened(scene.file) as raster:
         pixels = raster.read(window=window)
-        present = (raster.read_masks(window=window) > 0) & np.isfinite(pixels)
-    usable = (present & (pixels != nodata)).all(0)
+        usable = raster.read_masks(window=window).all(0) & present(pixels, nodata)
     if scene.mask:
         with opened(scene.mask) as raster:
             usable &= raster.read(1, window=window) == 0

@@ -1,0 +1,70 @@
+"""Small GeoTIFFs, npz files and models for the mae tests."""
+
+import numpy as np
+import rasterio
+import torch
+
+from kilnline.mae.data.chips import Geometry
+from kilnline.mae.model.weights import build_model
+from kilnline.mae.settings import DataSettings, ModelSettings
+from kilnline.mae.sources.ingest import ingest
+from kilnline.mae.sources.synthetic import landscape
+
+DATES = ("2020-03-05", "2020-04-14", "2020-05-24")
+NODATA = -9999
+SMALL = {"width": 32, "depth": 1, "heads": 2, "decoder_width": 32, "decoder_depth": 1}
+
+
+def small_model(**changes):
+    return build_model(ModelSettings(**SMALL | changes), Geometry(6, 2, 8, 16), seed=0).eval()
+
+
+def perturbed(model):
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.1 * torch.randn_like(weight))
+    return model
+
+
+def write_tiff(file, pixels, *, east=500_000, crs="EPSG:32631", nodata=None):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    bands, height, width = pixels.shape
+    grid = {
+        "crs": crs,
+        "transform": rasterio.Affine(10, 0, east, 0, -10, 5_600_000),
+        "nodata": nodata,
+    }
+    with rasterio.open(file, "w", "GTiff", width, height, bands, dtype=pixels.dtype, **grid) as out:
+        out.write(pixels)
+    return file
+
+
+def write_site(folder, *, east=500_000, size=32):
+    """Three dates. The second has a cloud and its mask, and the third a strip of nodata."""
+    pixels = landscape(3, east, len(DATES), size).pixels
+    cloud = np.zeros((1, size, size), np.uint8)
+    cloud[:, 3:9, 5:11] = 1
+    pixels[1, :, 3:9, 5:11] = 20_000
+    pixels[2, 4, :2] = NODATA
+    write_tiff(folder / "masks" / f"{DATES[1]}.tif", cloud, east=east)
+    for day, image in zip(DATES, pixels, strict=True):
+        write_tiff(folder / f"{day}.tif", image, east=east, nodata=NODATA)
+    return pixels
+
+
+def write_npz(file, **changes):
+    rng = np.random.default_rng(0)
+    arrays = {
+        "format_version": "1",
+        "pixels": rng.uniform(0, 5000, (10, 6, 2, 8, 8)).astype(np.float32),
+        "temporal_coords": rng.integers((2018, 1), (2024, 366), (10, 2, 2)),
+        "location_coords": rng.uniform(-60, 60, (10, 2)),
+    } | changes
+    np.savez_compressed(file, **{key: one for key, one in arrays.items() if one is not None})
+    return arrays
+
+
+def ingested(source, folder, **changes):
+    folder.mkdir()
+    settings = DataSettings(**{"frames": 2, "image_size": 8, "chip_windows": 2} | changes)
+    return ingest(str(source), settings, folder)

@@ -1,0 +1,241 @@
+"""The branch from source to export, and the commands that use an export."""
+
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import rasterio
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from kilnline.cli.main import main
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import content_hash
+from kilnline.export.checks import read_checks
+from kilnline.export.mae import load_export
+from kilnline.export.mae_onnx import check_encoder
+from kilnline.mae.inference import reconstruct
+from kilnline.scoring.evaluation import read_evaluation
+from tests.imagery import DATES, NODATA, SMALL, perturbed, write_npz, write_site, write_tiff
+from tests.project import STAGES, Project
+
+TINY = (
+    "branches=[mae]",
+    "runtime.progress=false",
+    "mae.data={image_size: 8, frames: 2, places: 40}",
+    f"mae.model={json.dumps(SMALL)}",
+)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mae")
+    changes = ("mae.train={epochs: 16, batch_size: 16, lr: 0.01}", "mae.export.formats=[onnx]")
+    project = Project(root, *TINY, *changes)
+    project.run_here("mae")
+    return project
+
+
+@pytest.fixture(scope="module")
+def export(project):
+    return project.root / "data/mae/export"
+
+
+def kilnline(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def test_scores_beat_the_band_mean_and_say_that_the_data_is_synthetic(project):
+    metrics, folder = project.json("reports/mae/metrics.json"), project.root / "data/mae/evaluation"
+    evaluation, mse = read_evaluation(folder), "masked_patch_mse"
+    assert metrics[mse] < 0.7 * metrics["band_mean"][mse]
+    assert metrics["psnr"] > metrics["band_mean"]["psnr"]
+    assert metrics["without_coordinates"][mse] != metrics[mse]
+    best = min(metrics[key][mse] for key in ("band_mean", "temporal_mean", "spatial_interpolation"))
+    assert metrics["ratio_to_best_baseline"] == pytest.approx(metrics[mse] / best)
+    values, weights = zip(*[(item.value, item.weight) for item in evaluation.items], strict=True)
+    assert np.average(values, weights=weights) == pytest.approx(metrics[mse])
+    titles = [one.title for one in (*evaluation.tables, *evaluation.charts)]
+    texts = [evaluation.verdict, evaluation.headline.name, *titles]
+    assert metrics["synthetic"] and all("synthetic" in text for text in texts)
+    by_epoch = evaluation.charts[1]
+    assert by_epoch.x == list(range(1, 17))
+    assert by_epoch.series[mse][-1] == pytest.approx(metrics[mse], rel=1e-4)
+    assert len(evaluation.pictures) == 2
+    assert all(np.std(Image.open(folder / one.file)) > 10 for one in evaluation.pictures)
+
+
+def test_the_cards_example_runs_without_kilnline(export):
+    (code,) = re.findall(r"```python\n(.*?)```", (export / "README.md").read_text(), re.DOTALL)
+    blocked = "import sys; sys.modules['kilnline'] = None\n"
+    command = [sys.executable, "-B", "-c", blocked + code]
+    done = subprocess.run(command, cwd=export, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shape, difference = done.stdout.splitlines()
+    assert shape == "torch.Size([1, 32])" and float(difference) < 1e-4
+
+
+def test_the_onnx_check_fails_on_other_weights_and_the_file_holds_no_paths(export):
+    model, _ = load_export(export)
+    with pytest.raises(KilnlineError, match="does not match the torch model"):
+        check_encoder(perturbed(model).cpu().encoder, export / "encoder.onnx")
+    assert [check.file for check in read_checks(export)] == ["encoder.onnx"]
+    assert b"prithvi.py" not in (export / "encoder.onnx").read_bytes()
+
+
+def test_embeddings_are_the_encoders_mean_feature(export, tmp_path):
+    arrays = write_npz(tmp_path / "train.npz")
+    assert kilnline("embed", export, tmp_path, "--out", tmp_path / "out.npz") == 0
+    model, bands = load_export(export)
+    mean, std = (np.reshape(one, (6, 1, 1, 1)) for one in (bands.mean, bands.std))
+    inputs = ((arrays["pixels"] - mean) / std, arrays["temporal_coords"], arrays["location_coords"])
+    expected = model.cpu().encoder(*(torch.tensor(one).float() for one in inputs))[:, 1:].mean(1)
+    found = np.load(tmp_path / "out.npz")
+    np.testing.assert_allclose(found["embeddings"], expected.detach(), atol=1e-4)
+    assert (found["format"], found["format_version"]) == ("kilnline-embeddings", 1)
+
+
+def test_each_geotiff_gets_an_embedding_that_ignores_its_clouds(export, tmp_path, capsys):
+    pixels = write_site(tmp_path / "a", size=21)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    pixels[1, :, 3:9, 5:11] = 5
+    other = write_tiff(tmp_path / "b" / f"{DATES[1]}.tif", pixels[1])
+    bare = write_tiff(tmp_path / "bare.tif", pixels[0], crs=None)
+    assert kilnline("embed", export, tmp_path / "a", other, bare, "--out", tmp_path / "e.npz") == 0
+    found = np.load(tmp_path / "e.npz")
+    vectors = found["embeddings"]
+    assert vectors.shape == (5, 32) and np.isfinite(vectors).all()
+    assert np.array_equal(vectors[1], vectors[3]) and not np.allclose(vectors[0], vectors[4])
+    assert found["names"][3] == str(other) and found["temporal_coords"][3].tolist() == [2020, 105]
+    assert found["usable_share"][:3] == pytest.approx([1, 1 - 36 / 441, 1 - 42 / 441])
+    assert "lack a CRS" in capsys.readouterr().err
+
+
+def test_reconstruct_fills_gaps_and_keeps_everything_else(export, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(reconstruct, "_BLOCK_PIXELS", 8)
+    pixels = write_site(tmp_path / "in", size=21)
+    assert kilnline("reconstruct", export, tmp_path / "in", "--out", tmp_path / "out") == 0
+    assert re.findall(r"filled (\d+)", capsys.readouterr().out) == ["0", "36", "42"]
+    assert sorted(file.stem for file in (tmp_path / "out").iterdir()) == list(DATES)
+    for day, before in zip(DATES, pixels, strict=True):
+        with (
+            rasterio.open(tmp_path / "in" / f"{day}.tif") as source,
+            rasterio.open(tmp_path / "out" / f"{day}.tif") as output,
+        ):
+            assert output.meta == source.meta and output.read_masks().all()
+            after = output.read()
+        clear = (before != NODATA).all(0) & (before[0] != 20_000)
+        assert np.array_equal(after[:, clear], before[:, clear])
+        assert after.min() > -1000 and after.max() < 10_000
+
+
+def test_a_masked_area_is_filled_from_its_surroundings(export, tmp_path):
+    pixels, mask = write_site(tmp_path / "in", size=64), np.zeros((1, 64, 64), np.uint8)
+    mask[:, 6::12, 6::12] = 1
+    files = [tmp_path / "in" / f"{day}.tif" for day in DATES]
+    options = ("--mask", write_tiff(tmp_path / "m.tif", mask), "--out", tmp_path / "f.tif")
+    assert kilnline("reconstruct", export, *files, *options) == 0
+    with rasterio.open(tmp_path / "f.tif") as output:
+        filled, truth = (one[:, mask[0] == 1].T * 1.0 for one in (output.read(), pixels[0]))
+    assert 0 < np.square(filled - truth).mean() < 0.8 * np.square(truth - truth.mean(0)).mean()
+
+
+def test_what_cannot_be_filled_is_counted_and_masked(export, tmp_path, capsys):
+    file = write_tiff(tmp_path / f"{DATES[0]}.tif", np.full((6, 8, 8), 7, np.int16))
+    assert kilnline("reconstruct", export, file, "--nodata", 7, "--out", tmp_path / "f.tif") == 0
+    assert "filled 0 pixels; left 64" in capsys.readouterr().out
+    with rasterio.open(tmp_path / "f.tif") as output:
+        assert not output.read_masks().any()
+
+
+@pytest.mark.parametrize("command", ["embed", "reconstruct"])
+def test_commands_refuse_bad_input_and_spare_the_originals(export, tmp_path, capsys, command):
+    write_site(tmp_path / "in")
+    four = write_tiff(tmp_path / "four.tif", np.ones((4, 8, 8), np.int16))
+    before, good = content_hash(tmp_path), tmp_path / "in" / f"{DATES[1]}.tif"
+    for model, image, out, message in [
+        (export, four, "out", "four.tif: expected 6 bands but found 4"),
+        (export, tmp_path / "none.tif", "out", "none.tif does not exist"),
+        (tmp_path, good, "out", "is no export"),
+        (export, good, good, "--out"),
+        (export, tmp_path / "in", "in", "--out"),
+    ]:
+        assert kilnline(command, model, image, "--out", tmp_path / out) == 1
+        assert message in capsys.readouterr().err
+    assert content_hash(tmp_path) == before
+
+
+def test_geotiffs_train_from_an_export_to_the_same_bytes_twice(export, tmp_path):
+    write_site(tmp_path / "images" / "a")
+    write_site(tmp_path / "images" / "b", east=600_000)
+    changes = (f"mae.source={tmp_path / 'images'}", f"mae.model.checkpoint={export}")
+    hashes = []
+    for name in ("one", "two"):
+        project = Project(tmp_path / name, *TINY, *changes, "mae.train={steps: 2, lr: 0.00001}")
+        project.run_here("mae")
+        hashes.append(content_hash(project.root / "data/mae"))
+    assert hashes[0] == hashes[1]
+    weights = [
+        load_file(at / "model.safetensors") for at in (export, project.root / "data/mae/model")
+    ]
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
+    evaluation = read_evaluation(project.root / "data/mae/evaluation")
+    assert "synthetic" not in evaluation.verdict
+    assert [row[0] for row in evaluation.tables[1].rows] == ["a", "b"]
+
+
+def test_two_processes_train_the_same_model_as_one(tmp_path):
+    # Lion and Muon magnify rounding, and so does AdamW with a small epsilon.
+    train = "{steps: 6, batch_size: 7, precision: float32, optimizer: adamw, epsilon: 0.001}"
+    project = Project(tmp_path, *TINY, f"mae.train={train}", "mae.train.jitter=0.1")
+    project.run_here("mae", *STAGES[:4])
+    one = load_file(tmp_path / "data/mae/model/model.safetensors")
+    shutil.rmtree(tmp_path / ".kilnline/checkpoints")
+    project.set("runtime.processes=2", "runtime.device=cpu")
+    output = project.run(sys.executable, "-m", "tasks", "mae", "train").stdout
+    assert "resuming" not in output
+    two = load_file(tmp_path / "data/mae/model/model.safetensors")
+    torch.testing.assert_close(two, one, atol=1e-5, rtol=0)
+
+
+def test_a_hub_data_set_is_read_at_one_commit(tmp_path):
+    write_npz(tmp_path / "train.npz")
+    content, commit = (tmp_path / "train.npz").read_bytes(), "c" * 40
+    listing = {"id": "lab/chips", "sha": commit, "siblings": [{"rfilename": "train.npz"}]}
+    pages = {
+        "/api/datasets/lab/chips": json.dumps(listing).encode(),
+        f"/datasets/lab/chips/resolve/{commit}/train.npz": content,
+    }
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            body = pages.get(self.path.partition("?")[0], b"")
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("X-Repo-Commit", commit)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    project = Project(tmp_path / "project", *TINY, "mae.source=hf://lab/chips")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        try:
+            project.run(sys.executable, "-m", "tasks", "mae", "ingest", env=hub)
+        finally:
+            server.shutdown()
+    manifest = project.json("data/mae/dataset/dataset.json")
+    assert commit in manifest["description"]
+    assert manifest["counts"] == {"train": {"train": 8}, "val": {"train": 2}}
