@@ -130,6 +130,7 @@ def test_a_truncated_image_is_named(images, tmp_path, kept):
         ("Scenes\r\n\r\nDate;File\r\n24.08.2019;a\\{0}.tif\r\n;\r\n4.8.2019;a/{1}.tif", "utf-16"),
         ('"PATH"\t"DATE"\n a/{0}.tif \t8/24/2019\n"a/{1}.tif"\t8/4/2019 10:30\n', "utf-8-sig"),
         ('note,path,date\n"x\ny",a/{0}.tif,"Aug 24, 2019"\n,a/{1}.tif,20190804\n', "utf-8"),
+        ("site|path|date\na|a/{0}.tif|2019-08-24\nA|a/{1}.tif|2019-08-04\n", "utf-8"),
     ],
 )
 def test_manifests_as_people_save_them(images, capsys, text, encoding):

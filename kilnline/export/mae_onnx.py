@@ -1,6 +1,5 @@
 """The masked autoencoder's encoder as ONNX, checked in onnxruntime against torch."""
 
-import importlib.util
 import logging
 import os
 import warnings
@@ -9,18 +8,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kilnline.core.errors import KilnlineError
 from kilnline.export.checks import Check, passed, write_checks
 from kilnline.mae.model.prithvi import Config, Encoder
 
 ONNX_FILE = "encoder.onnx"
-TOLERANCE = 1e-3
+_OPSET = 18
+_LIMIT = 1e-3
 
 
 def export_encoder(encoder: Encoder, folder: Path) -> None:
     """The batch size is free. Frames and image size are those of training."""
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise KilnlineError('mae.export.formats: onnx needs an extra. Run `pip install ".[onnx]"`.')
     inputs = _inputs(encoder.config, 2)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
@@ -32,6 +29,7 @@ def export_encoder(encoder: Encoder, folder: Path) -> None:
             output_names=["features"],
             dynamic_shapes={name: {0: batch} for name in inputs},
             dynamo=True,
+            opset_version=_OPSET,
             verbose=False,
         )
     assert program is not None
@@ -54,7 +52,7 @@ def check_encoder(encoder: Encoder, file: Path) -> Check:
             expected = encoder(**inputs).numpy()
         errors.append(np.abs(found - expected).max() / np.abs(expected).max())
     measure = "largest difference, as a share of the largest feature"
-    return passed(file, "onnxruntime", measure, float(np.max(errors)), TOLERANCE)
+    return passed(file, "onnxruntime", measure, float(np.max(errors)), _LIMIT)
 
 
 def _inputs(config: Config, rows: int) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""The train stage: run the engine, and record the error of each epoch."""
+"""The train stage: run the engine, validating after each epoch."""
 
 import math
 from dataclasses import asdict, replace
@@ -32,14 +32,11 @@ def train_and_save(
     model = build_model(shape, Chips(tokens, "train").geometry, settings.seed)
     objective = MaskedObjective(model, tokens, settings)
     steps = total_steps(settings, objective)
-    epochs_a_step = settings.batch_size / objective.rows_per_epoch
-    epochs = math.ceil(settings.epochs or steps * epochs_a_step)
+    epochs = math.ceil(settings.epochs or steps * settings.batch_size / objective.rows_per_epoch)
     validations = max(settings.validations, min(epochs, steps // _LEAST_STEPS_BETWEEN_VALIDATIONS))
     history = train(objective, replace(settings, validations=validations), runtime, checkpoints)
     if not is_main_rank():
         return
-    for entry in history.validation:
-        entry["epoch"] = round(entry["step"] * epochs_a_step, 2)
     params = {"model": asdict(shape), "train": asdict(settings) | {"lr": peak_lr(settings)}}
     weights = sum(weight.numel() for weight in model.parameters())
     with atomic_folder(output) as folder:

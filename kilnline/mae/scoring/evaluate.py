@@ -83,20 +83,13 @@ def evaluate(
         [[name, *values.values()] for name, values in scores.items()],
     )
     errors = [values[MSE] for values in scores.values()]
-    epochs = TRAINING.read(data / "model" / TRAINING_FILE)["validation"]
     evaluation = Evaluation(
         headline=Headline(f"masked MSE{label}", metrics[MSE], lower_is_better=True),
         verdict=_verdict(metrics, best, model.config.norm_pix_loss),
         tables=[summary, *_by_site(items, by_chip, weights)],
         charts=[
             Chart(f"Error by method{label}", "method", "masked MSE", [*scores], {MSE: errors}),
-            Chart(
-                f"Validation error by epoch{label}",
-                "epoch",
-                "masked MSE",
-                [entry["epoch"] for entry in epochs],
-                {MSE: [entry[MSE] for entry in epochs]},
-            ),
+            _by_epoch(data, label),
         ],
         item_metric="masked MSE",
         items=items,
@@ -111,6 +104,16 @@ def _scores(means: np.ndarray, peak: float) -> dict[str, float]:
         "psnr": 10 * math.log10(peak**2 / max(means[RAW_SQUARED], _TINY)),
         "spectral_angle": float(means[ANGLE]),
     }
+
+
+def _by_epoch(data: Path, label: str) -> Chart:
+    training = TRAINING.read(data / "model" / TRAINING_FILE)
+    steps = (
+        len(Windows(Chips(data / "tokens", "train"))) / training["params"]["train"]["batch_size"]
+    )
+    epochs = [round(entry["step"] / steps, 2) for entry in training["validation"]]
+    errors = {MSE: [entry[MSE] for entry in training["validation"]]}
+    return Chart(f"Validation error by epoch{label}", "epoch", "masked MSE", epochs, errors)
 
 
 def _verdict(metrics: dict[str, Any], best: str, norm_pix_loss: bool) -> str:

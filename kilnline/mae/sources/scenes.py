@@ -90,16 +90,21 @@ def _manifest_in(source: Path) -> Path | None:
 
 def _listed(manifest: Path, source: Path) -> list[Scene]:
     rows = dict(_rows(manifest))
+    for place, row in rows.items():
+        if empty := [name for name in ("path", "date", "site") if row.get(name) == ""]:
+            raise KilnlineError(f"{place}: the {empty[0]} is empty. Fill it in, or remove the row.")
     days = read_dates({place: row["date"] for place, row in rows.items()})
     scenes: dict[Path, Scene] = {}
+    spellings: dict[str, str] = {}  # Field and FIELD are one site
     for (place, row), day in zip(rows.items(), days, strict=True):
         file = _existing(row["path"], manifest, source, place)
         if file in scenes:
             raise KilnlineError(f"{place}: {row['path']} is listed twice. Remove one row.")
-        if row.get("site") == "":
-            raise KilnlineError(f"{place}: the site is empty. Fill it in.")
         mask = _existing(row["mask"], manifest, source, place) if row.get("mask") else None
         site = row.get("site") or _site(file, source)
+        site = spellings.setdefault(
+            unicodedata.normalize("NFKC", site).casefold().rstrip("."), site
+        )
         scenes[file] = Scene(site, file, day, mask if "mask" in row else _mask_beside(file))
     return list(scenes.values())
 
