@@ -1,5 +1,6 @@
 """Settings that several branches share. Each branch adds its own in its `settings.py`."""
 
+import importlib.util
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -71,6 +72,11 @@ class TrainSettings:
 @dataclass(frozen=True)
 class LmTrainSettings(TrainSettings):
     engine: Literal["ours", "hf"] = setting("ours", "hf: transformers.Trainer, same batches")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.engine == "hf" and importlib.util.find_spec("accelerate") is None:
+            raise SettingError("engine", 'hf needs an extra. Run: pip install ".[hf]"')
 
 
 class Shape(NamedTuple):

@@ -1,6 +1,8 @@
 """Choosing a device, a precision and whether to compile."""
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +42,15 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 def uses_bfloat16(precision: str | None, device: torch.device) -> bool:
     return has_native_bfloat16(device) if precision is None else precision == "bfloat16"
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc returning each large tensor to the kernel, only to fault it in again next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's parameter numbers
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
 
 
 def compiled_or_eager(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from kilnline.core.settings import TrainSettings
 from kilnline.engine.checkpoints import Tensors
-from kilnline.engine.devices import compiled_or_eager, uses_bfloat16
+from kilnline.engine.devices import compiled_or_eager, keep_freed_memory, uses_bfloat16
 from kilnline.engine.ema import WeightAverage
 from kilnline.engine.objective import Loss, Objective
 from kilnline.engine.optimizers import build_optimizers, peak_lr
@@ -22,6 +22,7 @@ _WORK_WORTH_COMPILING = {"cpu": 3e12, "cuda": 3e15}
 
 class Learner:
     def __init__(self, objective: Objective, settings: TrainSettings, ranks: Ranks) -> None:
+        keep_freed_memory()
         self.objective, self.settings, self.ranks = objective.to(ranks.device), settings, ranks
         self.steps = total_steps(settings, objective)
         self.tokens_per_step = settings.batch_size * objective.tokens_per_row

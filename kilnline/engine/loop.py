@@ -52,6 +52,15 @@ def train(
     return history
 
 
+def validation_steps(settings: TrainSettings, steps: int) -> set[int]:
+    count = min(settings.validations, steps)
+    return {math.ceil(steps * (part + 1) / count) for part in range(count)}
+
+
+def log_interval(steps: int) -> int:
+    return min(math.ceil(steps / _LOG_ENTRIES), 50)
+
+
 def _run(
     learner: Learner,
     history: History,
@@ -59,14 +68,13 @@ def _run(
     checkpoint_seconds: float,
     progress: Progress,
 ) -> None:
-    steps, count = learner.steps, learner.settings.validations
-    validation_steps = {math.ceil(steps * (part + 1) / count) for part in range(count)}
-    log_every = min(math.ceil(steps / _LOG_ENTRIES), 50)
+    steps = learner.steps
+    validated, log_every = validation_steps(learner.settings, steps), log_interval(steps)
     pending: list[Tensors] = []
     saved = logged = time.monotonic()
     for done in range(history.steps + 1, steps + 1):
         pending.append(learner.step(done - 1))
-        if done % log_every and done not in validation_steps:
+        if done % log_every and done not in validated:
             continue
         # The host waits for the device only here. Checkpoints follow a log entry, so a resumed
         # run logs the same entries, and no checkpoint holds non-finite weights.
@@ -81,9 +89,9 @@ def _run(
         )
         pending.clear()
         if learner.ranks.rank == 0:
-            if done in validation_steps:
+            if done in validated:
                 scores = learner.validate()
-                _require_finite(list(scores.values()), "validation score", done)
+                require_finite(list(scores.values()), "validation score", done)
                 history.validation.append({"step": done, **scores})
             if done == steps or time.monotonic() - saved >= checkpoint_seconds:
                 checkpoints.save(done, pack(learner.state(), {"history": asdict(history)}))
@@ -95,12 +103,12 @@ def _checked_means(pending: list[Tensors], done: int) -> dict[str, float]:
     names = list(pending[0])
     table = torch.stack([torch.stack(list(figures.values())) for figures in pending]).cpu()
     for step, row in enumerate(table.tolist(), done - len(pending) + 1):
-        _require_finite(row, "loss or its gradient", step)
+        require_finite(row, "loss or its gradient", step)
     means = table.double().mean(0).tolist()
     return {"step": done} | {name: round(mean, 6) for name, mean in zip(names, means, strict=True)}
 
 
-def _require_finite(values: list[float], name: str, step: int) -> None:
+def require_finite(values: list[float], name: str, step: int) -> None:
     if not all(map(math.isfinite, values)):
         raise KilnlineError(
             f"the {name} is not finite at step {step}. Lower train.lr, raise train.warmup, or set "

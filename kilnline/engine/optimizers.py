@@ -13,8 +13,10 @@ from kilnline.engine.devices import has_native_bfloat16
 from kilnline.engine.objective import Objective
 
 DEFAULT_LR = {"adamw": 3e-3, "muon": 6e-3, "lion": 6e-4}
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_STEPS = 5
+# Minimax odd quintics (the Polar Express method). In turn they bring singular values between 0.035
+# and 1.9 to within about 15% of 1, which trains as well as the usual five Newton-Schulz steps.
+_POLYNOMIALS = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
+_LARGEST_SINGULAR_VALUE = 1.9
 _MUON_MOMENTUM = 0.95
 
 
@@ -81,24 +83,33 @@ class Muon(Optimizer):
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
             for shape, weights in by_shape.items():
-                directions = []
-                for weight, momentum in zip(weights, _momenta(self, weights), strict=True):
+                dtype = torch.bfloat16 if has_native_bfloat16(weights[0].device) else torch.float32
+                stack = weights[0].new_empty((len(weights), *shape), dtype=dtype)
+                for weight, momentum, slot in zip(
+                    weights, _momenta(self, weights), stack, strict=True
+                ):
                     momentum.lerp_(weight.grad, 1 - _MUON_MOMENTUM)
-                    directions.append(weight.grad.lerp(momentum, _MUON_MOMENTUM))
-                updates = orthogonalise(torch.stack(directions).flatten(0, -3))
+                    slot.copy_(weight.grad.lerp_(momentum, _MUON_MOMENTUM))
+                updates = orthogonalise(stack.flatten(0, -3)).view_as(stack)
                 size = group["lr"] * 0.2 * max(shape[-2:]) ** 0.5
-                for weight, update in zip(weights, updates.reshape(-1, *shape), strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
+                for weight, update in zip(weights, updates, strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.sub_(weight.grad.copy_(update), alpha=size)
 
 
-def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
+def orthogonalise(x: torch.Tensor) -> torch.Tensor:
     """Push the singular values of each matrix in a stack towards 1."""
-    is_tall = matrices.shape[-2] > matrices.shape[-1]
-    x = matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-12)
-    x = x.bfloat16() if has_native_bfloat16(x.device) else x
-    x = x.mT.contiguous() if is_tall else x
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if is_tall else x
+    is_tall = x.shape[-2] > x.shape[-1]
+    for step, (a, b, c) in enumerate(_POLYNOMIALS):
+        gram = x.mT @ x if is_tall else x @ x.mT
+        if step == 0:
+            # The Gram matrix bounds the largest singular value more tightly than x's own norm.
+            bound = gram.float().norm(dim=(-2, -1), keepdim=True).clamp_min(1e-30)
+            scale = (_LARGEST_SINGULAR_VALUE**2 / bound).to(x.dtype)
+            gram *= scale
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=-2, dim2=-1).add_(a)
+        if step == 0:
+            factor *= scale.sqrt()
+        x = x @ factor if is_tall else factor @ x
+    return x

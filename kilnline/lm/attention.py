@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 
 Tensor = torch.Tensor
+# On a CPU the fused kernel is several times slower than two matrix products, until rows are so
+# long that their scores take much memory.
+_LONGEST_PLAIN_ROW = 1024
 
 
 class AttentionContext(NamedTuple):
@@ -38,10 +41,17 @@ def attend(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
     if hasattr(layer, "q_norm"):
         q, k = rms_norm(layer.q_norm, q), rms_norm(layer.k_norm, k)
     q, k = (_rotated(one, context).to(v.dtype) for one in (q, k))
-    mixed = F.scaled_dot_product_attention(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=context.visible
-    )
+    q, k, v = (one.transpose(1, 2) for one in (q, k, v))
+    if x.device.type == "cpu" and x.shape[1] <= _LONGEST_PLAIN_ROW:
+        mixed = _plain_attention(q, k, v, context.visible)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=context.visible)
     return layer.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return torch.where(visible, scores.float(), -1e30).softmax(-1).to(v.dtype) @ v
 
 
 def _rotated(x: Tensor, context: AttentionContext) -> Tensor:

@@ -20,17 +20,21 @@ def route(block: Any, x: Tensor) -> tuple[Tensor, Routing]:
     weights, chosen = probabilities.topk(gate.top_k, dim=-1)
     if gate.norm_topk_prob:
         weights = weights / weights.sum(-1, keepdim=True)
-    counts = F.one_hot(chosen, gate.num_experts).sum((0, 1))
-    load = counts / chosen.numel()
-    balance = gate.num_experts * (load * probabilities.mean(0)).sum()
-    outputs = _run_experts(block.experts, tokens, chosen, counts)
-    return (outputs * weights[..., None]).sum(1).view_as(x), Routing(balance, load)
+    outputs = _run_experts(block.experts, tokens, chosen)
+    return (outputs * weights[..., None]).sum(1).view_as(x), measure_routing(probabilities, chosen)
+
+
+def measure_routing(probabilities: Tensor, chosen: Tensor) -> Routing:
+    experts = probabilities.shape[-1]
+    load = F.one_hot(chosen, experts).sum((0, 1)) / chosen.numel()
+    return Routing(experts * (load * probabilities.mean(0)).sum(), load)
 
 
 @torch.compiler.disable
-def _run_experts(experts: Any, tokens: Tensor, chosen: Tensor, counts: Tensor) -> Tensor:
+def _run_experts(experts: Any, tokens: Tensor, chosen: Tensor) -> Tensor:
     """Each token through each of its experts: (tokens, top k, width). No token is dropped."""
     order = chosen.flatten().argsort(stable=True)
+    counts = chosen.flatten().bincount(minlength=experts.num_experts)
     if torch.is_autocast_enabled(tokens.device.type):
         tokens = tokens.to(torch.get_autocast_dtype(tokens.device.type))
     pieces = tokens.index_select(0, order // chosen.shape[1]).split(counts.tolist())

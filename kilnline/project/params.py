@@ -71,10 +71,12 @@ def resolve(root: Path, raw: Any) -> Params:
     branches = {name: _resolve_branch(root, raw, preset, name) for name in enabled}
     world = runtime.processes * runtime.nodes
     for name, settings in branches.items():
-        if settings.train.batch_size < world * settings.train.accumulation:
+        rows, pieces = settings.train.batch_size, world * settings.train.accumulation
+        # Our engine takes pieces of unequal size; the Trainer does not.
+        if rows < pieces or (getattr(settings.train, "engine", None) == "hf" and rows % pieces):
             raise KilnlineError(
-                f"{name}.train.batch_size: {settings.train.batch_size} rows are too few for "
-                f"{world} processes with accumulation {settings.train.accumulation}. Raise it."
+                f"{name}.train.batch_size: {rows} rows cannot be shared by {world} processes with "
+                f"accumulation {settings.train.accumulation}. Use a multiple of {pieces}."
             )
     return Params(preset, runtime, branches)
 

@@ -1,0 +1,248 @@
+"""`engine: hf`: transformers.Trainer on our batches, with transformers' own forward pass."""
+
+import shutil
+import sys
+import time
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from kilnline.core.files import atomic_file
+from kilnline.core.progress import Progress
+from kilnline.core.settings import Runtime, TrainSettings
+from kilnline.engine.checkpoints import Checkpoints
+from kilnline.engine.devices import pick_device, uses_bfloat16
+from kilnline.engine.ema import WeightAverage
+from kilnline.engine.history import History
+from kilnline.engine.loop import log_interval, require_finite, validation_steps
+from kilnline.engine.optimizers import build_optimizers
+from kilnline.engine.ranks import is_main_rank
+from kilnline.engine.schedules import lr_share, total_steps
+from kilnline.lm.experts import measure_routing
+from kilnline.lm.objective import LanguageObjective
+from kilnline.tokens.packed import IGNORED
+
+_AVERAGE = "average.safetensors"
+QUIET_TRAINER: dict[str, Any] = {
+    "report_to": "none",
+    "disable_tqdm": True,
+    "remove_unused_columns": False,
+    "dataloader_pin_memory": False,
+}
+
+
+def train_with_trainer(
+    objective: LanguageObjective, settings: TrainSettings, runtime: Runtime, folder: Path
+) -> History:
+    device, steps = pick_device(runtime.device), total_steps(settings, objective)
+    objective.to(device)
+    pieces = runtime.processes * runtime.nodes * settings.accumulation
+    arguments = TrainingArguments(
+        output_dir=str(folder),
+        max_steps=steps,
+        per_device_train_batch_size=settings.batch_size // pieces,
+        gradient_accumulation_steps=settings.accumulation,
+        max_grad_norm=settings.clip,
+        gradient_checkpointing=settings.activation_checkpointing
+        and objective.model.supports_gradient_checkpointing,
+        bf16=uses_bfloat16(settings.precision, device),
+        torch_compile=bool(settings.compile),
+        use_cpu=device.type == "cpu",
+        seed=settings.seed % 2**32,
+        logging_steps=log_interval(steps),
+        logging_nan_inf_filter=False,
+        save_strategy="no",  # the callback asks for checkpoints by the clock
+        save_total_limit=2,
+        **QUIET_TRAINER,
+    )
+    optimizers = build_optimizers(objective, settings)
+    optimizer = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda at: lr_share(settings, at, steps)
+    )
+    checkpoints = Checkpoints(folder)
+    shown = runtime.progress and is_main_rank()
+    with (
+        checkpoints.locked() if is_main_rank() else nullcontext(),
+        Progress("train", steps, "step", shown=shown) as progress,
+    ):
+        watcher = _Watcher(objective, settings, runtime, progress)
+        trainer = InOrderTrainer(
+            model=objective.model,
+            args=arguments,
+            train_dataset=Rows(objective, steps),
+            optimizers=(optimizer, schedule),
+            compute_loss_func=partial(_loss, objective.model.config),
+            callbacks=[watcher],
+        )
+        if checkpoint := _last_complete(folder):
+            print(f"train: resuming from {checkpoint.name}", file=sys.stderr, flush=True)
+            watcher.average.tensors = safetensors.torch.load_file(
+                checkpoint / _AVERAGE, str(device)
+            )
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    watcher.average.swap()
+    objective.eval()
+    if is_main_rank():
+        shutil.rmtree(folder, ignore_errors=True)
+    return watcher.history(trainer.state)
+
+
+class Rows(torch.utils.data.Dataset):
+    """Every step's rows, in the order that our engine reads them."""
+
+    def __init__(self, objective: LanguageObjective, steps: int) -> None:
+        self._objective, self._steps = objective, steps
+
+    def __len__(self) -> int:
+        return self._steps * self._objective.settings.batch_size
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        step, row = divmod(index, self._objective.settings.batch_size)
+        batch = self._objective.batch(step, range(row, row + 1))
+        # A label that the Trainer shifts back, so that it counts exactly the predicted tokens.
+        labels = F.pad(batch["labels"][0], (1, 0), value=IGNORED)
+        return {
+            "input_ids": batch["input_ids"][0],
+            "position_ids": batch["positions"][0],
+            "labels": labels,
+        }
+
+
+class InOrderTrainer(Trainer):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.remove_callback(PrinterCallback)
+
+    def _get_train_sampler(self, *_: Any) -> torch.utils.data.Sampler:
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], *rest: Any, **options: Any
+    ) -> Any:
+        # Without a cache, transformers' attention finds packed documents from their positions.
+        inputs["use_cache"] = False
+        if not hasattr(self.model.config, "num_attention_heads"):
+            positions = inputs.pop("position_ids")
+            inputs |= _one_document_a_row(inputs["input_ids"], inputs["labels"], positions)
+        elif hasattr(self.model.config, "num_experts"):
+            inputs["output_router_logits"] = True
+        return super().compute_loss(model, inputs, *rest, **options)
+
+
+def _one_document_a_row(
+    input_ids: torch.Tensor, labels: torch.Tensor, positions: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """transformers' recurrent models cannot be told where a packed document starts."""
+    starts = (positions.flatten() == 0).nonzero()[1:, 0].tolist()
+    ids, targets = (list(one.flatten().tensor_split(starts)) for one in (input_ids, labels[:, 1:]))
+    padded = nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=IGNORED)
+    return {
+        "input_ids": nn.utils.rnn.pad_sequence(ids, batch_first=True),
+        "labels": F.pad(padded, (1, 0), value=IGNORED),
+    }
+
+
+def _loss(
+    config: Any, outputs: Any, labels: torch.Tensor, num_items_in_batch: torch.Tensor
+) -> torch.Tensor:
+    logits, targets = outputs["logits"].flatten(0, 1).float(), labels[:, 1:].flatten()
+    loss = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+    for router_logits in outputs.get("router_logits") or ():
+        probabilities = router_logits.float().softmax(-1)
+        routing = measure_routing(probabilities, probabilities.topk(config.num_experts_per_tok)[1])
+        loss = loss + config.router_aux_loss_coef * routing.balance * (targets != IGNORED).sum()
+    return loss / num_items_in_batch
+
+
+class _Together(torch.optim.Optimizer):
+    """Muon and AdamW as the single optimiser that the Trainer expects."""
+
+    def __init__(self, parts: list[torch.optim.Optimizer]) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self._parts = parts
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        groups = iter(self.param_groups)
+        for part in self._parts:
+            # Loading a checkpoint replaces these objects, so they are handed down at each step.
+            part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
+            part.step()
+
+
+class _Watcher(TrainerCallback):
+    """Progress, validation and timed checkpoints. Its records ride in the Trainer's own log."""
+
+    def __init__(
+        self,
+        objective: LanguageObjective,
+        settings: TrainSettings,
+        runtime: Runtime,
+        progress: Progress,
+    ) -> None:
+        self._objective, self._settings, self._progress = objective, settings, progress
+        self._checkpoint_seconds = runtime.checkpoint_seconds
+        self._is_alone = runtime.processes * runtime.nodes == 1
+        self._tokens_per_step = settings.batch_size * objective.tokens_per_row
+        self._saved = self._logged = time.monotonic()
+        self._done = 0
+        self.average = WeightAverage(dict(objective.model.named_parameters()), settings.ema)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._done = state.global_step
+        self._progress.advance(self._done)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.average.update(state.global_step - 1)
+        is_validated = state.global_step in validation_steps(self._settings, state.max_steps)
+        control.should_log |= is_validated
+        # Ranks must agree on when to save, and their clocks don't.
+        is_due = time.monotonic() - self._saved >= self._checkpoint_seconds
+        control.should_save = control.should_log and (is_due if self._is_alone else is_validated)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if is_main_rank():
+            path = Path(args.output_dir, f"checkpoint-{state.global_step}", _AVERAGE)
+            with atomic_file(path) as scratch:
+                scratch.write_bytes(safetensors.torch.save(self.average.tensors))
+        self._saved = time.monotonic()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" not in logs:
+            return
+        require_finite([logs["loss"]], "loss", state.global_step)
+        steps, seconds = state.global_step - self._done, time.monotonic() - self._logged
+        speed = steps * self._tokens_per_step / seconds
+        self._progress.advance(steps, f"loss {logs['loss']:.4f}, {speed:,.0f} tokens/s")
+        state.log_history[-1]["seconds"] = seconds
+        if state.global_step in validation_steps(self._settings, state.max_steps):
+            with torch.no_grad(), self.average.applied():
+                state.log_history[-1]["validation"] = self._objective.validate()
+        self._done, self._logged = state.global_step, time.monotonic()
+
+    def history(self, state: Any) -> History:
+        entries = [entry for entry in state.log_history if "loss" in entry]
+        return History(
+            train=[{"step": entry["step"], "loss": round(entry["loss"], 6)} for entry in entries],
+            validation=[
+                {"step": entry["step"], **entry["validation"]}
+                for entry in entries
+                if "validation" in entry
+            ],
+            steps=state.global_step,
+            tokens=state.global_step * self._tokens_per_step,
+            seconds=sum(entry["seconds"] for entry in entries),
+        )
+
+
+def _last_complete(folder: Path) -> Path | None:
+    """The average is written last, even when empty, so it marks a whole checkpoint."""
+    whole = [marker.parent for marker in folder.glob(f"checkpoint-*/{_AVERAGE}")]
+    return max(whole, key=lambda one: int(one.name.removeprefix("checkpoint-")), default=None)
