@@ -127,7 +127,12 @@ def test_our_engine_matches_the_trainer_on_the_same_batches(tokens, tmp_path, ar
     losses = []
     for engine in (train, train_with_trainer):
         objective, settings = tiny_objective(
-            tokens, tiny_model(architecture), optimizer="adamw", steps=20, accumulation=2
+            tokens,
+            tiny_model(architecture),
+            optimizer="adamw",
+            steps=20,
+            accumulation=2,
+            activation_checkpointing=True,
         )
         history = engine(objective, settings, QUIET, tmp_path / engine.__name__)
         losses.append([entry["loss"] for entry in history.validation])

@@ -120,6 +120,8 @@ class LmSettings:
                 f"{shape.hidden} does not give each of {shape.heads} heads an even width. "
                 f"Use a multiple of {2 * shape.heads}.",
             )
+        if self.architecture == "moe" and shape.hidden % 8:
+            raise SettingError("hidden", f"moe cannot use {shape.hidden}. Use a multiple of 8.")
         if self.active_experts > self.experts:
             raise SettingError(
                 "active_experts", f"is more than experts ({self.experts}). Lower it."

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 
@@ -37,7 +38,7 @@ def document_order(starts: torch.Tensor) -> nn.utils.rnn.PackedSequence:
     return pack_sequence(list(indices.tensor_split(begins[1:])), enforce_sorted=False)
 
 
-class GruBlock(nn.Module):
+class GruBlock(GradientCheckpointingLayer):
     def __init__(self, config: GruConfig) -> None:
         super().__init__()
         width = config.hidden_size
@@ -68,6 +69,7 @@ class GruBlock(nn.Module):
 
 class GruForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = GruConfig
+    supports_gradient_checkpointing = True
 
     def __init__(self, config: GruConfig) -> None:
         super().__init__(config)

@@ -43,6 +43,8 @@ def train_with_trainer(
 ) -> History:
     device, steps = pick_device(runtime.device), total_steps(settings, objective)
     objective.to(device)
+    if settings.activation_checkpointing:
+        objective.model.gradient_checkpointing_enable()
     pieces = runtime.processes * runtime.nodes * settings.accumulation
     arguments = TrainingArguments(
         output_dir=str(folder),
@@ -50,8 +52,6 @@ def train_with_trainer(
         per_device_train_batch_size=settings.batch_size // pieces,
         gradient_accumulation_steps=settings.accumulation,
         max_grad_norm=settings.clip,
-        gradient_checkpointing=settings.activation_checkpointing
-        and objective.model.supports_gradient_checkpointing,
         bf16=uses_bfloat16(settings.precision, device),
         torch_compile=bool(settings.compile),
         use_cpu=device.type == "cpu",

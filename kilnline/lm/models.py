@@ -56,7 +56,8 @@ def _construct(settings: LmSettings, tokenizer: Tokenizer, block_size: int) -> A
             routing: dict[str, Any] = {
                 "num_experts": settings.experts,
                 "num_experts_per_tok": settings.active_experts,
-                "moe_intermediate_size": max(1, shape.mlp // settings.active_experts),
+                # transformers' grouped matrix product needs multiples of 8.
+                "moe_intermediate_size": max(8, shape.mlp // settings.active_experts // 8 * 8),
                 # Renormalising a single expert's weight would leave the router no gradient.
                 "norm_topk_prob": settings.active_experts > 1,
                 "router_aux_loss_coef": settings.balance_weight,

@@ -10,6 +10,8 @@ from kilnline.core.formats import Format
 
 EVALUATION = Format("kilnline-evaluation", 1)
 EVALUATION_FILE = "evaluation.json"
+ROLLOUTS = Format("kilnline-rollouts", 1)  # beside it, from a branch whose results move
+ROLLOUTS_FILE = "rollouts.json"
 Cell = str | int | float | None
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from kilnline.core.formats import Format
 from kilnline.physics.data.scene import POSE, STATIC, Scene, is_round, segment_ends
 from kilnline.physics.encoding.anchors import locate_joints
 from kilnline.physics.scoring.baselines import BASELINES
@@ -13,8 +12,6 @@ from kilnline.physics.scoring.predictor import MODEL
 from kilnline.physics.scoring.trials import Trials, true_poses
 from kilnline.physics.settings import CONTEXTS
 
-ROLLOUTS = Format("kilnline-rollouts", 1)
-ROLLOUTS_FILE = "rollouts.json"
 Track = tuple[np.ndarray, float | None]  # poses, and their error if it is known
 
 
