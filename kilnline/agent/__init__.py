@@ -1,0 +1,1 @@
+"""The agent branch: a language-model policy that learns to audit transactions by reward."""

@@ -1,0 +1,1 @@
+"""The audit environment, its OpenEnv client and the stored cases."""

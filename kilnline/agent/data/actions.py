@@ -1,0 +1,44 @@
+"""An action, as the environment takes it and as a policy writes it."""
+
+import json
+from typing import Any, NamedTuple
+
+from kilnline.core.errors import KilnlineError
+
+FLAG, APPROVE, REQUEST_INFO = DECISIONS = ("FLAG", "APPROVE", "REQUEST_INFO")
+NO_CITATION = "NONE"
+
+
+class InvalidAction(KilnlineError):
+    """Says what is wrong with an action."""
+
+
+class Action(NamedTuple):
+    # The id comes first, so that all of a case's actions begin with the same tokens.
+    target_id: str
+    action_type: str
+    regulation_citation: str
+
+    def text(self) -> str:
+        return json.dumps(self._asdict())
+
+
+def read_action(fields: Any) -> Action:
+    if not isinstance(fields, dict) or set(fields) != set(Action._fields):
+        raise InvalidAction(f"an action is an object with exactly {', '.join(Action._fields)}")
+    if not all(isinstance(value, str) for value in fields.values()):
+        raise InvalidAction("each field of an action is a string")
+    if fields["action_type"] not in DECISIONS:
+        raise InvalidAction(f"action_type is one of {', '.join(DECISIONS)}")
+    return Action(**fields)
+
+
+def parse_action(text: str, target_id: str) -> Action | None:
+    """The action on this account that a policy wrote, or None. Nothing is repaired."""
+    try:
+        pairs = json.loads(text, object_pairs_hook=tuple)
+        is_object = isinstance(pairs, tuple) and len(pairs) == len(Action._fields)
+        action = read_action(dict(pairs) if is_object else None)
+    except (ValueError, RecursionError, InvalidAction):
+        return None
+    return action if action.target_id == target_id else None

@@ -1,0 +1,1 @@
+"""Cases as prompts, and prompts and actions as tokens."""

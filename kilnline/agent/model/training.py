@@ -1,0 +1,96 @@
+"""The train stage: a starting policy, and then REINFORCE."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kilnline.agent.data.environment import open_environment
+from kilnline.agent.data.store import read_task
+from kilnline.agent.encoding.chat import ChatEncoder, load_chat_tokenizer
+from kilnline.agent.model.chat_models import find_chat_model, with_lora
+from kilnline.agent.model.policy import Policy
+from kilnline.agent.model.reinforce import Reinforce
+from kilnline.agent.model.saved import BEFORE
+from kilnline.agent.settings import ModelSettings, ReinforceSettings
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import atomic_folder, list_files
+from kilnline.core.settings import Runtime
+from kilnline.engine.history import write_history
+from kilnline.engine.loop import train
+from kilnline.engine.optimizers import peak_lr
+from kilnline.engine.ranks import is_main_rank
+from kilnline.lm.models import build_model, load_model, save_model
+from kilnline.lm.objective import LanguageObjective
+from kilnline.tokens.bpe import load_tokenizer
+
+_SMALL_CONTEXT = 2048
+
+
+class Folders(NamedTuple):
+    tokenizer: Path
+    tokens: Path
+    output: Path
+    reports: Path
+    checkpoints: Callable[..., Path]  # a folder for the settings that it is given
+
+
+def train_policy(
+    shape: ModelSettings, settings: ReinforceSettings, runtime: Runtime, folders: Folders
+) -> None:
+    task = read_task(folders.tokens)
+    if shape.chat_model:
+        source, commit = find_chat_model(shape.chat_model)
+        tokenizer, model = load_chat_tokenizer(source), load_model(source)
+    else:
+        source, commit = folders.tokenizer, None
+        tokenizer, model = load_chat_tokenizer(source), _warm(shape, settings, runtime, folders)
+    encoder = ChatEncoder(tokenizer, task.questions)
+    with atomic_folder(folders.output) if is_main_rank() else nullcontext() as output:
+        if output:
+            save_model(model, output / BEFORE)
+        model = model.float()
+        if settings.activation_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        # The adapters go inside `model`; their wrapper is needed only to merge them.
+        adapted = with_lora(model, shape.lora_rank, settings.seed) if shape.lora_rank else None
+        policy = Policy(
+            model,
+            encoder,
+            constrained=settings.constrained,
+            max_action_tokens=settings.max_action_tokens,
+        )
+        with open_environment(task.source, runtime.server_seconds) as environment:
+            objective = Reinforce(policy, environment, settings)
+            checkpoints = folders.checkpoints(shape, settings, commit)
+            history = train(objective, settings, runtime, checkpoints, "REINFORCE")
+        if not output:
+            return
+        model = adapted.merge_and_unload() if adapted else model
+        save_model(model, output)
+        if shape.chat_model:
+            tokenizer.save_pretrained(output)
+        else:
+            for file in list_files(source):
+                shutil.copyfile(file, output / file.name)
+        params = {
+            "model": asdict(shape) | ({"chat_model_commit": commit} if commit else {}),
+            "train": asdict(settings) | {"lr": peak_lr(settings)},
+        }
+        write_history(history, params, model.num_parameters(), output, folders.reports)
+
+
+def _warm(
+    shape: ModelSettings, settings: ReinforceSettings, runtime: Runtime, folders: Folders
+) -> Any:
+    tokenizer = load_tokenizer(folders.tokenizer)
+    model = build_model(shape.small_policy(), tokenizer, _SMALL_CONTEXT, settings.seed)
+    if settings.warm_steps:
+        warm = settings.warm_start()
+        if warm.batch_size < runtime.processes * runtime.nodes:
+            raise KilnlineError("agent.train.warm_batch_size: less than a row a process. Raise it.")
+        objective = LanguageObjective(model, folders.tokens, warm)
+        train(objective, warm, runtime, folders.checkpoints(shape, warm), "warm start")
+    return model

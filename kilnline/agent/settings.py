@@ -1,0 +1,137 @@
+"""The `agent` section of params.yaml."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from kilnline.core.export_settings import ExportSettings
+from kilnline.core.locations import BUILTIN, check_location, local_path
+from kilnline.core.schema import SettingError, setting
+from kilnline.core.settings import LmSettings, NoSettings, TrainSettings
+
+_HUB_MODEL = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    held_out_cases: int = setting(1500, "cases to score on", at_least=6, at_most=10**6)
+    warm_cases: int = setting(4000, "training cases for the tokenizer and warm start", at_least=20)
+    questions: str | None = setting(None, "a .jsonl or .csv file, or hf://OWNER/NAME", path=True)
+    hub_split: str = setting("train", "the split of a Hub data set of questions")
+    max_questions: int = setting(1000, "read only this many questions", at_least=1)
+    max_characters: int = setting(300, "a longer question or answer is cut here", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.questions == BUILTIN:
+            raise SettingError("questions", "there are no builtin questions. Remove the key.")
+        check_location(self.questions, "questions")
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    vocab_size: int = setting(640, "the small policy's BPE, before whole phrases", at_least=259)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    chat_model: str | None = setting(
+        None, "a folder or the Hub's OWNER/NAME[@REVISION]; auto: the small policy", path=True
+    )
+    lora_rank: int = setting(0, "rank of a chat model's LoRA; 0: train every weight", at_least=0)
+    hidden: int = setting(64, "the small policy's width", at_least=8)
+    mlp: int = setting(192, "its MLP width", at_least=8)
+    layers: int = setting(2, "its depth", at_least=1)
+    heads: int = setting(4, "its attention heads", at_least=1)
+
+    def small_policy(self) -> LmSettings:
+        return LmSettings(hidden=self.hidden, mlp=self.mlp, layers=self.layers, heads=self.heads)
+
+    def __post_init__(self) -> None:
+        self.small_policy()
+        if self.chat_model is None:
+            if self.lora_rank:
+                raise SettingError("lora_rank", "LoRA adapts a chat model. Set chat_model, or 0.")
+            return
+        folder = local_path(self.chat_model)
+        if not (folder and folder.is_dir()) and not _HUB_MODEL.fullmatch(self.chat_model):
+            raise SettingError(
+                "chat_model", f"{self.chat_model!r} is no folder. Give one, or a Hub OWNER/NAME."
+            )
+
+
+@dataclass(frozen=True)
+class ReinforceSettings(TrainSettings):
+    """A row of the batch is a case, on which the policy acts `samples` times."""
+
+    samples: int = setting(
+        16, "episodes for each case, which are each other's baseline", at_least=2
+    )
+    entropy: float = setting(0.0, "weight of the entropy bonus; falls linearly to 0", at_least=0)
+    kl: float = setting(0.0, "weight of the KL from the policy before REINFORCE", at_least=0)
+    constrained: bool = setting(True, "sample among well-formed actions only")
+    format_weight: float = setting(0.1, "weight of the loss on forbidden tokens", at_least=0)
+    max_action_tokens: int = setting(64, "where an unconstrained action is cut off", at_least=1)
+    validation_cases: int = setting(300, "cases in each validation", at_least=1, at_most=10**6)
+    warm_steps: int = setting(250, "the small policy's warm start; 0: none", at_least=0)
+    warm_batch_size: int = setting(16, "examples in a step of the warm start", at_least=1)
+    warm_lr: float = setting(0.01, "the warm start's peak learning rate, with Muon", above=0)
+
+    def warm_start(self) -> TrainSettings:
+        return TrainSettings(
+            lr=self.warm_lr,
+            steps=self.warm_steps,
+            batch_size=self.warm_batch_size,
+            precision=self.precision,
+            validations=2,
+            seed=self.seed,
+        )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("epochs", "tokens"):
+            if getattr(self, name) is not None:
+                raise SettingError(name, "every step draws new cases. Set steps instead.")
+        if self.compile:
+            raise SettingError("compile", "a step that calls an environment cannot be. Remove it.")
+
+
+@dataclass(frozen=True)
+class EvaluateSettings:
+    unconstrained_cases: int = setting(300, "cases also decoded without constraints", at_least=0)
+    batch_size: int = setting(64, "cases in a forward pass", at_least=1)
+    transcripts: int = setting(6, "cases to show in full", at_least=0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: str = setting(BUILTIN, "builtin, or the URL of an OpenEnv server")
+    data: DataSettings = field(default_factory=DataSettings)
+    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
+    tokenize: NoSettings = field(default_factory=NoSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    train: ReinforceSettings = field(default_factory=ReinforceSettings)
+    evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
+
+    def __post_init__(self) -> None:
+        if self.source != BUILTIN:
+            _check_server_url(self.source)
+        self.export.require_support("chat" if self.model.chat_model else self.model.small_policy())
+
+
+def _check_server_url(source: str) -> None:
+    try:
+        url = urlsplit(source)
+        is_server = url.scheme in ("http", "https", "ws", "wss") and url.hostname and url.port != 0
+    except ValueError:
+        is_server = False
+    if not is_server:
+        raise SettingError(
+            "source",
+            f"cannot read {source!r}. Write builtin or a URL such as http://127.0.0.1:8000. "
+            "A file or Hub data set of questions goes in agent.data.questions.",
+        )
+    if "@" in url.netloc or url.query or url.fragment:
+        raise SettingError(
+            "source", "the URL is stored in outputs. Remove its password, query or fragment."
+        )

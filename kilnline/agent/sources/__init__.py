@@ -1,0 +1,1 @@
+"""From an environment and a source of questions to the stored cases."""
