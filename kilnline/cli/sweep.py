@@ -21,13 +21,15 @@ def run(arguments: argparse.Namespace) -> None:
     from kilnline.runs.markdown import titled_markdown
     from kilnline.runs.records import free_name
     from kilnline.runs.run import Request, in_threads
-    from kilnline.runs.sweep import SWEEP, ranking_tables, require_success, sweep
+    from kilnline.runs.sweep import SWEEP, ranking_tables, require_success, run_sweep
     from kilnline.scoring.tables import plain_table
 
     root, log = origin(), run_command.log
     name = free_name(root) if arguments.name is None else arguments.name
     base = Request(name, tuple(arguments.set), arguments.target, arguments.force)
-    results = sweep(root, base, arguments.grid, lambda one: one.execute(in_threads(log), log), log)
+    results = run_sweep(
+        root, base, arguments.grid, lambda one: one.execute(in_threads(log), log), log
+    )
     if arguments.json:
         print(json.dumps(SWEEP.stamp({"results": list(map(asdict, results))}), indent=1))
     else:

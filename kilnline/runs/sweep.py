@@ -59,7 +59,7 @@ def expand(grid: Sequence[str]) -> list[dict[str, str]]:
     return [dict(zip(axes, point, strict=True)) for point in points]
 
 
-def sweep(
+def run_sweep(
     root: Path, base: Request, grid: Sequence[str], execute: Callable[[Run], Path], log: Log
 ) -> list[Result]:
     """Run NAME-1, NAME-2 and so on. One at a time, so that their speeds can be compared."""

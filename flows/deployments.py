@@ -1,0 +1,99 @@
+"""Registers the deployments and runs what is asked of them."""
+
+import asyncio
+import shlex
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound, TerminationSignal
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.settings import get_current_settings
+from prefect.states import Crashed
+from prefect.types.entrypoint import EntrypointType
+
+from flows.pipeline import pipeline, sweep
+from kilnline.core.errors import KilnlineError
+from kilnline.core.settings import Runtime
+
+_POLL_SECONDS = 2
+_MOST_RUNS = 4  # at once; further ones wait
+
+
+def serve(runtime: Runtime, *, owns_server: bool) -> None:
+    schedule = nightly_schedule(runtime)
+    api = str(get_current_settings().api.url)
+    # Shutting down must not pause the deployments, or nightly would forget that it was switched on.
+    runner = Runner("kilnline", _POLL_SECONDS, limit=_MOST_RUNS, pause_on_shutdown=False)
+    by_module: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH}
+    try:
+        is_paused = _is_nightly_paused()
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise KilnlineError(
+            f"PREFECT_API_URL: no Prefect server answers at {api} ({error}). Correct it, or unset "
+            "it to start a local server."
+        ) from None
+    deployments: list[Any] = [
+        pipeline.to_deployment("default", **by_module),
+        pipeline.to_deployment("nightly", schedule=schedule, paused=is_paused, **by_module),
+        sweep.to_deployment("default", **by_module),
+    ]
+    registered: list[Any] = [runner.add_deployment(one) for one in deployments]
+    if owns_server:
+        _close_abandoned_runs(registered)
+    prefect = shutil.which("prefect", path=Path(sys.executable).parent)
+    command = [prefect] if prefect else [sys.executable, "-m", "prefect"]
+    print(
+        f"Prefect's UI is at {get_current_settings().ui_url}\n"
+        f"pipeline/nightly ({schedule.cron}, {schedule.timezone}) is "
+        f"{'paused; switch it on there' if is_paused else 'on'}.\n"
+        "Start a run there, or in another shell:\n"
+        f"  DO_NOT_TRACK=1 PREFECT_API_URL={shlex.quote(api)} {shlex.join(command)} "
+        "deployment run pipeline/default --watch",
+        flush=True,
+    )
+    with suppress(KeyboardInterrupt, TerminationSignal):
+        asyncio.run(runner.start())
+
+
+def nightly_schedule(runtime: Runtime) -> Any:
+    cron, timezone = runtime.nightly_cron, runtime.nightly_timezone
+    checks = (
+        ("nightly_cron", cron, {"cron": cron}, 'five fields, as in "0 2 * * *"'),
+        ("nightly_timezone", timezone, {"timezone": timezone}, "a name such as Europe/Paris"),
+    )
+    for key, value, given, fix in checks:
+        try:
+            CronSchedule.model_validate({"cron": "0 2 * * *"} | given)
+        except ValueError:
+            raise KilnlineError(f"runtime.{key}: cannot read {value!r}. Write {fix}.") from None
+    return Cron(cron, timezone=timezone, slug="nightly")
+
+
+def _is_nightly_paused() -> bool:
+    with get_client(sync_client=True) as client:
+        client.hello().raise_for_status()
+        try:
+            return client.read_deployment_by_name("pipeline/nightly").paused
+        except ObjectNotFound:
+            return True
+
+
+def _close_abandoned_runs(deployments: list[UUID]) -> None:
+    """A `kilnline serve` that was killed took its server along, so its runs still say Running."""
+    unfinished = {
+        "deployment_id": {"any_": deployments},
+        "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
+    }
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(unfinished)):
+            state: Any = Crashed(message="`kilnline serve` was killed. Run again to resume.")
+            client.set_flow_run_state(run.id, state, force=True)

@@ -1,0 +1,105 @@
+"""The flows. Their docstrings are the text of the UI's forms."""
+
+from pathlib import Path
+
+from prefect import flow, get_client, get_run_logger
+from prefect.context import FlowRunContext
+
+from flows.artifacts import publish_ranking, publish_run
+from flows.lifetime import end_with_worker
+from flows.stages import as_tasks
+from kilnline.core.locations import origin
+from kilnline.project.params import Branch, Preset
+from kilnline.runs.records import free_name, list_records
+from kilnline.runs.run import Request, Run, prepare
+from kilnline.runs.sweep import require_success, run_sweep
+
+
+@flow(persist_result=False)
+def pipeline(
+    preset: Preset | None = None,
+    branches: list[Branch] | None = None,
+    target: str | None = None,
+    overrides: list[str] | None = None,
+    force: bool = False,
+    name: str | None = None,
+) -> str:
+    """Bring the stages of dvc.yaml up to date, and keep the result under a name.
+
+    Args:
+        preset: The size of the run. Empty: as in params.yaml.
+        branches: The branches to run. Empty: as in params.yaml.
+        target: The last stage to run, such as train or train@text. Empty: all.
+        overrides: Each is KEY=VALUE, such as physics.train.lr=0.01.
+        force: Rerun cached stages too.
+        name: The result's name, for `kilnline diff`. Empty: this flow run's name.
+    """
+    request = _request(preset, branches, target, overrides, force, name)
+    root, log = origin(), get_run_logger().info
+    with prepare(root, request, log) as run:
+        kept = run.execute(as_tasks, log)
+    log(f"run {request.name} is in {kept}")
+    names = [one.name for one in list_records(root) if one.deployment == request.deployment]
+    earlier = names[: names.index(request.name)]
+    publish_run(kept, kept.with_name(earlier[-1]) if earlier else None)
+    return request.name
+
+
+@flow(persist_result=False)
+def sweep(
+    grid: list[str],
+    preset: Preset | None = None,
+    branches: list[Branch] | None = None,
+    target: str | None = None,
+    overrides: list[str] | None = None,
+    force: bool = False,
+    name: str | None = None,
+) -> list[str]:
+    """Run every combination in a grid, and rank the results.
+
+    Args:
+        grid: Each is KEY=VALUE,VALUE, such as physics.train.lr=0.003,0.01.
+        preset: The size of the runs. Empty: as in params.yaml.
+        branches: The branches to run. Empty: as in params.yaml.
+        target: The last stage to run, such as evaluate. Empty: all.
+        overrides: Each is KEY=VALUE, for all the runs.
+        force: Rerun cached stages too.
+        name: The runs are NAME-1, NAME-2 and so on. Empty: this flow run's name.
+    """
+    base = _request(preset, branches, target, overrides, force, name)
+    results = run_sweep(origin(), base, grid, _execute_as_subflow, get_run_logger().info)
+    publish_ranking(results, base.deployment)
+    require_success(results)
+    return [result.run for result in results]
+
+
+def _execute_as_subflow(run: Run) -> Path:
+    @flow(name="sweep-run", flow_run_name=run.request.name, persist_result=False)
+    def sweep_run(overrides: list[str]) -> Path:
+        kept = run.execute(as_tasks, get_run_logger().info)
+        publish_run(kept, None)
+        return kept
+
+    return sweep_run(list(run.request.overrides))
+
+
+def _request(
+    preset: str | None,
+    branches: list[Branch] | None,
+    target: str | None,
+    overrides: list[str] | None,
+    force: bool,
+    name: str | None,
+) -> Request:
+    end_with_worker()
+    context = FlowRunContext.get()
+    assert context and context.flow and context.flow_run
+    deployment = None
+    if context.flow_run.deployment_id:
+        with get_client(sync_client=True) as client:
+            own = client.read_deployment(context.flow_run.deployment_id)
+        deployment = f"{context.flow.name}/{own.name}"
+    chosen = [f"preset={preset}"] if preset else []
+    chosen += [f"branches=[{','.join(branches)}]"] if branches else []
+    name = name or free_name(origin(), context.flow_run.name)
+    return Request(name, (*chosen, *(overrides or ())), target, force, deployment)

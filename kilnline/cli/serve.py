@@ -1,0 +1,26 @@
+"""Serve the pipeline and sweep deployments, on a local Prefect server unless one is named."""
+
+import argparse
+import os
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, help="of the local server (4200, or any free one)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from contextlib import nullcontext
+
+    from flows.server import local_server
+    from kilnline.core.locations import origin
+    from kilnline.project.installation import link_library
+    from kilnline.project.params import load_params
+
+    root = origin()
+    runtime = load_params(root).runtime
+    link_library(root)
+    owns_server = not os.environ.get("PREFECT_API_URL")
+    with local_server(root, arguments.port) if owns_server else nullcontext():
+        from flows.deployments import serve  # now that Prefect's settings are in place
+
+        serve(runtime, owns_server=owns_server)

@@ -1,0 +1,111 @@
+"""Which params, code and data differ, and so which stages do."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kilnline.diff.version import StageState, Version
+
+_CODE_FOLDERS = ("kilnline/", "tasks/")
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    a: Any
+    b: Any
+
+
+@dataclass(frozen=True)
+class InputChange:
+    path: str
+    kind: Literal["code", "data"]
+
+
+@dataclass(frozen=True)
+class StageChange:
+    stage: str
+    outputs: Literal["differ", "same", "out of date", "only in a", "only in b"]
+    because: list[str]  # params, paths and earlier stages
+
+
+def changed_values(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
+    return [Change(key, a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key)]
+
+
+def changed_inputs(a: Version, b: Version) -> list[InputChange]:
+    """What no stage makes. Exports have no stages, so they name the data that they came from."""
+    paths = {change.name for change in changed_values(a.data_hashes, b.data_hashes)}
+    makers = _makers(a, b)
+    for name in a.stages.keys() & b.stages.keys():
+        changes = changed_values(a.stages[name].inputs, b.stages[name].inputs)
+        paths |= {change.name for change in changes if change.name not in makers}
+    return [
+        InputChange(path, "code" if _is_code(path) else "data")
+        for path in sorted(paths, key=lambda path: (not _is_code(path), path))
+    ]
+
+
+def changed_stages(a: Version, b: Version) -> list[StageChange]:
+    params = [change.name for change in changed_values(a.params, b.params)]
+    makers, stale = _makers(a, b), [_stale(a), _stale(b)]
+    changes = []
+    for name in filter(_has_result, b.stages | a.stages):
+        one, two = (side.stages.get(name, StageState("", (), {}, {})) for side in (a, b))
+        if not (one.outputs and two.outputs):
+            if one.outputs or two.outputs:
+                changes.append(StageChange(name, "only in a" if one.outputs else "only in b", []))
+            continue
+        prefixes = tuple(f"{section}." for section in (*one.sections, *two.sections))
+        because = [key for key in params if f"{key}.".startswith(prefixes)]
+        because += ["its command"] * (one.command != two.command)
+        for path in one.inputs | two.inputs:
+            maker = makers.get(path)
+            is_due = (maker in stale[0]) != (maker in stale[1])
+            if is_due or one.inputs.get(path) != two.inputs.get(path):
+                because.append(maker or path)
+        because = list(dict.fromkeys(because))
+        if because and (name in stale[0] or name in stale[1]):
+            changes.append(StageChange(name, "out of date", because))
+        elif one.outputs != two.outputs:
+            changes.append(StageChange(name, "differ", because))
+        elif because:
+            changes.append(StageChange(name, "same", because))
+    return changes
+
+
+def stale_stages(version: Version) -> list[str]:
+    stale = _stale(version)
+    return [name for name in version.stages if name in stale]
+
+
+def _stale(version: Version) -> set[str]:
+    """Stages that have yet to run on their inputs, and those after them."""
+    makers = _makers(version)
+    stale = {name for name, stage in version.stages.items() if stage.is_stale}
+    stale = set(filter(_has_result, stale))
+    while more := {
+        name
+        for name, stage in version.stages.items()
+        for path in stage.inputs
+        if name not in stale and makers.get(path) in stale
+    }:
+        stale |= more
+    return stale
+
+
+def _has_result(name: str) -> bool:
+    """A link stage only orders the others: its output never changes."""
+    return name.partition("@")[0] != "link"
+
+
+def _makers(*versions: Version) -> dict[str, str]:
+    return {
+        path: name
+        for version in versions
+        for name, stage in version.stages.items()
+        for path in stage.outputs
+    }
+
+
+def _is_code(path: str) -> bool:
+    return path.startswith(_CODE_FOLDERS) or path.endswith(".py")

@@ -1,0 +1,218 @@
+"""Opens the workspace, a git revision, a named run or an export folder as a `Version`."""
+
+import functools
+import shlex
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import write_text
+from kilnline.core.yaml12 import parse_yaml, read_yaml
+from kilnline.diff.revisions import find_commit, read_at
+from kilnline.diff.version import MissingArtifact, StageState, Version, dotted
+from kilnline.export.folder import EXPORT, EXPORT_FILE
+from kilnline.project.installation import link_library
+from kilnline.project.links import refresh_links
+from kilnline.project.params import load_params
+from kilnline.runs.records import RUN_FILE, RUNS, WORKSPACE, read_record
+from kilnline.runs.repository import cache_folder, cached_files, open_repository, pipeline_stages
+
+Read = Callable[[str], Any]  # a YAML file's content, or {} if there is no such file
+
+
+def open_pair(root: Path, first: str, second: str, scratch: Path) -> tuple[Version, Version]:
+    """Beside an export folder, the other side stands for its export of the same branch."""
+    a, b = (_open(root, name, scratch) for name in (first, second))
+    if not (a.data_hashes or b.data_hashes):
+        return a, b
+    [branch] = (a if a.data_hashes else b).branches
+    return _as_export(a, branch), _as_export(b, branch)
+
+
+def _open(root: Path, name: str, scratch: Path) -> Version:
+    folder = Path(name)
+    if name == WORKSPACE:
+        return _workspace(root)
+    if (folder / EXPORT_FILE).is_file():
+        return _export(folder, name)
+    if (folder / RUN_FILE).is_file():
+        return open_run(folder.resolve())
+    is_run, commit = (root / RUNS / name / RUN_FILE).is_file(), find_commit(root, name)
+    if is_run and commit:
+        raise KilnlineError(
+            f"{name} is both a run and a git revision. Write {RUNS / name} or {name}^0."
+        )
+    if is_run:
+        return open_run(root / RUNS / name)
+    if commit:
+        return _revision(root, name, commit, Path(tempfile.mkdtemp(dir=scratch)))
+    if name == "HEAD":
+        raise KilnlineError("there is no commit yet. Commit, or name two runs or export folders.")
+    raise KilnlineError(
+        f"{name} is no git revision, run name (see `kilnline runs`) or export folder (one with "
+        f"{EXPORT_FILE}), nor `{WORKSPACE}`. Check the name."
+    )
+
+
+def open_run(folder: Path) -> Version:
+    record = read_record(folder)
+
+    def locate(path: str) -> Path | None:
+        if _output(record.stages, path) is None:
+            return None
+        if not (folder / path).exists():
+            again = [word for override in record.overrides for word in ("--set", override)]
+            raise MissingArtifact(record.name, path, shlex.join(["kilnline", "run", *again]))
+        return folder / path
+
+    return _from_files(record.name, _reader(folder), record.stages, locate)
+
+
+def _workspace(root: Path) -> Version:
+    """Its inputs as they are now, which may be ahead of its outputs."""
+    read = _reader(root)
+    branches = load_params(root).branches
+    link_library(root)
+    for branch, settings in branches.items():
+        refresh_links(root, branch, settings)
+
+    def locate(path: str) -> Path | None:
+        if _output(locked, path) is None:
+            return None
+        if not (root / path).exists():
+            raise MissingArtifact(WORKSPACE, path, f"dvc pull {path}")
+        return root / path
+
+    with open_repository(root) as repo:
+        locked = read("dvc.lock").get("stages", {})
+        version = _from_files(WORKSPACE, read, locked, locate)
+        stages = {}
+        for name, stage in pipeline_stages(repo).items():
+            was = version.stages.get(name, StageState("", (), {}, {}))
+            inputs = _hashes([dep for dep in stage.deps if dep not in stage.params], was.inputs)
+            outputs = _hashes(stage.outs, was.outputs) if was.outputs else {}
+            command = str(stage.cmd)
+            is_stale = was.is_stale or (command, inputs) != (was.command, was.inputs)
+            stages[name] = StageState(command, was.sections, inputs, outputs, is_stale)
+    return replace(version, stages=stages)
+
+
+def _hashes(entries: list[Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """An absent file counts as unchanged, since `dvc pull` would bring the recorded one."""
+    return {
+        entry.def_path: entry.get_hash().value if entry.exists else recorded.get(entry.def_path)
+        for entry in entries
+    }
+
+
+def _revision(root: Path, label: str, commit: str, scratch: Path) -> Version:
+    @functools.cache
+    def read(path: str) -> Any:
+        return parse_yaml(read_at(root, commit, path) or "", f"{path} of {label}") or {}
+
+    @functools.cache
+    def locate(path: str) -> Path | None:
+        output = _output(locked, path)
+        if output is None:
+            return None
+        if (text := read_at(root, commit, path)) is not None:  # metrics are in git
+            write_text(scratch / path, text)
+        elif (files := cached_files(cache(), output)) is not None:
+            for name, stored in files.items():
+                if name.is_absolute() or ".." in name.parts:
+                    raise KilnlineError(f"{path} of {label} lists {name}, outside the project.")
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / name).symlink_to(stored)
+        elif path.startswith("reports/"):  # a metric that was not committed; no fetch brings it
+            return None
+        else:
+            raise MissingArtifact(label, path, f"dvc fetch --all-commits {path}")
+        return scratch / path
+
+    cache = functools.cache(lambda: cache_folder(root))
+    locked = read("dvc.lock").get("stages", {})
+    return _from_files(label, read, locked, locate)
+
+
+def _export(folder: Path, label: str) -> Version:
+    manifest = EXPORT.read(folder / EXPORT_FILE)
+    branch = manifest["branch"]
+    params = dotted({"source": manifest["dataset"]["source"], **manifest["params"]}, branch)
+    return Version(
+        label=label,
+        branches=[branch],
+        params={key: value for key, value in params.items() if value is not None},
+        stages={},
+        # An export holds, side by side, the files of the outputs that it was made from.
+        locate=lambda path: folder if path.startswith("data/") else None,
+        data_hashes={f"data/{branch}/{name}": one for name, one in manifest["hashes"].items()},
+    )
+
+
+def _as_export(version: Version, branch: str) -> Version:
+    folder = version.locate(f"data/{branch}/export") if branch in version.branches else None
+    if folder is None:
+        raise KilnlineError(
+            f"{version.label} has no {branch} export. Compare two exports of the same branch."
+        )
+    return _export(folder, version.label)
+
+
+def _from_files(
+    label: str, read: Read, locked: Mapping[str, Any], locate: Callable[[str], Path | None]
+) -> Version:
+    """Nothing is validated, since an old revision need not fit this release's schema."""
+    raw = read("params.yaml")
+    preset, branches = raw.get("preset"), list(raw.get("branches") or [])
+    params = {"preset": preset, "branches": branches}
+    for branch in branches:
+        for section in (read(f"presets/{branch}.yaml").get(preset, {}), raw.get(branch, {})):
+            given = dotted(section, branch).items()
+            params |= {key: value for key, value in given if value not in ("auto", None)}
+    stages = {}
+    for name, entry in locked.items():
+        branch = name.partition("@")[2]
+        if branch in raw and branch not in branches:  # dvc.lock keeps switched-off branches
+            continue
+        sections, is_stale = [], False
+        for file, used in entry.get("params", {}).items():
+            is_preset = PurePosixPath(file).parent.name == "presets"
+            for key, value in used.items():
+                if is_preset:  # the same section of the preset that is chosen now
+                    is_stale |= _at(read(file), f"{preset}.{key.partition('.')[2]}") != value
+                elif file.endswith((".yaml", ".yml", ".json")):
+                    now = _at(read(file), key) if read(file) else value
+                    is_stale |= now != value
+                    value = now
+                if not is_preset:
+                    sections.append(key if file == "params.yaml" else f"{file}:{key}")
+                    if sections[-1].partition(".")[0] not in branches:  # a user's own stage
+                        params |= dotted(value, sections[-1])
+        stages[name] = StageState(
+            command=str(entry["cmd"]),
+            sections=tuple(sections),
+            inputs={dep["path"]: dep.get("md5") for dep in entry.get("deps", [])},
+            outputs={out["path"]: out.get("md5") for out in entry.get("outs", [])},
+            is_stale=is_stale,
+        )
+    return Version(label, branches, params, stages, locate)
+
+
+def _reader(folder: Path) -> Read:
+    return functools.cache(
+        lambda path: (read_yaml(folder / path) or {}) if (folder / path).exists() else {}
+    )
+
+
+def _at(values: Any, key: str) -> Any:
+    for part in key.split("."):
+        values = values.get(part) if isinstance(values, dict) else None
+    return values
+
+
+def _output(locked: Mapping[str, Any], path: str) -> Any:
+    outputs = (out for entry in locked.values() for out in entry.get("outs", []))
+    return next((out for out in outputs if out["path"] == path), None)

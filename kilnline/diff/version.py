@@ -1,0 +1,47 @@
+"""One side of a comparison."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.errors import KilnlineError
+
+
+class MissingArtifact(KilnlineError):
+    def __init__(self, version: str, path: str, command: str) -> None:
+        super().__init__(f"{path} of {version} is missing. Fetch it with `{command}`.")
+        self.version, self.path, self.command = version, path, command
+
+
+@dataclass(frozen=True)
+class StageState:
+    command: str
+    sections: tuple[str, ...]  # the params that it reads, as prefixes of dotted keys
+    inputs: dict[str, str | None]  # path -> hash
+    outputs: dict[str, str]  # path -> hash; empty if the stage has not run
+    is_stale: bool = False  # its outputs were made from other inputs than these
+
+
+@dataclass(frozen=True)
+class Version:
+    label: str
+    branches: list[str]
+    params: dict[str, Any]  # by dotted key, with presets filled in
+    stages: dict[str, StageState]
+    # A stage's output, by its path in a project. None if this version never made it.
+    locate: Callable[[str], Path | None]
+    data_hashes: dict[str, str] = field(default_factory=dict)  # an export's, which has no stages
+
+    def output_hash(self, path: str) -> str | None:
+        hashes = (stage.outputs.get(path) for stage in self.stages.values())
+        return next(filter(None, hashes), None)
+
+
+def dotted(values: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        return {prefix: values}
+    flat = {}
+    for key, value in values.items():
+        flat |= dotted(value, f"{prefix}.{key}" if prefix else str(key))
+    return flat
