@@ -1,6 +1,11 @@
-"""The flows. Their docstrings are the text of the UI's forms."""
+"""The flows. Their docstrings are the text of the UI's forms.
 
+No parameter is optional by `None`, which the UI would show as a choice of types.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from prefect import flow, get_client, get_run_logger
 from prefect.context import FlowRunContext
@@ -17,22 +22,22 @@ from kilnline.runs.sweep import require_success, run_sweep
 
 @flow(persist_result=False)
 def pipeline(
-    preset: Preset | None = None,
-    branches: list[Branch] | None = None,
-    target: str | None = None,
-    overrides: list[str] | None = None,
+    preset: Literal["auto", Preset] = "auto",
+    branches: Sequence[Branch] = (),
+    target: str = "",
+    overrides: Sequence[str] = (),
     force: bool = False,
-    name: str | None = None,
+    name: str = "",
 ) -> str:
     """Bring the stages of dvc.yaml up to date, and keep the result under a name.
 
     Args:
-        preset: The size of the run. Empty: as in params.yaml.
+        preset: The size of the run. auto: as in params.yaml.
         branches: The branches to run. Empty: as in params.yaml.
         target: The last stage to run, such as train or train@text. Empty: all.
         overrides: Each is KEY=VALUE, such as physics.train.lr=0.01.
         force: Rerun cached stages too.
-        name: The result's name, for `kilnline diff`. Empty: this flow run's name.
+        name: The result's name, for kilnline diff. Empty: this flow run's name.
     """
     request = _request(preset, branches, target, overrides, force, name)
     root, log = origin(), get_run_logger().info
@@ -48,18 +53,18 @@ def pipeline(
 @flow(persist_result=False)
 def sweep(
     grid: list[str],
-    preset: Preset | None = None,
-    branches: list[Branch] | None = None,
-    target: str | None = None,
-    overrides: list[str] | None = None,
+    preset: Literal["auto", Preset] = "auto",
+    branches: Sequence[Branch] = (),
+    target: str = "",
+    overrides: Sequence[str] = (),
     force: bool = False,
-    name: str | None = None,
+    name: str = "",
 ) -> list[str]:
     """Run every combination in a grid, and rank the results.
 
     Args:
         grid: Each is KEY=VALUE,VALUE, such as physics.train.lr=0.003,0.01.
-        preset: The size of the runs. Empty: as in params.yaml.
+        preset: The size of the runs. auto: as in params.yaml.
         branches: The branches to run. Empty: as in params.yaml.
         target: The last stage to run, such as evaluate. Empty: all.
         overrides: Each is KEY=VALUE, for all the runs.
@@ -84,12 +89,12 @@ def _execute_as_subflow(run: Run) -> Path:
 
 
 def _request(
-    preset: str | None,
-    branches: list[Branch] | None,
-    target: str | None,
-    overrides: list[str] | None,
+    preset: str,
+    branches: Sequence[str],
+    target: str,
+    overrides: Sequence[str],
     force: bool,
-    name: str | None,
+    name: str,
 ) -> Request:
     end_with_worker()
     context = FlowRunContext.get()
@@ -99,7 +104,7 @@ def _request(
         with get_client(sync_client=True) as client:
             own = client.read_deployment(context.flow_run.deployment_id)
         deployment = f"{context.flow.name}/{own.name}"
-    chosen = [f"preset={preset}"] if preset else []
+    chosen = [f"preset={preset}"] if preset != "auto" else []
     chosen += [f"branches=[{','.join(branches)}]"] if branches else []
-    name = name or free_name(origin(), context.flow_run.name)
-    return Request(name, (*chosen, *(overrides or ())), target, force, deployment)
+    name = name.strip() or free_name(origin(), context.flow_run.name)
+    return Request(name, (*chosen, *overrides), target.strip(), force, deployment)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kilnline.scoring.bootstrap import interval, resampled_means
+from kilnline.scoring.bootstrap import RESAMPLES, interval, resampled_means
 from kilnline.scoring.evaluation import Evaluation, Headline, Item
 
 OVERALL = "mean of all"
@@ -35,11 +35,14 @@ class Scores:
     unpaired: int
 
 
-class _Paired(NamedTuple):
+class _Stratum(NamedTuple):
+    """Examples that are resampled among each other."""
+
     pairs: int
+    groups: int
     a: float
     b: float
-    noise: np.ndarray  # resampled deltas, less the observed one
+    resampled: np.ndarray  # of b - a
     is_same: bool
 
 
@@ -53,7 +56,11 @@ def compare_scores(a: Evaluation, b: Evaluation) -> Scores:
     lower_is_better = b.headline.lower_is_better
     deltas = [_delta(name, [group], lower_is_better) for name, group in groups.items()]
     if len(groups) > 1:
-        deltas.insert(0, _delta(OVERALL, list(groups.values()), lower_is_better))
+        strata = [group for group in groups.values() if group.pairs > 1]
+        # A group of one example shows no spread of its own, so such groups are pooled.
+        if singles := [(one.a, 1, one.b, 1) for one in groups.values() if one.pairs == 1]:
+            strata.append(_resample(np.array(singles), len(groups))._replace(groups=len(singles)))
+        deltas.insert(0, _delta(OVERALL, strata, lower_is_better))
     unpaired = len(one) + len(two) - 2 * len(shared)
     return Scores(a.headline, b.headline, b.item_metric, deltas, unpaired)
 
@@ -69,35 +76,34 @@ def _by_identity(items: list[Item]) -> dict[tuple[str, str, int], Item]:
     return found
 
 
-def _resample(rows: np.ndarray, seed: int) -> _Paired:
+def _resample(rows: np.ndarray, seed: int) -> _Stratum:
     old, old_weights, new, new_weights = rows.T
     a, b = float(np.average(old, weights=old_weights)), float(np.average(new, weights=new_weights))
-    if np.array_equal(old_weights, new_weights):
+    is_same = np.array_equal(rows[:, :2], rows[:, 2:])
+    if is_same or len(rows) == 1:
+        resampled = np.full(RESAMPLES, b - a)
+    elif np.array_equal(old_weights, new_weights):
         resampled = resampled_means(new - old, old_weights, seed)
     else:  # one seed draws the same examples on both sides
-        resampled = resampled_means(new, new_weights, seed) - resampled_means(
-            old, old_weights, seed
-        )
-    size = len(rows)
-    # Resampling n values understates their variance by (n - 1) / n.
-    noise = (resampled - (b - a)) * np.sqrt(size / max(size - 1, 1))
-    return _Paired(size, a, b, noise, np.array_equal(old, new))
+        resampled = resampled_means(new, new_weights, seed)
+        resampled -= resampled_means(old, old_weights, seed)
+    return _Stratum(len(rows), 1, a, b, resampled, is_same)
 
 
-def _delta(name: str, groups: list[_Paired], lower_is_better: bool) -> Delta:
-    pairs = sum(group.pairs for group in groups)
-    a, b = np.mean([(group.a, group.b) for group in groups], axis=0).tolist()
-    if all(group.is_same for group in groups):
-        return Delta(name, pairs, a, b, b - a, 0.0, 0.0, "same")
-    degrees = pairs - len(groups)
+def _delta(name: str, strata: list[_Stratum], lower_is_better: bool) -> Delta:
+    pairs, shares = sum(one.pairs for one in strata), [one.groups for one in strata]
+    a, b = np.average([(one.a, one.b) for one in strata], axis=0, weights=shares).tolist()
+    if all(one.is_same for one in strata):
+        return Delta(name, pairs, a, b, 0.0, 0.0, 0.0, "same")
+    degrees = pairs - len(strata)
     if degrees < _FEWEST_DEGREES:
         return Delta(name, pairs, a, b, b - a, None, None, "too few pairs")
-    noise = np.mean([group.noise for group in groups], axis=0)
+    noise = np.average([one.resampled for one in strata], axis=0, weights=shares) - (b - a)
     low, high = interval(b - a + noise * _student_factor(degrees))
     verdict: Verdict = "better" if (b < a) == lower_is_better else "worse"
-    return Delta(
-        name, pairs, a, b, b - a, low, high, "within noise" if low <= 0 <= high else verdict
-    )
+    if low <= 0 <= high:
+        verdict = "within noise"
+    return Delta(name, pairs, a, b, b - a, low, high, verdict)
 
 
 def _student_factor(degrees: int) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from ruamel.yaml import YAML
 
+from kilnline.core.files import write_text
 from kilnline.project.layout import STATE
 from kilnline.project.links import LINKS
 from kilnline.runs.graph import Graph
@@ -70,14 +71,18 @@ def _copy(source: Path, target: Path, *, link_large: bool = False) -> None:
 
 
 def _write_dvc_config(folder: Path, cache: str, cache_settings: dict[str, Any]) -> None:
-    from dvc.config import Config
-
-    (folder / ".dvc").mkdir()
-    with Config(str(folder / ".dvc"), validate=False).edit(validate=False) as config:
-        config["core"] = {"no_scm": True, "site_cache_dir": str(folder / ".dvc" / "site")}
-        config["cache"] = {"dir": cache, "type": "reflink,hardlink,copy"}
-        if shared := cache_settings.get("shared"):
-            config["cache"]["shared"] = shared
+    """Written by hand, since DVC's own writer refuses paths that are not ASCII."""
+    lines = [
+        "[core]",
+        "no_scm = true",
+        f'site_cache_dir = """{folder / ".dvc" / "site"}"""',  # else it stays in /var/tmp for good
+        "[cache]",
+        f'dir = """{cache}"""',
+        'type = "reflink,hardlink,copy"',
+    ]
+    if shared := cache_settings.get("shared"):
+        lines.append(f"shared = {shared}")
+    write_text(folder / ".dvc" / "config", "\n".join(lines) + "\n")
 
 
 def _remove_abandoned(parent: Path) -> None:
