@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from kilnline.core.errors import KilnlineError
 from kilnline.export.checks import Check, passed
 
-_LIMITS = {"f16": 0.02, "q8_0": 0.1}
+_LIMITS = {"f16": 0.01, "q8_0": 0.1}
 _TOP_TOKENS = 20
 _TIMEOUT_SECONDS = 300
 _AWKWARD_TEXTS = (

@@ -19,7 +19,7 @@ class Tick(NamedTuple):
 
 
 class Line(NamedTuple):
-    name: str
+    series: int
     points: list[tuple[float, float]]
     has_dots: bool
 
@@ -62,10 +62,11 @@ def line_plot(chart: Chart) -> LinePlot:
     """A series that lacks a value at some x is drawn through its neighbours."""
     x_axis, y_axis = _linear_axis(chart.x, snap=False), _value_axis(_known_values(chart))
     lines = []
-    for name, values in chart.series.items():
+    for series, values in enumerate(chart.series.values()):
         pairs = sorted((x, y) for x, y in zip(chart.x, values, strict=True) if _is_known(y))
         points = [(x_axis.place(x), round(100 - y_axis.place(y), 2)) for x, y in pairs]
-        lines.append(Line(name, points, len(points) <= _MOST_DOTS))
+        lines.append(Line(series, points, len(points) <= _MOST_DOTS))
+    lines.sort(key=lambda line: (line.has_dots, -line.series))  # sparse and first ones on top
     readings = [
         [x_axis.place(row[0]), *map(format_cell, row)]
         for row in zip(chart.x, *chart.series.values(), strict=True)

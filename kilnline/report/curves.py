@@ -11,7 +11,7 @@ _LAST_SHARE = 0.1
 
 def training_curves(training: Mapping[str, Any]) -> list[Chart]:
     """A chart for each logged figure, with the train and validation series that it has."""
-    logs = {split: training[split] for split in ("validation", "train")}
+    logs = {split: training[split] for split in ("train", "validation")}
     names = dict.fromkeys(name for log in logs.values() for entry in log for name in entry)
     charts = []
     for name in names:
