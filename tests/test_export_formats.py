@@ -151,9 +151,8 @@ def test_onnx_has_the_same_bytes_each_time_and_no_local_path(exported, tmp_path)
 def test_an_onnx_file_of_other_weights_fails(exported, architecture, factor):
     folder = exported(architecture)
     model = load_model(folder)
-    next(
-        w for name, w in model.named_parameters() if "layers.1" in name and w.ndim == 2
-    ).data *= factor
+    *_, last = (w for name, w in model.named_parameters() if re.search(r"\b(o|out)_proj", name))
+    last.data *= factor
     with pytest.raises(KilnlineError, match=r"model\.onnx does not match.*remove onnx"):
         check_onnx(model, folder / "model.onnx", probes())
 
