@@ -192,19 +192,19 @@ def test_the_view_follows_a_body_off_the_canvas_but_not_forever():
     assert view_of(rollout(height=-7000)).height < 1000
 
 
-@pytest.mark.parametrize("tracks", [1, 3])
-def test_the_gif_shows_each_frame_of_each_track(tmp_path, tracks):
+@pytest.mark.parametrize(("tracks", "width"), [(1, 640), (3, 320)])
+def test_the_gif_shows_each_frame_of_each_track(tmp_path, tracks, width):
     scene = rollout(MARKUP)
     scene["tracks"] = scene["tracks"][:tracks]
     write_gif(tmp_path / "new" / "a.gif", scene)
     view = view_of(scene)
     with Image.open(tmp_path / "new" / "a.gif") as gif:
-        assert (gif.n_frames, gif.width) == (FRAMES + 1, 8 + 328 * tracks)
+        assert (gif.n_frames, gif.width) == (FRAMES + 1, 8 + (width + 8) * tracks)
 
         def is_filled(frame, x, y):
             gif.seek(frame)
-            scale = 320 / view.width
-            place = (8 + (x - view.left) * scale, 270 - (y - view.bottom) * scale)
+            scale = width / view.width
+            place = (8 + (x - view.left) * scale, gif.height - 26 - (y - view.bottom) * scale)
             return gif.convert("RGB").getpixel(place) != ImageColor.getrgb("white")
 
         assert is_filled(0, 100, 285) and is_filled(0, 500, 450) and not is_filled(0, 700, 300)

@@ -7,9 +7,9 @@ from typing import Any
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from kilnline.core.files import atomic_file
-from kilnline.report.rollouts import Rollout, view_of
+from kilnline.report.rollouts import Rollout, View, view_of
 
-_WIDTH, _HEIGHT, _HEADER, _FOOTER, _GAP = 320, 240, 30, 26, 8
+_PANELS_WIDTH, _WIDEST_PANEL, _HEADER, _FOOTER, _GAP = 960, 640, 30, 26, 8
 _OVERSAMPLE = 2  # Pillow draws without antialiasing
 _FRAME_MILLISECONDS, _PAUSE_MILLISECONDS = 50, 900  # a third of real speed at 60 frames a second
 _PAGE, _PANEL, _INK, _WALL = "#f7f5f1", "#ffffff", "#211f1c", "#8a847a"
@@ -24,9 +24,9 @@ Pose = list[float]
 def write_gif(path: Path, rollout: Rollout) -> None:
     """Where there is a track named truth, its bodies are outlined in the other panels."""
     count = max(len(track["poses"]) for track in rollout["tracks"])
-    palette = _palette()
+    view, palette = view_of(rollout), _palette()
     frames = [
-        _frame(rollout, at, count).quantize(palette=palette, dither=Image.Dither.NONE)
+        _frame(rollout, view, at, count).quantize(palette=palette, dither=Image.Dither.NONE)
         for at in range(count)
     ]
     durations = [_FRAME_MILLISECONDS] * (count - 1) + [_PAUSE_MILLISECONDS]
@@ -49,17 +49,18 @@ def _palette() -> Image.Image:
     return palette
 
 
-def _frame(rollout: Rollout, at: int, count: int) -> Image.Image:
+def _frame(rollout: Rollout, view: View, at: int, count: int) -> Image.Image:
     tracks = rollout["tracks"]
-    size = (len(tracks) * (_WIDTH + _GAP) + _GAP, _HEADER + _HEIGHT + _FOOTER)
+    width = min(_PANELS_WIDTH // len(tracks), _WIDEST_PANEL)
+    size = (len(tracks) * (width + _GAP) + _GAP, _HEADER + width * 3 // 4 + _FOOTER)
     image = Image.new("RGB", size, _PAGE)
     draw = ImageDraw.Draw(image)
     large, small = ImageFont.load_default(15), ImageFont.load_default(12)
     truth = next((track for track in tracks if track["name"] == "truth"), None)
     for index, track in enumerate(tracks):
-        left = _GAP + index * (_WIDTH + _GAP)
+        left = _GAP + index * (width + _GAP)
         colour = _TRACK_COLOURS.get(track["name"], _BASELINE_COLOUR)
-        panel = _Panel(rollout)
+        panel = _Panel(rollout, view, width)
         if truth is not None and truth is not track:
             panel.bodies(_poses(truth, at), None, _TRACK_COLOURS["truth"])
         panel.joints(_poses(track, at))
@@ -68,7 +69,7 @@ def _frame(rollout: Rollout, at: int, count: int) -> Image.Image:
         draw.text((left, _HEADER - 9), _one_line(track["name"]), colour, large, anchor="ls")
         if track["error"] is not None:
             error = f"error {track['error']:,.1f} px"
-            draw.text((left + _WIDTH, _HEADER - 9), error, _INK, small, anchor="rs")
+            draw.text((left + width - 4, _HEADER - 9), error, _INK, small, anchor="rs")
     baseline = size[1] - 9
     draw.text((_GAP, baseline), _one_line(rollout["type"]), _INK, small, anchor="ls")
     draw.text((size[0] - _GAP, baseline), f"frame +{at} of {count - 1}", _INK, small, anchor="rs")
@@ -86,10 +87,10 @@ def _poses(track: dict[str, Any], at: int) -> list[Pose]:
 class _Panel:
     """One track's picture, which starts with the walls and pegs."""
 
-    def __init__(self, rollout: Rollout) -> None:
-        self.image = Image.new("RGB", (_WIDTH * _OVERSAMPLE, _HEIGHT * _OVERSAMPLE), _PANEL)
+    def __init__(self, rollout: Rollout, view: View, width: int) -> None:
+        self.image = Image.new("RGB", (width * _OVERSAMPLE, width * 3 // 4 * _OVERSAMPLE), _PANEL)
         self._draw = ImageDraw.Draw(self.image)
-        self._rollout, self._view = rollout, view_of(rollout)
+        self._rollout, self._view = rollout, view
         self._scale = self.image.width / self._view.width
         for x1, y1, x2, y2 in rollout["segments"]:
             self._line((x1, y1), (x2, y2), _WALL, round(2 * _WALL_RADIUS * self._scale))

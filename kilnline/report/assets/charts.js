@@ -4,10 +4,10 @@ for (const chart of document.querySelectorAll("[data-readings]")) {
   const plot = chart.querySelector(".plot");
   const cursor = chart.querySelector(".cursor");
   const outputs = chart.querySelectorAll(".x-label output, .legend output");
-  const show = ([place, x, ...values]) => {
+  const show = ([place, ...values]) => {
     cursor.hidden = place === undefined;
     cursor.style.left = `${place}%`;
-    outputs.forEach((output, at) => (output.textContent = [...values, x][at] ?? ""));
+    outputs.forEach((output, at) => (output.textContent = values[at] ?? ""));
   };
   plot.addEventListener("pointerleave", () => show([]));
   plot.addEventListener("pointermove", (event) => {

@@ -75,6 +75,8 @@
     for (const [x, y, radius] of rollout.pegs) pen.fill(outline({ radius }, [x, y, 0]));
     use("--series", pixel, 0.3);
     rollout.bodies.forEach((_, at) => pen.stroke(line(poses.slice(0, frame + 1).map((all) => all[at]))));
+    use("--s2", pixel);
+    truth?.poses[frame].forEach((pose, at) => pen.stroke(outline(rollout.bodies[at], pose)));
     use("--ink", pixel, 0.75);
     for (const { body, other, anchor } of rollout.joints) {
       pen.stroke(line([poses[frame][body], anchor ?? poses[frame][other]]));
@@ -87,8 +89,6 @@
       use("--inset", pixel / 2);
       pen.stroke(shape);
     });
-    use("--s2", pixel);
-    truth?.poses[frame].forEach((pose, at) => pen.stroke(outline(rollout.bodies[at], pose)));
   }
 
   function line(points) {
