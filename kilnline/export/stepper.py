@@ -4,6 +4,7 @@ transformers' own forward passes cannot serve. They keep state in objects, choos
 and continue a Mamba scan or route to experts in ways that a trace would freeze.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ class Stepper(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self._step: Callable[..., tuple[Tensor, ...]]
         match model.config.model_type:
             case "mamba2":
                 self._body, self._step = [model.backbone.layers, model.backbone.norm_f], _mamba
@@ -79,7 +81,7 @@ class Stepper(nn.Module):
 
 
 def _normed(norm: Any, x: Tensor) -> Tensor:
-    epsilon = norm.eps if isinstance(norm, nn.RMSNorm) else norm.variance_epsilon
+    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon) * norm.weight
 
 
