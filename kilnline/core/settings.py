@@ -1,5 +1,6 @@
 """Settings that several branches share. Each branch adds its own in its `settings.py`."""
 
+import importlib.util
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -72,6 +73,11 @@ class TrainSettings:
 class LmTrainSettings(TrainSettings):
     engine: Literal["ours", "hf"] = setting("ours", "hf: transformers.Trainer, same batches")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.engine == "hf" and importlib.util.find_spec("accelerate") is None:
+            raise SettingError("engine", 'hf needs an extra. Run: pip install ".[hf]"')
+
 
 class Shape(NamedTuple):
     hidden: int
@@ -114,6 +120,8 @@ class LmSettings:
                 f"{shape.hidden} does not give each of {shape.heads} heads an even width. "
                 f"Use a multiple of {2 * shape.heads}.",
             )
+        if self.architecture == "moe" and shape.hidden % 8:
+            raise SettingError("hidden", f"moe cannot use {shape.hidden}. Use a multiple of 8.")
         if self.active_experts > self.experts:
             raise SettingError(
                 "active_experts", f"is more than experts ({self.experts}). Lower it."
