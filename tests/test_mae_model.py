@@ -187,8 +187,10 @@ def test_refuses_a_checkpoint_that_is_wrong_damaged_or_more_than_tensors(tmp_pat
         start_from(small_model(), file)
 
 
-def test_a_truncated_model_is_named(tmp_path):
+def test_a_saved_model_with_other_heads_or_cut_short_is_named(tmp_path):
     save_model(small_model(), tmp_path)
+    with pytest.raises(KilnlineError, match="has 2 heads"):
+        small_model(checkpoint=str(tmp_path), heads=4)
     file = tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-10])
     with pytest.raises(KilnlineError, match=r"model\.safetensors is damaged"):

@@ -192,6 +192,21 @@ def test_geotiffs_train_from_an_export_to_the_same_bytes_twice(export, tmp_path)
     assert [row[0] for row in evaluation.tables[1].rows] == ["a", "b"]
 
 
+def test_other_bands_two_dates_a_patch_no_coordinates_and_normalised_loss(tmp_path, capsys):
+    pixels = np.random.default_rng(0).integers(0, 255, (10, 4, 2, 8, 8), np.uint8)
+    write_npz(tmp_path / "chips.npz", pixels=pixels)
+    changes = ("patch_frames=2", "coordinates=[]", "norm_pix_loss=true")
+    project = Project(tmp_path / "project", *TINY, *(f"mae.model.{one}" for one in changes))
+    project.set(f"mae.source={tmp_path / 'chips.npz'}", "mae.data.channels=4", "mae.train.steps=2")
+    project.run_here("mae")
+    metrics, export = project.json("reports/mae/metrics.json"), project.root / "data/mae/export"
+    assert metrics["without_coordinates"]["psnr"] == metrics["psnr"]
+    image = write_tiff(tmp_path / f"{DATES[0]}.tif", pixels[0, :, 0])
+    assert kilnline("embed", export, image, "--out", tmp_path / "e.npz") == 0
+    assert kilnline("reconstruct", export, image, "--out", tmp_path / "f.tif") == 1
+    assert "norm_pix_loss" in capsys.readouterr().err
+
+
 def test_two_processes_train_the_same_model_as_one(tmp_path):
     # Lion and Muon magnify rounding, and so does AdamW with a small epsilon.
     train = "{steps: 6, batch_size: 7, precision: float32, optimizer: adamw, epsilon: 0.001}"

@@ -162,6 +162,12 @@ def test_a_bad_manifest_names_its_line(images, text, message):
         find_scenes(images)
 
 
+def test_images_that_dvc_would_not_watch_are_refused(images, tmp_path):
+    (images / "list.csv").write_text(f"path,date\na/{DATES[0]}.tif,2020-01-01")
+    with pytest.raises(KilnlineError, match="DVC would miss"):
+        ingested(images / "list.csv", tmp_path / "out")
+
+
 def test_a_mangled_manifest_gives_scenes_or_our_error(images):
     rows = [f"a,{day},a/{day}.tif," for day in DATES]
     clean = np.frombuffer("\n".join(["site,date,path,mask", *rows]).encode(), np.uint8)

@@ -122,7 +122,7 @@ def _context(
     nodata: float | None,
 ) -> Chip:
     """The first scene, then the next ones that show any ground here."""
-    frames = []
+    frames: list[tuple] = []
     for scene in scenes:
         pixels, usable = read_area(scene, area, nodata)
         if usable.any() or not frames:

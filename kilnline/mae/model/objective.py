@@ -45,9 +45,8 @@ class MaskedObjective(Objective):
         pixels, usable, time, location = window
         mirror, flip, transpose, keep_time, keep_location = rng.random(5)
         if self.settings.flips:
-            steps = (slice(None, None, -1 if draw < 0.5 else 1) for draw in (flip, mirror))
-            turned = (Ellipsis, *steps)
-            pixels, usable = pixels[turned], usable[turned]
+            down, across = (-1 if draw < 0.5 else 1 for draw in (flip, mirror))
+            pixels, usable = pixels[..., ::down, ::across], usable[..., ::down, ::across]
             if transpose < 0.5:
                 pixels, usable = pixels.swapaxes(-1, -2), usable.swapaxes(-1, -2)
         dropout = self.settings.coordinate_dropout

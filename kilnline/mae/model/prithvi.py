@@ -173,10 +173,9 @@ class Encoder(nn.Module):
         patch: Any = tuple(config.patch_size)
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.register_buffer("pos_embed", position_table(config.grid(), width))
-        self.patch_embed: Any = nn.ModuleDict(
-            {"proj": nn.Conv3d(config.in_chans, width, patch, patch)}
-        )
-        nn.init.xavier_uniform_(self.patch_embed.proj.weight.view(width, -1))
+        proj = nn.Conv3d(config.in_chans, width, patch, patch)
+        nn.init.xavier_uniform_(proj.weight.view(width, -1))
+        self.patch_embed: Any = nn.ModuleDict({"proj": proj})
         self.temporal_embed_enc = _encoding(config, "time", width)
         self.location_embed_enc = _encoding(config, "location", width)
         self.blocks = Blocks(

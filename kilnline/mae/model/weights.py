@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from kilnline.core.errors import KilnlineError
+from kilnline.core.files import read_json
 from kilnline.core.formats import Format
 from kilnline.core.locations import local_path
 from kilnline.mae.data.chips import Geometry
@@ -44,7 +45,17 @@ def build_model(settings: ModelSettings, geometry: Geometry, seed: int) -> Prith
     model = PrithviMAE(model_config(settings, geometry))
     if path := local_path(settings.checkpoint):
         start_from(model, path / WEIGHTS_FILE if path.is_dir() else path)
+        if (path / CONFIG_FILE).is_file():
+            _require_same_heads(model.config, path / CONFIG_FILE)
     return model
+
+
+def _require_same_heads(config: Config, file: Path) -> None:
+    """Weights of the right shape still mean something else when split into other heads."""
+    stored = read_json(file)
+    for key, name in (("num_heads", "heads"), ("decoder_num_heads", "decoder_heads")):
+        if isinstance(stored, dict) and stored.get(key) not in (None, getattr(config, key)):
+            raise KilnlineError(f"{file} has {stored[key]} {name}. Set mae.model.{name} to that.")
 
 
 def start_from(model: PrithviMAE, file: Path) -> None:

@@ -67,7 +67,7 @@ def evaluate(
     }
     label = " (synthetic data)" if metrics["synthetic"] else ""
     items = _items(Chips(data / "dataset", "val"), scored, by_chip[MODEL], weights)
-    pictures = []
+    pictures: list[Picture] = []
     for rank, at in _spread_over_ranks(by_chip[MODEL], settings.pictures):
         file = folder / f"place-{len(pictures) + 1}.png"
         colours = settings.true_colour

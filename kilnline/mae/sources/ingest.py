@@ -1,5 +1,6 @@
 """From any source to stored chips with a training and a validation split."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -18,7 +19,7 @@ from kilnline.mae.settings import DataSettings
 from kilnline.mae.sources import synthetic
 from kilnline.mae.sources.geotiff import GeotiffChips
 from kilnline.mae.sources.npz import NPZ_NAME, NpzChips, npz_inside
-from kilnline.mae.sources.scenes import MANIFEST_SUFFIXES, TIFF_SUFFIXES, find_scenes
+from kilnline.mae.sources.scenes import MANIFEST_SUFFIXES, TIFF_SUFFIXES, Scene, find_scenes
 from kilnline.mae.sources.split import (
     METRES_A_DEGREE,
     OVERLAPPING,
@@ -46,6 +47,7 @@ def ingest(source: str, settings: DataSettings, folder: Path) -> dict[str, Any]:
         chips, chip_size = _from_npz(file, settings), settings.image_size
     else:
         scenes = find_scenes(path, local_path(settings.manifest))
+        _require_tracked(scenes, path)
         masks = sum(scene.mask is not None for scene in scenes)
         description = f"{len(scenes)} GeoTIFFs, {masks} with a cloud mask, read from {origin}."
         chips = GeotiffChips(scenes, settings)
@@ -71,6 +73,15 @@ def ingest(source: str, settings: DataSettings, folder: Path) -> dict[str, Any]:
         **details,
     )
     return totals | details
+
+
+def _require_tracked(scenes: list[Scene], source: Path) -> None:
+    for file in (file for scene in scenes for file in (scene.file, scene.mask) if file):
+        if not Path(os.path.abspath(file)).is_relative_to(os.path.abspath(source)):
+            raise KilnlineError(
+                f"{file} lies outside mae.source, so DVC would miss changes to it. Set mae.source "
+                "to a folder that holds every image and mask, and mae.data.manifest to the table."
+            )
 
 
 def _kept(chips: Labelled, left_out: Counter[str]) -> Iterator[tuple[str, Chip]]:

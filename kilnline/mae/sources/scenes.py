@@ -83,7 +83,8 @@ def _manifest_in(source: Path) -> Path | None:
     ]
     if len(tables) > 1:
         raise KilnlineError(
-            f"{source} holds {len(tables)} tables. Give the manifest's own path, not the folder."
+            f"{source} holds {len(tables)} tables. Name the manifest: in mae.data.manifest, or "
+            "on a command line in place of the folder."
         )
     return tables[0] if tables else None
 
