@@ -148,6 +148,14 @@ def test_a_masked_area_is_filled_from_its_surroundings(export, tmp_path):
     assert 0 < np.square(filled - truth).mean() < 0.8 * np.square(truth - truth.mean(0)).mean()
 
 
+def test_a_date_that_is_all_cloud_is_filled_from_its_folder(export, tmp_path, capsys):
+    write_site(tmp_path / "in", size=16)
+    write_tiff(tmp_path / "in" / "masks" / f"{DATES[0]}.tif", np.ones((1, 16, 16), np.uint8))
+    images = (tmp_path / "in" / f"{DATES[0]}.tif", tmp_path / "in")
+    assert kilnline("reconstruct", export, *images, "--out", tmp_path / "f.tif") == 0
+    assert capsys.readouterr().out.endswith("filled 256 pixels\n")
+
+
 def test_what_cannot_be_filled_is_counted_and_masked(export, tmp_path, capsys):
     file = write_tiff(tmp_path / f"{DATES[0]}.tif", np.full((6, 8, 8), 7, np.int16))
     assert kilnline("reconstruct", export, file, "--nodata", 7, "--out", tmp_path / "f.tif") == 0

@@ -12,14 +12,24 @@ OTHER_BANDS = "Give images with the bands that the model was trained on."
 
 
 def given_scenes(paths: Sequence[Path]) -> list[Scene]:
-    """GeoTIFFs, folders and manifests, in order. Files given one by one share a site by folder."""
-    scenes = []
+    """GeoTIFFs, folders and manifests, in order."""
+    found = []
     for path in paths:
         if not path.exists():
             raise KilnlineError(f"{path} does not exist. Check the path.")
-        for scene in find_scenes(path):
-            site = scene.file.parent.resolve() if scene.file == path else path / scene.site
-            scenes.append(scene._replace(site=str(site)))
+        found += [(path, scene) for scene in find_scenes(path)]
+    listed = {
+        scene.file.resolve(): scene._replace(site=f"{path}: {scene.site}")
+        for path, scene in found
+        if scene.file != path
+    }
+    sites = {scene.file.parent.resolve(): scene.site for scene in listed.values()}
+    scenes = []
+    for _, scene in found:
+        # A file given by itself belongs to the site of the other images in its folder.
+        folder = scene.file.parent.resolve()
+        alone = scene._replace(site=sites.get(folder, str(folder)))
+        scenes.append(listed.get(scene.file.resolve(), alone))
     for what, files in (
         ("a date in the name", [scene.file for scene in scenes if scene.day is None]),
         ("a CRS", [scene.file for scene in scenes if not _has_crs(scene.file)]),
