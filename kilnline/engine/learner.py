@@ -17,7 +17,7 @@ from kilnline.engine.ranks import Ranks
 from kilnline.engine.schedules import lr_share, total_steps
 
 # Weights times tokens beyond which compiling, which takes up to a minute on a CPU, pays for itself.
-_WORK_WORTH_COMPILING = {"cpu": 3e12, "cuda": 3e15}
+_WORK_WORTH_COMPILING = {"cpu": 1.5e13, "cuda": 3e15}
 
 
 class Learner:

@@ -116,11 +116,13 @@ class Rows(torch.utils.data.Dataset):
         }
 
 
-class InOrderTrainer(Trainer):
+class QuietTrainer(Trainer):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.remove_callback(PrinterCallback)
 
+
+class InOrderTrainer(QuietTrainer):
     def _get_train_sampler(self, *_: Any) -> torch.utils.data.Sampler:
         return torch.utils.data.SequentialSampler(self.train_dataset)
 

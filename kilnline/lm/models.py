@@ -27,12 +27,13 @@ transformers.logging.disable_progress_bar()
 def build_model(settings: LmSettings, tokenizer: Tokenizer, block_size: int, seed: int) -> Any:
     """A model with random weights that depend on the seed alone."""
     torch.manual_seed(seed)
-    model = _construct(settings, tokenizer, block_size)
+    model = construct_model(settings, tokenizer, block_size)
     _initialise(model, settings.init)
     return model
 
 
-def _construct(settings: LmSettings, tokenizer: Tokenizer, block_size: int) -> Any:
+def construct_model(settings: LmSettings, tokenizer: Tokenizer, block_size: int) -> Any:
+    """As transformers initialises it."""
     shape = settings.shape
     common: dict[str, Any] = {
         "vocab_size": tokenizer.get_vocab_size(),

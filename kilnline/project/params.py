@@ -1,11 +1,12 @@
 """params.yaml, merged with its preset and validated."""
 
 import copy
+import dataclasses
 import importlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, get_type_hints
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.schema import DEFAULT, build, convert, reject_unknown
@@ -68,6 +69,9 @@ def resolve(root: Path, raw: Any) -> Params:
     if not enabled or len(set(enabled)) < len(enabled):
         raise KilnlineError("branches: list at least one branch and each once, as in [physics].")
     runtime = build(Runtime, _merged({}, raw.get("runtime", {})), "runtime")
+    for name in BRANCHES:
+        if name in raw and name not in enabled:
+            _check_keys(settings_class(name), raw[name], name)
     branches = {name: _resolve_branch(root, raw, preset, name) for name in enabled}
     world = runtime.processes * runtime.nodes
     for name, settings in branches.items():
@@ -90,6 +94,15 @@ def _resolve_branch(root: Path, raw: Mapping[str, Any], preset: str, branch: str
     _require(own, SECTIONS, f"params.yaml: {branch}")
     _require(chosen, PRESET_SECTIONS, f"presets/{branch}.yaml: {preset}")
     return build(settings_class(branch), _merged(_merged({}, chosen), own), branch)
+
+
+def _check_keys(kind: Any, values: Any, key: str) -> None:
+    """For a branch that is switched off, whose files and extras need not be there."""
+    if dataclasses.is_dataclass(kind) and isinstance(values, dict):
+        hints = get_type_hints(kind)
+        reject_unknown(values, hints, key)
+        for name, value in values.items():
+            _check_keys(hints[name], value, f"{key}.{name}")
 
 
 def _require(found: Any, sections: Iterable[str], place: str) -> None:

@@ -8,14 +8,17 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from kilnline.core.errors import KilnlineError
 from kilnline.core.processes import parallel_map
 from kilnline.core.progress import Progress
 from kilnline.core.settings import Runtime
-from kilnline.physics.data.store import SceneStore
+from kilnline.physics.data.store import SPLITS, SceneStore
 from kilnline.physics.encoding.codec import Codec, Documents, word_tokens
 from kilnline.physics.encoding.words import NO_WORD, WORDS, spell
-from kilnline.tokens.bpe import EOS, PAD
-from kilnline.tokens.packed import START, TARGET, Run
+from kilnline.physics.settings import TokenizerSettings
+from kilnline.tokens.bpe import EOS, PAD, load_tokenizer, save_tokenizer, train_bpe
+from kilnline.tokens.packed import START, TARGET, Run, write_token_files
+from kilnline.tokens.statistics import length_statistics
 
 _SCENES_IN_A_JOB = 16
 _END, _PADDING = len(WORDS), len(WORDS) + 1
@@ -25,16 +28,31 @@ def _spans(count: int) -> Iterator[range]:
     return (range(count)[at : at + _SCENES_IN_A_JOB] for at in range(0, count, _SCENES_IN_A_JOB))
 
 
-def scene_texts(
-    store: SceneStore, codec: Codec, most: int | None, runtime: Runtime
-) -> Iterator[tuple[str, int]]:
-    """Each scene's text, and its length in tokens with an <eos> for each document."""
-    spans = _spans(min(len(store), most or len(store)))
-    for texts in parallel_map(partial(_texts, store, codec), spans, runtime.workers):
-        yield from texts
+def write_tokenizer(
+    dataset: Path, settings: TokenizerSettings, runtime: Runtime, folder: Path
+) -> dict[str, int]:
+    """Train the BPE on the training scenes as text, and return its statistics."""
+    store, codec = (
+        SceneStore(dataset, "train"),
+        Codec(settings.neighbours, settings.steps_per_scene),
+    )
+    spans, lengths = _spans(min(len(store), settings.max_scenes or len(store))), []
+
+    def texts() -> Iterator[str]:
+        yield "".join(WORDS)  # so that a value which these scenes lack still gets its token
+        for batch in parallel_map(partial(_texts, store, codec), spans, runtime.workers):
+            for text, length in batch:
+                lengths.append(length)
+                yield text
+
+    tokenizer = train_bpe(texts(), settings.vocab_size)
+    save_tokenizer(tokenizer, folder)
+    codec.save(folder)
+    return length_statistics(lengths, tokenizer.get_vocab_size(), "scene")
 
 
 def _texts(store: SceneStore, codec: Codec, span: range) -> list[tuple[str, int]]:
+    """Each scene's text, and its length in tokens with an <eos> for each document."""
     texts = []
     for documents in map(codec.documents, store.read(span)):
         table = np.column_stack([documents.prompts, documents.answers])
@@ -42,7 +60,27 @@ def _texts(store: SceneStore, codec: Codec, span: range) -> list[tuple[str, int]
     return texts
 
 
-def packed_rows(
+def write_tokens(
+    dataset: Path, tokenizer_folder: Path, block_size: int, runtime: Runtime, folder: Path
+) -> dict[str, int]:
+    """Write both splits, and return the training split's counts."""
+    tokenizer, codec = load_tokenizer(tokenizer_folder), Codec.load(tokenizer_folder)
+    splits = {
+        split: _packed_rows(dataset, split, codec, tokenizer, block_size, runtime)
+        for split in SPLITS
+    }
+    size, pad = tokenizer.get_vocab_size(), tokenizer.token_to_id(PAD)
+    counts = write_token_files(folder, splits, block_size, size, pad)
+    for split in SPLITS:
+        if not counts[split]["documents"]:
+            raise KilnlineError(
+                f"physics.source: too little happens in the {split} scenes to make one example. "
+                "Give more scenes, with bodies that touch."
+            )
+    return counts["train"]
+
+
+def _packed_rows(
     dataset: Path, split: str, codec: Codec, tokenizer: Tokenizer, block_size: int, runtime: Runtime
 ) -> Iterator[Run]:
     store = SceneStore(dataset, split)

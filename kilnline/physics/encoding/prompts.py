@@ -50,6 +50,12 @@ def write_prompts(world: World, contacts: Contacts, bodies: np.ndarray) -> Promp
     return Prompts(np.column_stack([*lesser, *own, neighbours[:, 0], ask]), axes)
 
 
+def right_aligned(prompts: np.ndarray) -> np.ndarray:
+    """With the unused slots on the left, where they are padding."""
+    order = np.argsort(prompts != NO_WORD, axis=1, kind="stable")
+    return np.take_along_axis(prompts, order, axis=1)
+
+
 def _if(condition: np.ndarray, word: np.ndarray) -> np.ndarray:
     return np.where(condition, word, NO_WORD)
 

@@ -16,7 +16,7 @@ from kilnline.lm.training import trained_with
 from kilnline.physics.data.scene import Scene
 from kilnline.physics.encoding.answers import SPEEDS
 from kilnline.physics.encoding.codec import Codec, word_tokens
-from kilnline.physics.encoding.prompts import Prompts
+from kilnline.physics.encoding.prompts import Prompts, right_aligned
 from kilnline.physics.encoding.words import KICK, MODES, NO_WORD, SPEED, speed_at
 from kilnline.physics.model.initial import initial_model
 from kilnline.physics.scoring.rollout import roll_out
@@ -44,10 +44,8 @@ class Predictor:
         return roll_out(scenes, frames, self._codec.neighbours, self._answer)
 
     def _answer(self, prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
-        # Unused slots go to the left, where they are padding. Sorting then groups rows by length,
-        # and the many bodies with the same prompt are asked once.
-        order = np.argsort(prompts.words != NO_WORD, axis=1, kind="stable")
-        aligned = np.take_along_axis(prompts.words, order, axis=1)
+        # Sorting groups rows by length, and the many bodies with one prompt are asked once.
+        aligned = right_aligned(prompts.words)
         keys = np.ascontiguousarray(aligned - NO_WORD, np.uint8).view(f"V{aligned.shape[1]}")[:, 0]
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         size = _ROWS.get(self.model.device.type, _MANY_ROWS)

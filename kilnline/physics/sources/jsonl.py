@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -210,18 +211,21 @@ def _in_header_order(objects: list[State], ids: list[int], place: str) -> list[S
 
 def write_frames(path: str | Path, header: str, states: np.ndarray, first_frame: int) -> None:
     """Write the header line as it was, then `states` as frames counted from `first_frame`."""
+    content = frames_text(header, states, first_frame).encode()
+    with atomic_file(Path(path)) as scratch:
+        is_gzip = str(path).lower().endswith(".gz")
+        scratch.write_bytes(gzip.compress(content, mtime=0) if is_gzip else content)
+
+
+def frames_text(header: str, states: np.ndarray, first_frame: int) -> str:
     bodies = json.loads(header)["objects"]
     lines = [header]
     for number, frame in enumerate(states.tolist(), first_frame):
-        moving = sum(np.hypot(state[3], state[4]) > 1 for state in frame)
+        moving = sum(math.hypot(state[3], state[4]) > 1 for state in frame)
         description = f"Frame {number}: {moving} of {len(bodies)} objects are moving."
         objects = [_frame_object(*pair) for pair in zip(bodies, frame, strict=True)]
         lines.append(json.dumps({"frame": number, "description": description, "objects": objects}))
-    content = ("\n".join(lines) + "\n").encode()
-    with atomic_file(Path(path)) as scratch:
-        scratch.write_bytes(
-            gzip.compress(content, mtime=0) if str(path).endswith(".gz") else content
-        )
+    return "\n".join(lines) + "\n"
 
 
 def _frame_object(body: dict[str, Any], state: list[float]) -> dict[str, Any]:

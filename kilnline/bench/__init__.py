@@ -1,0 +1,1 @@
+"""Benchmarks: ours and a peer, measured side by side in one run."""

@@ -1,0 +1,89 @@
+"""From packed shards to token files, beside the obvious way of doing it."""
+
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import datasets
+import numpy as np
+from tokenizers import Tokenizer
+
+from kilnline.bench.inputs import QUIET, SCENE_BLOCK, Inputs
+from kilnline.bench.rows import Row, rate_row
+from kilnline.bench.shards import scene_text, write_archive
+from kilnline.bench.timing import alternate, burst
+from kilnline.physics.data.scene import HELD_OUT
+from kilnline.physics.encoding.corpus import write_tokens
+from kilnline.physics.settings import DataSettings
+from kilnline.physics.sources.ingest import ingest
+from kilnline.physics.sources.recipes import RECIPES
+from kilnline.physics.sources.simulator import Order, simulate
+from kilnline.tokens.bpe import train_bpe
+
+_TYPES = [name for name in RECIPES if name not in HELD_OUT]
+_PER_TYPE = 4
+# The peer reads each archive once. We read copies too, so that starting workers counts as little
+# as it does on real data.
+_COPIES = 10
+
+
+def write_shards(folder: Path, copies: int) -> None:
+    for split, name in [("val", "pinball"), *(("train", name) for name in _TYPES)]:
+        orders = [Order(split, name, number, 0, 200) for number in range(_PER_TYPE)]
+        members = ((f"{name}/0/{one.number}.jsonl", scene_text(simulate(one))) for one in orders)
+        write_archive(folder / split / f"{name}.tar.gz", members)
+    for name, copy in itertools.product(_TYPES, range(1, copies)):
+        shutil.copyfile(
+            folder / "train" / f"{name}.tar.gz", folder / "train" / f"{name}-{copy}.tar.gz"
+        )
+
+
+def scenes_per_second(inputs: Inputs) -> Iterator[Row]:
+    shards, tokenizer_folder = (
+        inputs.made("shards", lambda at: write_shards(at, _COPIES)),
+        inputs.scene_tokens(),
+    )
+    archives = [str(shards / "train" / f"{name}.tar.gz") for name in _TYPES]
+    tokenizer = train_bpe(itertools.islice(_decimal_texts(archives), 8), 512)
+    count = _PER_TYPE * len(_TYPES)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def ours() -> None:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            ingest(str(shards), DataSettings(train_per_type=_PER_TYPE * _COPIES), QUIET, folder)
+            write_tokens(folder, tokenizer_folder, SCENE_BLOCK, QUIET, folder)
+
+        bursts = {
+            "ours": burst(ours, count * _COPIES, inputs.device),
+            "peer": burst(
+                lambda: _peer(archives, tokenizer, Path(scratch, "peer")), count, inputs.device
+            ),
+        }
+        rates = alternate(bursts, rounds=2)
+    note = "ours looks at every frame and keeps a sample of steps; the peer spells all of them"
+    yield rate_row("ingest", "scenes/s", rates["ours"], rates["peer"], 10, note)
+
+
+def _peer(archives: list[str], tokenizer: Tokenizer, output: Path) -> None:
+    texts = _decimal_texts(archives)
+    with output.open("wb") as file:
+        while batch := list(itertools.islice(texts, 16)):
+            for encoding in tokenizer.encode_batch_fast(batch):
+                file.write(np.array(encoding.ids, np.uint16).tobytes())
+
+
+def _decimal_texts(archives: list[str]) -> Iterator[str]:
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    for row in datasets.load_dataset(
+        "webdataset", data_files=archives, split="train", streaming=True
+    ):
+        frames = map(json.loads, row["jsonl"].splitlines()[1:])
+        yield "\n".join(
+            f"{body['id']}: pos=({body['position']['x']:.4f}, {body['position']['y']:.4f}) "
+            f"vel=({body['velocity']['x']:.4f}, {body['velocity']['y']:.4f})"
+            for frame in frames
+            for body in frame["objects"]
+        )

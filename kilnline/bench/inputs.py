@@ -1,0 +1,74 @@
+"""The data that benchmarks run on. It is made once, and can be copied to a barer machine."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kilnline.core.files import atomic_folder
+from kilnline.core.settings import Runtime
+from kilnline.physics import settings as physics
+from kilnline.physics.encoding import corpus as scene_corpus
+from kilnline.text import settings as text
+from kilnline.text.data.corpus import read_documents
+from kilnline.text.encoding.documents import write_tokens
+from kilnline.text.sources.ingest import ingest as ingest_text
+from kilnline.tokens.bpe import save_tokenizer, train_bpe
+
+QUIET = Runtime(progress=False)
+TEXT_BLOCK, SCENE_BLOCK = 256, 64
+_SCENES = physics.DataSettings(train_per_type=40, val_per_type=2, random_scenes=700)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    folder: Path
+    device: torch.device
+    peer_seconds: float = 300.0
+    text_source: str = "builtin"
+
+    def rows(self, on_a_cpu: int) -> int:
+        """A batch size that keeps the device busy."""
+        return on_a_cpu if self.device.type == "cpu" else 16 * on_a_cpu
+
+    def made(self, name: str, make: Callable[[Path], object]) -> Path:
+        if not (self.folder / name).exists():
+            with atomic_folder(self.folder / name) as folder:
+                make(folder)
+        return self.folder / name
+
+    def text_tokens(self, vocab_size: int) -> Path:
+        """Token files and their tokenizer."""
+        source = hashlib.sha256(self.text_source.encode()).hexdigest()[:8]
+
+        def tokens(folder: Path) -> None:
+            corpus = self.made(
+                f"corpus-{source}",
+                lambda at: ingest_text(self.text_source, text.DataSettings(), at),
+            )
+            tokenizer = train_bpe(read_documents(corpus, "train"), vocab_size)
+            save_tokenizer(tokenizer, folder)
+            write_tokens(corpus, tokenizer, TEXT_BLOCK, folder)
+
+        return self.made(f"text-{source}-{vocab_size}", tokens)
+
+    def scenes(self) -> Path:
+        def simulate(folder: Path) -> None:
+            from kilnline.physics.sources.ingest import ingest
+
+            ingest("builtin", _SCENES, QUIET, folder)
+
+        return self.made("scenes", simulate)
+
+    def scene_tokens(self) -> Path:
+        """Token files, their tokenizer and the codec."""
+
+        def tokens(folder: Path) -> None:
+            scene_corpus.write_tokenizer(
+                self.scenes(), physics.TokenizerSettings(max_scenes=50), QUIET, folder
+            )
+            scene_corpus.write_tokens(self.scenes(), folder, SCENE_BLOCK, QUIET, folder)
+
+        return self.made("scene-tokens", tokens)

@@ -1,0 +1,75 @@
+"""Training speed of the MAE, beside transformers' ViTMAE of the same shape."""
+
+from collections.abc import Iterator
+
+import torch
+from transformers import ViTMAEConfig, ViTMAEForPreTraining
+
+from kilnline.bench.inputs import Inputs
+from kilnline.bench.peer import PEER, alternate_with_trainer
+from kilnline.bench.rows import Row, rate_row
+from kilnline.bench.timing import training_burst
+from kilnline.core.settings import TrainSettings
+from kilnline.engine.objective import Batch, Loss, Objective
+from kilnline.mae.model.prithvi import Config, PrithviMAE
+from kilnline.mae.settings import SIZES
+
+_BANDS, _FRAMES, _PATCHES_ACROSS, _BATCH = 6, 4, 8, 16
+
+
+class _RandomImages(Objective):
+    """Both sides train on images that are already in memory."""
+
+    tokens_per_row = 1
+
+    def __init__(self, model: PrithviMAE, pixels: torch.Tensor) -> None:
+        super().__init__()
+        self.model, self._pixels, self.rows_per_epoch = model, pixels, len(pixels)
+
+    def batch(self, step: int, rows: range) -> Batch:
+        coordinates = {
+            "time": torch.ones(len(rows), _FRAMES, 2),
+            "location": torch.ones(len(rows), 2),
+        }
+        return {"pixels": self._pixels[list(rows)], **coordinates}
+
+    def forward(self, batch: Batch) -> Loss:
+        output = self.model(**batch)
+        return Loss(output.error, output.scored)
+
+    def validate(self) -> dict[str, float]:
+        raise NotImplementedError("the benchmark only takes steps")
+
+
+def images_per_second(inputs: Inputs) -> Iterator[Row]:
+    size = "reduced" if inputs.device.type == "cpu" else "100M"
+    shape, count = SIZES[size], inputs.rows(_BATCH)
+    patch, side = shape.patch_size, _PATCHES_ACROSS * shape.patch_size
+    encoder = (shape.width, shape.depth, shape.heads)
+    decoder = (shape.decoder_width, shape.decoder_depth, shape.decoder_heads)
+    model = PrithviMAE(Config((side, side), (1, patch, patch), _FRAMES, _BANDS, *encoder, *decoder))
+    objective = _RandomImages(model, torch.randn(count, _BANDS, _FRAMES, side, side))
+    ours = training_burst(
+        objective, TrainSettings("adamw", batch_size=count, compile=True), inputs.device
+    )
+    # ViTMAE has no time axis, so it gets the four frames as one image of twice the side.
+    config = ViTMAEConfig(
+        image_size=2 * side,
+        patch_size=patch,
+        num_channels=_BANDS,
+        hidden_size=shape.width,
+        intermediate_size=4 * shape.width,
+        num_hidden_layers=shape.depth,
+        num_attention_heads=shape.heads,
+        decoder_hidden_size=shape.decoder_width,
+        decoder_intermediate_size=4 * shape.decoder_width,
+        decoder_num_hidden_layers=shape.decoder_depth,
+        decoder_num_attention_heads=shape.decoder_heads,
+    )
+    images = torch.utils.data.StackDataset(
+        pixel_values=torch.randn(4 * count, _BANDS, 2 * side, 2 * side)
+    )
+    rates = alternate_with_trainer(
+        ViTMAEForPreTraining(config), images, count, 1, {"ours": ours}, inputs.device
+    )
+    yield rate_row("mae", "images/s", rates["ours"], rates[PEER], 1.25, f"size {size}, AdamW")

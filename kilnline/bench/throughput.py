@@ -1,0 +1,91 @@
+"""Training speed of the language models."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kilnline.bench.inputs import TEXT_BLOCK, Inputs
+from kilnline.bench.peer import PEER, PeerRows, alternate_with_trainer
+from kilnline.bench.rows import Row, rate_row
+from kilnline.bench.timing import Burst, alternate, burst, training_burst
+from kilnline.core.settings import LmSettings, LmTrainSettings
+from kilnline.engine.devices import has_native_bfloat16
+from kilnline.lm.models import build_model, construct_model, hidden_matrices
+from kilnline.lm.objective import LanguageObjective
+from kilnline.tokens.bpe import load_tokenizer
+from kilnline.tokens.packed import TokenFile
+
+SMALL = LmSettings(size="small")
+_BATCH = 8
+_TARGETS = {512: 1.25, 16_384: 1.6}
+
+
+def _ours(
+    inputs: Inputs, tokens: Path, shape: LmSettings, optimizer: Any = "adamw"
+) -> tuple[Burst, Any]:
+    settings = LmTrainSettings(optimizer, batch_size=inputs.rows(_BATCH), compile=True)
+    model = build_model(shape, load_tokenizer(tokens), TEXT_BLOCK, seed=0)
+    return training_burst(
+        LanguageObjective(model, tokens, settings), settings, inputs.device
+    ), model
+
+
+def tokens_per_second(inputs: Inputs) -> Iterator[Row]:
+    """Like for like with AdamW, and with Muon, whose steps cost more and achieve more."""
+    for vocab_size, target in _TARGETS.items():
+        tokens = inputs.text_tokens(vocab_size)
+        ours = {name: _ours(inputs, tokens, SMALL, name)[0] for name in ("adamw", "muon")}
+        peer = construct_model(SMALL, load_tokenizer(tokens), TEXT_BLOCK)
+        rows = PeerRows(TokenFile(tokens, "train"), apart=False)
+        rates = alternate_with_trainer(
+            peer, rows, inputs.rows(_BATCH), TEXT_BLOCK, ours, inputs.device
+        )
+        for name in ours:
+            note = f"vocabulary {peer.config.vocab_size:,}"
+            yield rate_row(
+                f"tokens-{vocab_size}:{name}", "tokens/s", rates[name], rates[PEER], target, note
+            )
+        torch.compiler.reset()
+
+
+def share_of_peak(inputs: Inputs) -> Iterator[Row]:
+    is_cpu = inputs.device.type == "cpu"
+    shape, side = (SMALL, 2048) if is_cpu else (LmSettings(size="medium"), 8192)
+    dtype = torch.bfloat16 if has_native_bfloat16(inputs.device) else torch.float32
+    matrix = torch.randn(side, side, dtype=dtype, device=inputs.device)
+    peak = burst(lambda: matrix @ matrix, 2 * side**3 / 1e9, inputs.device, repeats=10)
+    for vocab_size in _TARGETS:
+        ours, model = _ours(inputs, inputs.text_tokens(vocab_size), shape)
+        rates = alternate({"ours": ours, PEER: peak})
+        # Forward and backward: 6 a multiplied weight, and 12 a layer, width and position.
+        weights = sum(
+            one.numel() for one in (*hidden_matrices(model).values(), model.lm_head.weight)
+        )
+        work = (6 * weights + 12 * shape.shape.layers * shape.shape.hidden * TEXT_BLOCK) / 1e9
+        achieved = [rate * work for rate in rates["ours"]]
+        target, note = 0.6 if is_cpu else 0.4, f"llama {shape.size}, AdamW"
+        yield rate_row(f"peak:{vocab_size}", "GFLOP/s", achieved, rates[PEER], target, note)
+        torch.compiler.reset()
+
+
+def other_architectures(inputs: Inputs) -> Iterator[Row]:
+    tokens = inputs.text_tokens(512)
+    names: tuple[Any, ...] = ("llama", "moe", "mamba")
+    built = {name: _ours(inputs, tokens, LmSettings(name, "small")) for name in names}
+    rates = alternate({name: run for name, (run, _) in built.items()})
+    active = {name: _active_weights(model) for name, (_, model) in built.items()}
+    for name in names[1:]:
+        note = f"{active[name]:,} active weights against {active['llama']:,}"
+        yield rate_row(name, "tokens/s", rates[name], rates["llama"], 0.6, note)
+
+
+def _active_weights(model: Any) -> int:
+    config = model.config
+    return sum(
+        weight.numel() * config.num_experts_per_tok // config.num_experts
+        if weight.ndim == 3
+        else weight.numel()
+        for weight in hidden_matrices(model).values()
+    )

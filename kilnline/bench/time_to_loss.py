@@ -1,0 +1,195 @@
+"""How soon we reach the validation loss that the Trainer reaches in its allotted time."""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from kilnline.bench.inputs import QUIET, Inputs
+from kilnline.bench.peer import PeerRows, run_trainer, tuning
+from kilnline.bench.rows import Row
+from kilnline.bench.timing import now
+from kilnline.core.settings import LmSettings, LmTrainSettings
+from kilnline.engine.loop import train
+from kilnline.lm.models import build_model, construct_model
+from kilnline.lm.objective import LanguageObjective, mean_loss
+from kilnline.physics.model.initial import initial_model
+from kilnline.tokens.bpe import load_tokenizer
+from kilnline.tokens.packed import IGNORED, TokenFile
+
+_TARGETS = {"default": 4.0, "tuned": 2.0}
+_PROBE_SHARE = 0.1  # of the allotted time, for each learning rate that the peer tries
+_WARMUP = 0.05
+_CLOSE = 1.15  # our search stops when a budget that fails is within this of one that succeeds
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    tokens: Path
+    shape: LmSettings
+    batch_size: int
+    build: Callable[..., Any]
+    apart: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    seconds: float
+    steps: int
+
+
+def on_text(inputs: Inputs) -> Iterator[Row]:
+    tokens, shape = inputs.text_tokens(16_384), LmSettings(size="small")
+    yield from _race(inputs, Task("text", tokens, shape, inputs.rows(8), build_model, apart=False))
+
+
+def on_scenes(inputs: Inputs) -> Iterator[Row]:
+    tokens, shape = inputs.scene_tokens(), LmSettings(size="tiny")
+    yield from _race(
+        inputs, Task("scenes", tokens, shape, inputs.rows(32), initial_model, apart=True)
+    )
+
+
+def _race(inputs: Inputs, task: Task) -> Iterator[Row]:
+    tuned = tuning(inputs.device)
+    probe_seconds = inputs.peer_seconds * _PROBE_SHARE
+    lr = best_rate(lambda rate: _peer(inputs, task, rate, probe_seconds, bf16=tuned["bf16"]).loss)
+    ours = cache(lambda steps: _ours(inputs, task, steps))
+    for name, options in (("default", {}), ("tuned", tuned)):
+        peer = _peer(inputs, task, lr, inputs.peer_seconds, **options)
+        reached = soonest(ours, peer.loss, max(1, peer.steps // 3), 2 * peer.seconds)
+        note = (
+            f"loss {peer.loss:.4f} at lr {lr:g}; ours {reached.loss:.4f} in {reached.steps} steps"
+        )
+        ratio = peer.seconds / reached.seconds if reached.loss <= peer.loss else 0.0
+        label = f"time-to-loss-{name}:{task.name}"
+        yield Row(
+            label, "seconds", reached.seconds, peer.seconds, ratio, _TARGETS[name], None, None, note
+        )
+
+
+def best_rate(loss_at: Callable[[float], float], start: float = 2e-3) -> float:
+    """Walk by factors of two until both neighbours are worse."""
+    loss = cache(lambda power: _or_worst(loss_at(start * 2.0**power)))
+    power = 0
+    while (better := min((power, power - 1, power + 1), key=loss)) != power:
+        power = better
+    return start * 2.0**power
+
+
+def _or_worst(loss: float) -> float:
+    return loss if math.isfinite(loss) else math.inf
+
+
+def soonest(
+    run: Callable[[int], Outcome], goal: float, steps: int, give_up_seconds: float
+) -> Outcome:
+    """The shortest run that reaches the goal. Each is fresh, with a schedule of its own length."""
+    fails, best = 0, None
+    while True:
+        outcome = run(steps)
+        if outcome.loss <= goal:
+            best = outcome
+        elif best is None and outcome.seconds > give_up_seconds:
+            return outcome
+        else:
+            fails = steps
+        if best is None:
+            steps = math.ceil(1.5 * steps)
+        elif best.steps <= max(_CLOSE * fails, fails + 1):
+            return best
+        else:
+            steps = max(
+                fails + 1, int(math.sqrt(fails * best.steps) if fails else best.steps / 1.5)
+            )
+
+
+def _cold_start(folder: str) -> None:
+    """Compiling counts, so nothing compiled earlier may be found."""
+    torch.compiler.reset()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+
+
+def _ours(inputs: Inputs, task: Task, steps: int) -> Outcome:
+    val = TokenFile(task.tokens, "val")
+    settings = LmTrainSettings(steps=steps, batch_size=task.batch_size, validations=1)
+    with tempfile.TemporaryDirectory() as folder:
+        _cold_start(folder)
+        start = now(inputs.device)
+        model = task.build(task.shape, load_tokenizer(task.tokens), val.block_size, 0)
+        train(LanguageObjective(model, task.tokens, settings), settings, QUIET, Path(folder, "run"))
+        seconds = now(inputs.device) - start
+    outcome = Outcome(mean_loss(model, val), seconds, steps)
+    print(f"{task.name}, ours: {outcome}", file=sys.stderr, flush=True)
+    return outcome
+
+
+def _peer(inputs: Inputs, task: Task, lr: float, seconds: float, **options: bool) -> Outcome:
+    """AdamW, warmed up and then decayed linearly so as to end just as the time is up."""
+    file = TokenFile(task.tokens, "train")
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        _cold_start(folder)
+        start = now(inputs.device)
+        model = construct_model(task.shape, load_tokenizer(task.tokens), file.block_size)
+        steps = _train_until(
+            model,
+            PeerRows(file, task.apart),
+            inputs.device,
+            lr,
+            start + seconds,
+            task.batch_size,
+            options,
+        )
+        elapsed = now(inputs.device) - start
+    outcome = Outcome(_peer_loss(model, task), elapsed, steps)
+    print(f"{task.name}, peer at lr {lr:g} {options}: {outcome}", file=sys.stderr, flush=True)
+    return outcome
+
+
+def _train_until(
+    model: Any,
+    rows: PeerRows,
+    device: torch.device,
+    lr: float,
+    deadline: float,
+    batch_size: int,
+    options: dict[str, bool],
+) -> int:
+    began, done = 0.0, 0
+
+    def follow_the_clock(step: int, optimizer: Any) -> bool:
+        nonlocal began, done
+        began, done = began or now(device), step  # the schedule starts once compiling is over
+        used = (now(device) - began) / max(deadline - began, 1e-9)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * max(0.0, min(used / _WARMUP, (1 - used) / (1 - _WARMUP)))
+        return now(device) >= deadline
+
+    length = {"max_steps": 10**7, "per_device_train_batch_size": batch_size}
+    run_trainer(model, rows, device, follow_the_clock, learning_rate=lr / 100, **length, **options)
+    return done
+
+
+@torch.no_grad()
+def _peer_loss(model: Any, task: Task) -> float:
+    """On the labels that `mean_loss` scores, with the context that the peer was trained with."""
+    total = count = 0.0
+    for batch in DataLoader(PeerRows(TokenFile(task.tokens, "val"), task.apart), task.batch_size):
+        terms = int((batch["labels"] != IGNORED).sum())
+        inputs = {name: value.to(model.device) for name, value in batch.items()}
+        total, count = (
+            total + model.eval()(**inputs, num_items_in_batch=1).loss.item(),
+            count + terms,
+        )
+    return total / count

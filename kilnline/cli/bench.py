@@ -1,0 +1,79 @@
+"""Measure kilnline beside its peers on this machine. All rows take about 45 minutes."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+from kilnline.core.errors import KilnlineError
+
+# Each group's module and function, and the packages it needs beyond those for training.
+_GROUPS = {
+    "tokens": ("throughput", "tokens_per_second", ["accelerate"]),
+    "peak": ("throughput", "share_of_peak", []),
+    "architectures": ("throughput", "other_architectures", []),
+    "mae": ("masked_images", "images_per_second", ["accelerate"]),
+    "ingest": ("ingest", "scenes_per_second", ["datasets", "pymunk", "msgspec"]),
+    "rollout": ("rollouts", "body_frames_per_second", []),
+    "time-to-loss-text": ("time_to_loss", "on_text", ["accelerate"]),
+    "time-to-loss-scenes": ("time_to_loss", "on_scenes", ["accelerate"]),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only", nargs="+", choices=_GROUPS, metavar="GROUP", help=", ".join(_GROUPS)
+    )
+    parser.add_argument("--json", action="store_true", help="print a list of rows")
+    parser.add_argument("--seconds", type=float, default=300, help="the peer's time to loss (300)")
+    parser.add_argument("--text", default="builtin", metavar="SOURCE", help="as text.source")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=Path(".kilnline/bench"),
+        metavar="DIR",
+        help="where inputs are kept",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.seconds > 0:
+        raise KilnlineError(f"--seconds is {arguments.seconds}. Give a time above 0.")
+    from kilnline.bench.inputs import Inputs
+    from kilnline.bench.rows import as_table, describe_hardware
+    from kilnline.core.locations import check_location
+    from kilnline.engine.devices import pick_device
+    from kilnline.scoring.tables import plain_table
+
+    check_location(arguments.text, "--text")
+    inputs = Inputs(arguments.data.resolve(), pick_device(), arguments.seconds, arguments.text)
+    hardware, rows = describe_hardware(inputs.device), []
+    for group in arguments.only or _GROUPS:
+        module, function, needed = _GROUPS[group]
+        missing = [name for name in needed if importlib.util.find_spec(name) is None]
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                measure = (
+                    getattr(importlib.import_module(f"kilnline.bench.{module}"), function)
+                    if not missing
+                    else None
+                )
+                for row in measure(inputs) if measure else ():
+                    print(row, flush=True)
+                    rows.append(row)
+        except ModuleNotFoundError as error:  # making the scenes needs the simulator
+            missing = [str(error.name)]
+        if missing:
+            print(
+                f"{group} was not measured. Run: pip install {' '.join(missing)}", file=sys.stderr
+            )
+    if arguments.json:
+        print(
+            json.dumps([dataclasses.asdict(row) | {"hardware": hardware} for row in rows], indent=1)
+        )
+    else:
+        print(plain_table(as_table(rows, hardware)))

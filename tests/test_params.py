@@ -1,0 +1,118 @@
+import random
+import shutil
+
+import pytest
+from dvc.utils.serialize import parse_yaml as parse_as_dvc
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.yaml12 import parse_yaml
+from kilnline.project.params import BRANCHES, load_params
+from tests.project import ROOT
+
+
+@pytest.fixture
+def root(tmp_path):
+    shutil.copytree(ROOT / "presets", tmp_path / "presets")
+    shutil.copy(ROOT / "params.yaml", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("preset", ["smoke", "laptop", "gpu"])
+def test_every_preset_is_valid(preset):
+    params = load_params(ROOT, [f"preset={preset}", f"branches=[{','.join(BRANCHES)}]"])
+    assert tuple(params.branches) == BRANCHES
+
+
+def test_a_value_beats_the_preset_unless_it_is_auto():
+    def steps(*overrides):
+        return load_params(ROOT, overrides).branches["physics"].train.steps
+
+    assert steps("preset=smoke") == steps("preset=smoke", "physics.train.steps=auto") < steps()
+    assert steps("physics.train.steps=1e1") == 10
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("physics.train.lrr=0.1", "physics.train.lrr: unknown key. Did you mean lr"),
+        ("physics.train.lrr=auto", "physics.train.lrr: unknown key"),
+        ("physic.source=builtin", "physic: unknown key. Did you mean physics"),
+        ("text.train.lrr=0.1", "text.train.lrr: unknown key"),
+        ("physics.train.lr=fast", "physics.train.lr: found 'fast'. Set it to a number"),
+        ("physics.train.lr=.nan", "physics.train.lr: found nan"),
+        ("physics.train.steps=true", "physics.train.steps: found True. Set it to a whole number"),
+        ("physics.train.beta2=1", "physics.train.beta2: 1.0 is out of range.*below 1"),
+        ("physics.train.optimizer=sgd", "one of muon, adamw, lion"),
+        ("physics.data.skip_corrupt=no", "physics.data.skip_corrupt: found 'no'.*true or false"),
+        ("physics.model.heads=3", "physics.model.hidden: .* multiple of 6"),
+        ("physics.tokenizer.neighbours=9", "physics.tokenize.block_size: .* 122 or more"),
+        ("physics.source=no/such/folder", "physics.source: 'no/such/folder' does not exist"),
+        ("physics.source=hf://alone", "physics.source: .*hf://OWNER/NAME"),
+        ("physics.train=3", "physics.train: expected keys and values"),
+        ("preset=Laptop", "preset: found 'Laptop'. Set it to one of smoke, laptop, gpu"),
+        ("branches=physics", "branches: found 'physics'. Set it to a list"),
+        ("runtime.nodes=2", "runtime.rendezvous"),
+        ("runtime.processes=999", "physics.train.batch_size"),
+        ("version=2", "Upgrade kilnline"),
+        ("preset", "write KEY=VALUE"),
+    ],
+)
+def test_a_bad_value_names_the_key_and_the_fix(override, message):
+    with pytest.raises(KilnlineError, match=message):
+        load_params(ROOT, [override])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("1e-3", "1E3", "-1.5e+2", ".5", "5.", ".inf", "010", "0o10", "0x1F", "0b11", "1_000"),
+        *("+7", "no", "on", "y", "True", "NULL", "~", "1:30", "1e", "e1"),
+    ],
+)
+def test_values_are_read_as_dvc_reads_them(text):
+    ours, theirs = parse_yaml(f"a: {text}", "")["a"], parse_as_dvc(f"a: {text}", "")["a"]
+    assert (ours, type(ours)) == (theirs, type(theirs))
+
+
+def test_a_repeated_key_is_refused_with_its_line():
+    with pytest.raises(KilnlineError, match="here, line 3: the key 'a' appears twice"):
+        parse_yaml("a: 1\nb: 2\na: 3", "here")
+
+
+def test_params_as_windows_saves_them(root):
+    path, expected = root / "params.yaml", load_params(root)
+    text = path.read_text()
+    path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_params(root) == expected
+    path.write_bytes(text.encode("utf-16"))
+    with pytest.raises(KilnlineError, match="Save it as UTF-8"):
+        load_params(root)
+
+
+def test_any_damage_gives_params_or_our_own_error(root):
+    rng, text, refused = random.Random(0), (root / "params.yaml").read_text(), 0
+    pieces = [
+        "",
+        "\t",
+        ": ",
+        "[",
+        "{}",
+        "\n",
+        "- ",
+        "&a ",
+        "*a",
+        "!!int ",
+        "? ",
+        "9" * 400,
+        "\0",
+        "~",
+    ]
+    for _ in range(200):
+        at = rng.randrange(len(text))
+        damaged = text[:at] + rng.choice(pieces) + text[at + rng.choice((0, 1, 5, 30)) :]
+        (root / "params.yaml").write_text(damaged)
+        try:
+            assert load_params(root).branches
+        except KilnlineError:
+            refused += 1
+    assert 50 < refused < 200

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kilnline.physics.scoring.baselines import ballistic, copy, linear
+from kilnline.physics.scoring.scores import summarise
+from kilnline.physics.scoring.trials import run_trials
+from kilnline.physics.sources.sketch import Sketch
+from kilnline.scoring.bootstrap import interval, stratified_means
+from tests.scenes import simulated
+
+
+class Offset:
+    """Predicts the truth, moved sideways by a distance that depends on the scene's type."""
+
+    def __init__(self, scenes, distances):
+        self.scenes, self.distances = scenes, distances
+
+    def predict(self, given, frames):
+        assert [len(scene.states) for scene in given] == [4, 61] * len(self.scenes)
+        truths = [scene.states[at : at + frames] for scene in self.scenes for at in (4, 61)]
+        moves = [[self.distances[scene.type], 0, 0, 0, 0, 0] for scene in given]
+        return [truth + move for truth, move in zip(truths, moves, strict=True)]
+
+
+def test_baselines_are_exact_where_their_rule_is():
+    sketch = Sketch(np.random.default_rng(0))
+    sketch.floor()
+    sketch.disc((100, 500), 10, (1, 0, 0), (50, 200))
+    sketch.disc((400, 70), 10, (1, 0, 0))
+    scene = sketch.simulate("throw", 34)
+    truth, given = scene.states[4:, :, :3], scene.first(4)
+    np.testing.assert_allclose(ballistic(given, 30)[:, 0], truth[:, 0], atol=1e-6)
+    assert ballistic(given, 30)[-1, 1, 1] == 62
+    np.testing.assert_allclose(linear(given, 30)[:, 0, 0], truth[:, 0, 0])
+    assert (copy(given, 30) == given.states[-1, :, :3]).all()
+
+
+def test_scenes_are_averaged_within_types_and_sides_are_kept_apart():
+    scenes = [simulated("pinball", n) for n in range(3)] + [simulated("orbit"), simulated("pong")]
+    trials = run_trials(scenes, {"model": Offset(scenes, {"pinball": 1, "orbit": 5, "pong": 2})})
+    evaluation, metrics = summarise(trials, {"pinball", "orbit"})
+    seen, unseen = metrics["seen"], metrics["unseen"]
+    assert (seen["error"]["model"], unseen["error"]["model"]) == (3, 2)
+    best = min(seen["error"][name] for name in ("copy", "linear", "ballistic"))
+    assert seen["ratio"] == pytest.approx(3 / best, abs=1e-3)
+    assert [item.value for item in evaluation.items] == pytest.approx([1, 1, 1, 5, 2])
+
+
+def test_a_missing_prediction_counts_as_the_last_known_state():
+    scenes = [replace(simulated("pinball"), type="lost")]
+    _, metrics = summarise(run_trials(scenes, {"model": Offset(scenes, {"lost": np.nan})}), ())
+    assert metrics["missing_body_frames"] == 60
+    assert metrics["unseen"]["error"]["model"] == metrics["unseen"]["error"]["copy"]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_intervals_cover_the_truth_even_for_tiny_groups(size, monkeypatch):
+    monkeypatch.setattr("kilnline.scoring.bootstrap.RESAMPLES", 100)
+    rng = np.random.default_rng(0)
+    bounds = [interval(stratified_means(list(rng.normal(size=(12, size))))) for _ in range(60)]
+    assert 0.85 <= np.mean([low < 0 < high for low, high in bounds]) < 1
