@@ -38,8 +38,9 @@ def _stage_task(executor: Executor, node: Node) -> Any:
         retry_condition_fn=lambda *_: not executor.stopped,
     )
     def run_stage() -> State:
-        try:
-            ran = executor.run_stage(node.name, get_run_logger().info)
+        logger = get_run_logger()
+        try:  # the UI mixes the tasks' logs, and does not say whose a line is
+            ran = executor.run_stage(node.name, lambda line: logger.info(f"{node.name} | {line}"))
         except KilnlineError as error:
             raise error.with_traceback(None) from None  # the message says it all
         return Completed(name="Completed" if ran else "Cached")
