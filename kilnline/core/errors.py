@@ -36,6 +36,8 @@ def _advice(error: Exception) -> str | None:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return f"the disk is full ({error}). Free some space and run again."
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    # torch reports a failed allocation as a RuntimeError.
+    # torch reports a lost rank and a failed allocation as plain RuntimeErrors.
+    if "Connection closed by peer" in str(error) or "Connection reset by peer" in str(error):
+        return "another training rank died. Run again to resume from the last checkpoint."
     refused = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
     return _MEMORY_ADVICE if refused or isinstance(error, MemoryError) else None

@@ -1,0 +1,107 @@
+"""How time and memory grow with ten times the work: `python -m benchmarks.scaling [CASE...]`.
+
+Memory is the peak of the resident sizes of a command's processes, added up.
+"""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from kilnline.bench.ingest import write_shards
+from kilnline.bench.shards import scene_text, write_archive
+from kilnline.physics.sources.sketch import Sketch
+from kilnline.scoring.evaluation import Cell, Table
+from kilnline.scoring.tables import markdown_table
+from kilnline.text.sources.standard_library import standard_library_prose
+from tests.project import Project
+
+Figures = tuple[float, float]  # seconds and megabytes
+_FIRST_STAGES = ("ingest", "tokenizer", "tokenize")
+
+
+def measure(project: Project, branch: str) -> Iterator[Figures]:
+    for stage in _FIRST_STAGES:
+        start, peak = time.perf_counter(), 0
+        process = project.start(sys.executable, "-m", "tasks", branch, stage)
+        watched = psutil.Process(process.pid)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = (watched, *watched.children(recursive=True))
+                peak = max(peak, sum(one.memory_info().rss for one in family))
+            time.sleep(0.1)
+        if process.returncode:
+            raise subprocess.SubprocessError(process.communicate()[0])
+        yield time.perf_counter() - start, peak / 2**20
+
+
+def builtin(folder: Path, factor: int) -> tuple[str, list[str]]:
+    """480 and 4,800 simulated scenes."""
+    return "physics", [f"physics.data={{train_per_type: {20 * factor}, random_scenes: 0}}"]
+
+
+def packed(folder: Path, factor: int) -> tuple[str, list[str]]:
+    """3,072 and 30,720 scenes in archives."""
+    write_shards(folder / "source", 32 * factor)
+    changes = ["physics.data.train_per_type=99999", "physics.tokenizer.max_scenes=500"]
+    return "physics", ["physics.source=source", *changes]
+
+
+def bodies(folder: Path, factor: int) -> tuple[str, list[str]]:
+    """12 scenes of 60 and of 600 falling discs."""
+    for split, seeds in (("train", range(10)), ("val", range(10, 12))):
+        texts = []
+        for seed in seeds:
+            sketch = Sketch(np.random.default_rng(seed))
+            sketch.tub()
+            for at in range(60 * factor):
+                sketch.disc(
+                    (sketch.around(30 + 25 * (at % 30), 2), 70 + 25 * (at // 30)),
+                    10,
+                    sketch.mixed(1, 3),
+                )
+            texts.append((f"{seed}.jsonl", scene_text(sketch.simulate("rain", 200))))
+        write_archive(folder / "source" / split / "rain.tar.gz", texts)
+    return "physics", [
+        "physics.source=source",
+        "physics.data={train_per_type: 10, val_per_type: 2}",
+    ]
+
+
+def tokens(folder: Path, factor: int) -> tuple[str, list[str]]:
+    """2 and 20 copies of the builtin text."""
+    (folder / "source.txt").write_text("\n\n".join(standard_library_prose()) * 2 * factor)
+    return "text", ["branches=[text]", "text.source=source.txt"]
+
+
+CASES = {case.__name__: case for case in (builtin, packed, bodies, tokens)}
+
+
+def main(names: list[str]) -> None:
+    rows: list[list[Cell]] = []
+    for name in names or CASES:
+        sizes = []
+        for factor in (1, 10):
+            folder = Path(tempfile.mkdtemp())
+            branch, changes = CASES[name](folder, factor)
+            (folder / ".git/info").mkdir(parents=True)
+            (folder / ".git/info/exclude").write_text("/source*\n")
+            project = Project(folder, "runtime.workers=auto", "runtime.progress=false", *changes)
+            sizes.append(list(measure(project, branch)))
+            shutil.rmtree(folder)
+        for stage, small, large in zip(_FIRST_STAGES, *sizes, strict=True):
+            rows.append([name, stage])
+            for before, after in zip(small, large, strict=True):
+                rows[-1] += [f"{before:.1f} to {after:.1f}", round(after / before, 2)]
+    print(markdown_table(Table("", ["case", "stage", "seconds", "times", "MB", "times"], rows)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
