@@ -1,6 +1,7 @@
 """The one error type that users see, and how commands report it."""
 
 import errno
+import io
 import sys
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ class KilnlineError(Exception):
 
 def run_reporting_errors(command: Callable[[], int | None]) -> int:
     """Return the command's exit status, printing foreseeable failures without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     try:
         return command() or 0
     except KeyboardInterrupt:

@@ -59,7 +59,7 @@ def resolve(root: Path, raw: Any) -> Params:
     if not isinstance(raw, dict):
         raise KilnlineError("params.yaml: expected keys and values, such as `preset: laptop`.")
     reject_unknown(raw, ("version", "preset", "branches", "runtime", *BRANCHES), "")
-    if raw.get("version", VERSION) != VERSION:
+    if convert(int, raw.get("version", VERSION), "version") != VERSION:
         raise KilnlineError(
             f"version: params.yaml has {raw['version']!r} but this release reads {VERSION}. "
             "Upgrade kilnline."

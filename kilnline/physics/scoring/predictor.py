@@ -1,6 +1,7 @@
 """Predicting motion with a language model."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from kilnline.tokens.bpe import load_tokenizer
 MODEL = "model"
 _ROWS = {"cpu": 256}  # in one forward pass; a CPU is fastest on what fits its cache
 _MANY_ROWS = 8192
+_MOST_REMEMBERED = 500_000
 
 
 class Predictor:
@@ -41,17 +43,24 @@ class Predictor:
             raise KilnlineError(f"frames is {frames}. Ask for 1 or more.")
         if not scenes:
             return []
-        return roll_out(scenes, frames, self._codec.neighbours, self._answer)
+        return roll_out(scenes, frames, self._codec.neighbours, partial(self._answer, {}))
 
-    def _answer(self, prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
-        # Sorting groups rows by length, and the many bodies with one prompt are asked once.
+    def _answer(
+        self, known: dict[bytes, np.ndarray], prompts: Prompts
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each prompt is asked once: bodies in free fall or at rest repeat theirs very often."""
+        if len(known) > _MOST_REMEMBERED:
+            known.clear()
         aligned = right_aligned(prompts.words)
-        keys = np.ascontiguousarray(aligned - NO_WORD, np.uint8).view(f"V{aligned.shape[1]}")[:, 0]
-        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        keys = [row.tobytes() for row in (aligned - NO_WORD).astype(np.uint8)]
+        row_of = {key: row for row, key in enumerate(keys) if key not in known}
+        new = sorted(row_of)  # padding sorts first, so a batch holds rows of like length
         size = _ROWS.get(self.model.device.type, _MANY_ROWS)
-        parts = [self._decode(aligned[first[at : at + size]]) for at in range(0, len(first), size)]
-        modes, speeds = map(np.concatenate, zip(*parts, strict=True))
-        return modes[inverse], speeds[inverse]
+        for batch in (new[at : at + size] for at in range(0, len(new), size)):
+            answers = np.column_stack(self._decode(aligned[[row_of[key] for key in batch]]))
+            known.update(zip(batch, answers, strict=True))
+        answers = np.array([known[key] for key in keys])
+        return answers[:, 0].astype(int), answers[:, 1:]
 
     @torch.inference_mode()
     def _decode(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

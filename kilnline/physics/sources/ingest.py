@@ -43,6 +43,11 @@ def ingest(source: str, settings: DataSettings, runtime: Runtime, folder: Path) 
             f"physics.source: {source} gave {summary}. Put different scenes in train/ and val/ "
             f"below it; the types {', '.join(HELD_OUT)} are never trained on."
         )
+    if unknown := sorted(set(settings.set_aside) - set(counts["val"]) - set(sorter.duplicates)):
+        raise KilnlineError(
+            f"physics.data.set_aside: no validation scene has the type {unknown[0]!r}. "
+            f"Choose from {', '.join(counts['val'])}."
+        )
     for writer in sorter.writers.values():
         writer.write_index(settings.seed)
     write_manifest(

@@ -38,7 +38,8 @@ def file_documents(source: Path, settings: DataSettings, but: Path | None = None
 def text_in(record: Any, field: str, place: str) -> str:
     text = record.get(field) if isinstance(record, dict) else record
     if not isinstance(text, str):
-        found = f"its keys are {list(record)}" if isinstance(record, dict) else "it is no object"
+        has_other_keys = isinstance(record, dict) and field not in record
+        found = f"its keys are {list(record)}" if has_other_keys else f"found {text!r:.40}"
         raise KilnlineError(
             f"{place}: no text under {field!r} ({found}). Correct it, or set text.data.field."
         )
