@@ -15,8 +15,8 @@ from kilnline.report.branch import branch_page
 from kilnline.report.charts import bar_groups, line_plot
 from kilnline.report.comparison import comparison_page
 from kilnline.report.curves import expert_loads
-from kilnline.report.rollouts import ROLLOUTS, ROLLOUTS_FILE, view_of
-from kilnline.scoring.evaluation import Chart, Picture, Sample, Table
+from kilnline.report.rollouts import view_of
+from kilnline.scoring.evaluation import ROLLOUTS, ROLLOUTS_FILE, Chart, Picture, Sample, Table
 from tests.browser import check_page, check_report, opened
 from tests.outputs import write_outputs
 

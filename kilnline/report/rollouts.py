@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilnline.core.formats import Format
+from kilnline.scoring.evaluation import ROLLOUTS, ROLLOUTS_FILE
 
-ROLLOUTS = Format("kilnline-rollouts", 1)
-ROLLOUTS_FILE = "rollouts.json"
 Rollout = dict[str, Any]
 
 _CANVAS = np.array([800.0, 600.0])
