@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from markdown_it import MarkdownIt
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from kilnline.core.errors import KilnlineError
@@ -45,7 +46,7 @@ from tests.tiny import (
 )
 
 ATTENTION = ("llama", "moe")
-PROMPT = "the kiln is warm and"
+PROMPT = "it's\n```\n\\n{the} kiln is warm and"
 SERVER = find_llama_server()
 needs_llama_cpp = pytest.mark.skipif(SERVER is None, reason="llama-server is not installed")
 
@@ -78,7 +79,8 @@ def exported(tmp_path_factory):
 
 
 def examples(folder, language):
-    return re.findall(f"```{language}\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    blocks = MarkdownIt().parse((folder / "README.md").read_text())
+    return [block.content for block in blocks if block.info == language]
 
 
 def greedy_text(folder, prompt):

@@ -58,9 +58,10 @@ def _require_gguf_support(model: LmSettings | str, tokenizer_file: str | None) -
 def gguf_pre_tokenizer(tokenizer: Any) -> str:
     """llama.cpp's name for the way that this tokenizer.json splits text."""
     match tokenizer:
-        case {"model": {"type": "BPE", "ignore_merges": True}}:
+        case {"model": {"ignore_merges": True}}:
             pass
-        case {"model": {"type": "BPE"}, "normalizer": None, "pre_tokenizer": splitter}:
+        # Only a BPE has merges. Old files, such as GPT-2's, do not name their model's type.
+        case {"model": {"merges": _}, "normalizer": None, "pre_tokenizer": splitter}:
             name = "gpt-2"
             match splitter:
                 case {"pretokenizers": [{"type": "Digits", "individual_digits": True}, splitter]}:

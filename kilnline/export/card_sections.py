@@ -41,6 +41,9 @@ _GGUF = """## GGUF
 llama-completion --model model-f16.gguf --prompt {prompt} --predict 30 --temp 0
 ```"""
 
+# llama.cpp undoes these. On one line, a prompt cannot close the code block.
+_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
+
 NOT_RUN = "The GGUF files were read back but not run: llama.cpp's llama-server was not found."
 
 
@@ -49,7 +52,7 @@ def format_sections(formats: tuple[str, ...], prompt: str, checks: list[Check]) 
     if "onnx" in formats:
         sections.append(_ONNX.format(prompt=prompt))
     if "gguf" in formats:
-        sections.append(_GGUF.format(prompt=shlex.quote(prompt)))
+        sections.append(_GGUF.format(prompt=shlex.quote(prompt.translate(_ESCAPES))))
         if all(check.run_in != "llama.cpp" for check in checks):
             sections.append(NOT_RUN)
     table = checks_table(checks)

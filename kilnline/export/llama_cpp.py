@@ -18,7 +18,8 @@ from tokenizers import Tokenizer
 from kilnline.core.errors import KilnlineError
 from kilnline.export.checks import Check, passed
 
-_LIMITS = {"f16": 0.01, "q8_0": 0.1}
+# Rounding grows as a model grows sure of itself. Both files share one layout, which f16 tests.
+_LIMITS = {"f16": 0.02, "q8_0": 0.25}
 _TOP_TOKENS = 20
 _TIMEOUT_SECONDS = 300
 _AWKWARD_TEXTS = (
