@@ -36,7 +36,8 @@ def run(stage: Stage[Settings]) -> None:
     tokenizer, base = load_chat_tokenizer(paths.model), trained_with(paths.model)["model"]
     case = read_cases(paths.dataset, "held_out")[0]
     example = messages(tokenizer, describe(case, read_task(paths.dataset).questions))
-    usage = USAGE.format(pformat(example, width=90, sort_dicts=False))
+    # An escaped backtick is the same string to Python, and cannot end the card's code block.
+    usage = USAGE.format(pformat(example, width=90, sort_dicts=False).replace("`", "\\x60"))
     with atomic_folder(paths.export) as folder:
         if name := base["chat_model"]:
             origin = f"The chat model {escape_markdown(name)}, whose licence applies, fine-tuned."

@@ -1,10 +1,10 @@
 """An OpenEnv server as an environment, over its WebSocket."""
 
 import json
-import math
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,10 +30,11 @@ class RemoteEnvironment:
     def __init__(self, url: str, timeout_seconds: float) -> None:
         self._url, self._timeout = url, timeout_seconds
         self._socket: ClientConnection | None = None
+        self._open = ExitStack()
 
     def case(self, seed: int) -> Case:
         start, state = self._exchange([_reset(seed), {"type": "state"}])
-        return Case(seed, str(state.get("current_tier", "all")), self._observation(start, seed))
+        return Case(seed, str(state.get("current_tier") or "all"), self._observation(start, seed))
 
     def rewards(self, case: Case, actions: Sequence[Action]) -> list[float]:
         steps = [{"type": "step", "data": action._asdict()} for action in actions]
@@ -49,9 +50,8 @@ class RemoteEnvironment:
         return [float(reward) for reward in rewards]  # type: ignore[arg-type]
 
     def close(self) -> None:
-        if self._socket is not None:
-            self._socket.close()
-            self._socket = None
+        self._open.close()
+        self._socket = None
 
     def _exchange(self, requests: list[Message]) -> list[Message]:
         for attempt in range(1, ATTEMPTS + 1):
@@ -76,7 +76,7 @@ class RemoteEnvironment:
 
     def _send_all(self, requests: list[Message]) -> list[Message]:
         """Replies come in order, so the requests need not wait for them one by one."""
-        self._socket = self._socket or self._connect()
+        self._socket = self._socket or self._open.enter_context(self._connect())
         try:
             for request in requests:
                 self._socket.send(json.dumps(request))
@@ -84,7 +84,7 @@ class RemoteEnvironment:
             pass  # a server that hangs up may have said why, and `recv` raises after that
         return [self._data(self._socket.recv(self._timeout)) for _ in requests]
 
-    def _connect(self) -> ClientConnection:
+    def _connect(self) -> Any:
         url = urlsplit(self._url)
         path = url.path.rstrip("/").removesuffix("/ws") + "/ws"
         return connect(
@@ -139,7 +139,7 @@ def _reset(seed: int) -> Message:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e30 and math.isfinite(value)
+    return isinstance(value, int | float) and abs(value) < 1e30
 
 
 def _short(value: object) -> str:

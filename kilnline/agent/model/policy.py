@@ -164,6 +164,12 @@ class Policy(nn.Module):
         return written
 
 
+def recompute_activations(model: Any) -> None:
+    # transformers renamed this within the releases that we support.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})
+
+
 def _inverse_cdf(logits: Tensor, uniforms: np.ndarray) -> Tensor:
     """For each row of logits, the outcome that each of its uniform numbers falls on."""
     # A diverged model still draws something, so that the engine can report its loss.

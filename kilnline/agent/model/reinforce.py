@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from kilnline.agent.data.environment import Environment, play
 from kilnline.agent.model.policy import Policy
 from kilnline.agent.settings import ReinforceSettings
 from kilnline.engine.objective import Batch, Loss, Objective
-from kilnline.lm.models import hidden_matrices
 
 
 def leave_one_out(returns: torch.Tensor) -> torch.Tensor:
@@ -37,7 +37,7 @@ class Reinforce(Objective):
         self.tokens_per_row = round(np.mean([*map(len, policy.encoder.prompts(self._validation))]))
 
     @property
-    def model(self) -> nn.Module:  # type: ignore[override]
+    def model(self) -> Any:
         return self.policy.model
 
     def batch(self, step: int, rows: range) -> Batch:
@@ -92,4 +92,5 @@ class Reinforce(Objective):
         return {"loss": -reward, "reward": reward}
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        return [weight for weight in hidden_matrices(self.model).values() if weight.ndim == 2]
+        head = self.model.get_output_embeddings()
+        return [weight for weight in super().hidden_matrices() if weight is not head.weight]

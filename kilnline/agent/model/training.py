@@ -11,7 +11,7 @@ from kilnline.agent.data.environment import open_environment
 from kilnline.agent.data.store import read_task
 from kilnline.agent.encoding.chat import ChatEncoder, load_chat_tokenizer
 from kilnline.agent.model.chat_models import find_chat_model, with_lora
-from kilnline.agent.model.policy import Policy
+from kilnline.agent.model.policy import Policy, recompute_activations
 from kilnline.agent.model.reinforce import Reinforce
 from kilnline.agent.model.saved import BEFORE
 from kilnline.agent.settings import ModelSettings, ReinforceSettings
@@ -53,7 +53,7 @@ def train_policy(
             save_model(model, output / BEFORE)
         model = model.float()
         if settings.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            recompute_activations(model)
         # The adapters go inside `model`; their wrapper is needed only to merge them.
         adapted = with_lora(model, shape.lora_rank, settings.seed) if shape.lora_rank else None
         policy = Policy(

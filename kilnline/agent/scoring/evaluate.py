@@ -44,7 +44,7 @@ def evaluate(
 
     tiers = np.array([case.tier for case in cases])
     groups = {OVERALL: np.ones(len(cases), bool)}
-    groups |= {str(tier): tiers == tier for tier in dict.fromkeys(tiers)}
+    groups |= {str(tier): tiers == tier for tier in dict.fromkeys(tiers) if tier != OVERALL}
     scores = {
         group: {name: estimates(found[members[: len(found)]]) for name, found in outcomes.items()}
         for group, members in groups.items()

@@ -1,0 +1,66 @@
+"""Servers and tiny policies for the agent branch's tests."""
+
+import asyncio
+import functools
+import queue
+import tempfile
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+import transformers
+
+from kilnline.agent.data.cases import TRAINING_SEEDS
+from kilnline.agent.data.generator import generate
+from kilnline.agent.encoding.chat import load_chat_tokenizer
+from kilnline.agent.encoding.vocabulary import save_chat_tokenizer, train_tokenizer
+from kilnline.agent.server import serve
+
+
+def training_cases(count):
+    return [generate(seed)[0] for seed in TRAINING_SEEDS[:count]]
+
+
+@contextmanager
+def audit_server(port=0):
+    """Our server in a thread. Yields its URL."""
+    loop, ready = asyncio.new_event_loop(), queue.Queue()
+    task = loop.create_task(serve("127.0.0.1", port, ready.put))
+
+    def run():
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(task)
+        loop.close()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        yield ready.get(timeout=60)
+    finally:
+        loop.call_soon_threadsafe(task.cancel)
+        thread.join()
+
+
+@functools.cache
+def audit_tokenizer():
+    with tempfile.TemporaryDirectory() as folder:
+        save_chat_tokenizer(train_tokenizer(training_cases(60), [], 400), Path(folder))
+        return load_chat_tokenizer(Path(folder))
+
+
+def random_model(family="llama", seed=0, **options):
+    """Weights large enough that every token of the context matters."""
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=len(audit_tokenizer()),
+        **sizes | heads | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0} | options,
+    )
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.2 * torch.randn_like(weight))
+    return model

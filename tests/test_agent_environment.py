@@ -1,0 +1,193 @@
+import json
+import random
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+
+from kilnline.agent.data import rules
+from kilnline.agent.data.actions import Action, parse_action
+from kilnline.agent.data.cases import HELD_OUT_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS
+from kilnline.agent.data.environment import INVALID, BuiltinEnvironment, grade, play
+from kilnline.agent.data.generator import generate
+from kilnline.agent.encoding.prompts import describe
+from kilnline.agent.scoring.oracle import oracle
+from kilnline.agent.scoring.outcomes import Judge, estimates, gap_closed
+from kilnline.agent.settings import Settings
+from kilnline.core.errors import KilnlineError
+from kilnline.core.schema import build
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    return [generate(seed) for seed in HELD_OUT_SEEDS[:6000]]
+
+
+def amounts(case):
+    return [one["amount"] for one in case.observation["transactions"]]
+
+
+def test_a_seed_fixes_the_case_and_seeds_differ(drawn):
+    assert generate.__wrapped__(7) == drawn[7]
+    assert len({describe(case) for case, _ in drawn}) == len(drawn)
+
+
+def test_the_written_rules_give_every_answer(drawn):
+    assert all(oracle(case) == answer in case.legal_actions() for case, answer in drawn)
+    kinds = {(case.tier, answer.regulation_citation) for case, answer in drawn}
+    assert kinds == {
+        (tier, cited) for tier in rules.TIERS for cited in (*rules.TIERS[tier], "KYC-4", "NONE")
+    }
+
+
+def test_held_out_accounts_never_appear_in_training(drawn):
+    seeds = [*VALIDATION_SEEDS[:2000], *random.Random(0).sample(TRAINING_SEEDS, 4000)]
+    trained_on = {generate(seed)[0].target_id for seed in seeds}
+    assert not trained_on & {case.target_id for case, _ in drawn}
+
+
+def test_clean_cases_include_near_misses_of_every_rule(drawn):
+    near = Counter()
+    clean = [case for case, answer in drawn if answer.action_type == "APPROVE"]
+    for case in clean:
+        firms = {one["counterparty"] for one in case.observation["transactions"]}
+        near["name"] += any(
+            sum(map(str.__ne__, firm, listed)) == 1 for firm in firms for listed in rules.LISTED
+        )
+        near["two in the band"] += sum(9000 <= one < 10_000 for one in amounts(case)) == 2
+        near["dormant"] += case.observation["account_metadata"]["status"] == "dormant"
+        near["large"] += max(amounts(case)) >= 10_000
+    assert min(near.values()) > 0.2 * len(clean)
+
+
+def dependence(drawn, feature):
+    """Chi-squared between a feature and the decision, in deviations above chance."""
+    counts = defaultdict(Counter)
+    for case, answer in drawn:
+        counts[feature(case)][answer.action_type] += 1
+    table = np.array(
+        [[row[one] for one in ("FLAG", "APPROVE", "REQUEST_INFO")] for row in counts.values()]
+    )
+    expected = np.outer(table.sum(1), table.sum(0)) / table.sum()
+    freedom = 2 * (len(table) - 1)
+    return (((table - expected) ** 2 / expected).sum() - freedom) / np.sqrt(2 * freedom)
+
+
+def test_only_the_evidence_predicts_the_decision(drawn):
+    irrelevant = {
+        "tier": lambda case: case.tier,
+        "seed": lambda case: case.seed % 10,
+        "start of the id": lambda case: case.target_id[:2],
+        "end of the id": lambda case: case.target_id[-2:],
+        "length": lambda case: len(amounts(case)),
+        "currency": lambda case: case.observation["transactions"][0]["currency"],
+        "note": lambda case: case.observation["transactions"][0].get("note"),
+        "order of the rules": lambda case: case.observation["retrieved_regs"][0],
+        "question": lambda case: describe(case, [["a", "b"], ["c", "d"]]).splitlines()[0],
+    }
+    assert not [name for name, feature in irrelevant.items() if dependence(drawn, feature) > 4]
+    assert dependence(drawn, lambda case: case.observation["account_metadata"]["identity"]) > 50
+
+
+@pytest.mark.parametrize(
+    ("action", "answer", "reward"),
+    [
+        ("A FLAG SAN-1", "FLAG SAN-1", 1),
+        ("A FLAG STR-2", "FLAG SAN-1", 0.5),
+        ("A FLAG SAN-1,STR-2,DOR-3,KYC-4", "FLAG SAN-1", 0.5),
+        ("A APPROVE SAN-1", "FLAG SAN-1", -5),
+        ("A REQUEST_INFO SAN-1", "FLAG SAN-1", 0),
+        ("A FLAG NONE", "APPROVE NONE", -1),
+        ("A APPROVE NONE", "APPROVE NONE", 1),
+        ("A FLAG KYC-4", "REQUEST_INFO KYC-4", -1),
+        ("A APPROVE NONE", "REQUEST_INFO KYC-4", 0),
+        ("INVENTED APPROVE NONE", "APPROVE NONE", -5),
+    ],
+)
+def test_rewards(action, answer, reward):
+    assert grade(Action(*action.split()), Action("A", *answer.split())) == reward
+
+
+def test_an_invalid_action_is_penalised_and_nothing_is_sent_for_it():
+    case, answer = generate(0)
+
+    class Recording(BuiltinEnvironment):
+        def rewards(self, case, actions):
+            self.sent = actions
+            return super().rewards(case, actions)
+
+    environment = Recording()
+    assert play(environment, case, [None, answer, None, answer]) == [INVALID, 1, INVALID, 1]
+    assert environment.sent == [answer]
+
+
+def test_parsing_repairs_nothing():
+    action = Action("A1", "FLAG", "SAN-1")
+    text = action.text()
+    assert parse_action(f" {text}\n", "A1") == action
+    assert parse_action(json.dumps(action._asdict(), sort_keys=True), "A1") == action
+    wrong = [
+        *("", "FLAG", text[:-1], f"Sure! {text}", text * 2, "[" * 10**5),
+        *(text.replace("FLAG", "flag"), text.replace("A1", "A2"), text.replace('"SAN-1"', "null")),
+        *(text[:-1] + ', "why": "x"}', text[:-1] + ', "action_type": "APPROVE"}'),
+        json.dumps(list(action._asdict().items())),
+    ]
+    assert [parse_action(one, "A1") for one in wrong] == [None] * len(wrong)
+
+
+def test_a_mutated_action_is_refused_or_read_as_written():
+    rng, text, read = random.Random(0), Action("A1", "FLAG", "SAN-1").text(), 0
+    for _ in range(3000):
+        at = rng.randrange(len(text))
+        changed = text[:at] + rng.choice('{}[]",: 1\\\0é') + text[at + rng.randrange(3) :]
+        if action := parse_action(changed, "A1"):
+            assert action._asdict() == json.loads(changed)
+            read += 1
+    assert 0 < read < 1000
+
+
+def test_measures_count_what_they_name(drawn):
+    cases, answers = zip(*drawn[:300], strict=True)
+    judge = Judge(BuiltinEnvironment(), cases)
+    assert judge.answers == list(answers)
+    share = np.mean([answer.action_type == "FLAG" for answer in answers])
+    constants = judge.constants()
+    approve, flag = estimates(constants["APPROVE"]), estimates(constants["FLAG"])
+    assert (approve["miss_rate"].value, approve["false_alarm_rate"].value) == (1, 0)
+    assert (flag["miss_rate"].value, flag["false_alarm_rate"].value) == (0, 1)
+    assert flag["accuracy"].value == pytest.approx(share, abs=1e-6)
+    commonest = Counter(one[2] for one in answers if one[1] == "FLAG").most_common(1)[0][1] / 300
+    assert flag["citation_accuracy"].value == pytest.approx(commonest / share, abs=1e-6)
+    assert flag["reward"].value == pytest.approx((share + commonest) / 2 - (1 - share), abs=1e-6)
+    assert 0 < flag["miss_rate"].high < 0.05
+    silent = estimates(judge.outcomes([None] * 300))
+    assert (silent["reward"].value, silent["valid_action_rate"].value) == (INVALID, 0)
+    assert estimates(judge.random_outcomes())["accuracy"].value == pytest.approx(1 / 3, abs=1e-6)
+
+
+def test_the_gap_is_a_paired_share_and_needs_a_better_oracle():
+    constant = np.random.default_rng(0).normal(size=50)
+    assert gap_closed(constant + 1.5, constant, constant + 2) == (0.75, 0.75, 0.75)
+    assert gap_closed(constant + 1, constant, constant) is None
+
+
+@pytest.mark.parametrize(
+    ("values", "key"),
+    [
+        ({"source": "hf://owner/name"}, "agent.source.*agent.data.questions"),
+        ({"source": "127.0.0.1:8000"}, "agent.source"),
+        ({"source": "http://127.0.0.1:port"}, "agent.source"),
+        ({"source": "http://me:secret@127.0.0.1"}, "agent.source: the URL is stored"),
+        ({"data": {"questions": "absent.csv"}}, "agent.data.questions"),
+        ({"model": {"lora_rank": 4}}, "agent.model.lora_rank"),
+        ({"model": {"chat_model": "./absent"}}, "agent.model.chat_model"),
+        ({"model": {"heads": 3}}, "agent.model.hidden"),
+        ({"model": {"chat_model": "a/b"}, "export": {"formats": ["gguf"]}}, "agent.export.formats"),
+        ({"train": {"samples": 1}}, "agent.train.samples"),
+        ({"train": {"epochs": 1}}, "agent.train.epochs"),
+        ({"train": {"compile": True}}, "agent.train.compile"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(values, key):
+    with pytest.raises(KilnlineError, match=key):
+        build(Settings, values, "agent")

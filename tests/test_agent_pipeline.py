@@ -1,0 +1,189 @@
+import contextlib
+import io
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from kilnline.agent.data.actions import parse_action
+from kilnline.agent.data.environment import BuiltinEnvironment
+from kilnline.agent.data.store import Task, read_cases
+from kilnline.agent.encoding.chat import ChatEncoder, load_chat_tokenizer, messages
+from kilnline.agent.encoding.prompts import describe
+from kilnline.agent.model import training
+from kilnline.agent.model.chat_models import find_chat_model, with_lora
+from kilnline.agent.model.policy import Policy
+from kilnline.agent.model.reinforce import Reinforce
+from kilnline.agent.model.saved import load_policy
+from kilnline.agent.scoring.oracle import oracle
+from kilnline.agent.settings import ReinforceSettings
+from kilnline.core.errors import KilnlineError
+from kilnline.core.files import content_hash
+from kilnline.lm.models import load_model
+from kilnline.scoring.evaluation import read_evaluation
+from kilnline.tokens.packed import IGNORED, TokenFile
+from tests.audit import audit_server, audit_tokenizer, random_model, training_cases
+from tests.project import STAGES, Project
+
+QUIET = ("branches=[agent]", "runtime.progress=false", "runtime.device=cpu")
+TINY = (
+    *QUIET,
+    "agent.data={held_out_cases: 12, warm_cases: 40}",
+    "agent.model={hidden: 16, mlp: 32}",
+    "agent.train={steps: 3, batch_size: 5, warm_steps: 3, validation_cases: 3}",
+    "agent.evaluate={unconstrained_cases: 1}",
+)
+
+
+@pytest.fixture(scope="module")
+def smoke(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("smoke"), *QUIET, "agent.export.formats=[gguf]")
+    project.run_here("agent")
+    return project
+
+
+def run_card(export):
+    """What the usage example in the model card prints."""
+    code = (export / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    with contextlib.chdir(export), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, {})
+    return printed.getvalue()
+
+
+def test_reinforce_beats_the_constants_and_the_warm_start_does_not(smoke):
+    metrics = smoke.json("reports/agent/metrics.json")
+    assert metrics["gap_closed_low"] > 0
+    assert metrics["before_reinforce"]["reward"] <= metrics["best_constant"]["reward"]
+    assert metrics["before_reinforce_unconstrained"]["valid_action_rate"] > 0.8
+    assert metrics["after_reinforce_unconstrained"]["valid_action_rate"] > 0.8
+    assert metrics["oracle"]["reward"] == 1
+    assert list(metrics["tiers"]) == ["easy", "medium", "hard"]
+
+
+def test_the_evaluation_adds_up(smoke):
+    evaluation = read_evaluation(smoke.root / "data/agent/evaluation")
+    metrics = smoke.json("reports/agent/metrics.json")
+    assert np.mean([one.value for one in evaluation.items]) == pytest.approx(
+        evaluation.headline.value, abs=1e-6
+    )
+    confusion = np.array([row[1:] for row in evaluation.tables[1].rows])
+    assert confusion.sum() == len({one.id for one in evaluation.items}) == 150
+    assert np.trace(confusion) / 150 == pytest.approx(metrics["accuracy"], abs=1e-6)
+    assert "no compliance advice" in evaluation.verdict
+
+
+def test_the_warm_start_holds_only_actions_and_no_answers(smoke):
+    data = smoke.root / "data/agent"
+    file, tokenizer = TokenFile(data / "tokens", "train"), load_chat_tokenizer(data / "tokenizer")
+    cases = read_cases(data / "dataset", "train")[-file.rows :]
+    is_right = []
+    for case, labels in zip(cases, file.read(np.arange(file.rows))["labels"], strict=True):
+        text = tokenizer.decode(labels[labels != IGNORED].tolist()).removesuffix("<eos>")
+        is_right.append(parse_action(text, case.target_id).action_type == oracle(case).action_type)
+    assert np.mean(is_right) == pytest.approx(1 / 3, abs=0.05)
+
+
+def test_the_cards_example_prints_the_policys_own_action(smoke):
+    data = smoke.root / "data/agent"
+    case = read_cases(data / "dataset", "held_out")[0]
+    policy = load_policy(data / "model", Task("builtin", []))
+    policy.constrained = False
+    assert run_card(data / "export").strip() == policy.decide([case])[0]
+    assert parse_action(policy.decide([case])[0], case.target_id)
+    assert (data / "export/model-f16.gguf").is_file()
+
+
+def test_a_damaged_store_is_named(smoke, tmp_path):
+    dataset = shutil.copytree(smoke.root / "data/agent/dataset", tmp_path / "dataset")
+    stored = dataset / "held_out.jsonl"
+    stored.write_text("".join(stored.read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(KilnlineError, match=r"held_out\.jsonl is damaged"):
+        read_cases(dataset, "held_out")
+
+
+def test_training_through_the_server_gives_the_same_model_and_scores(tmp_path):
+    local = Project(tmp_path / "local", *TINY)
+    local.run_here("agent", *STAGES[:5])
+    with audit_server() as url:
+        remote = Project(tmp_path / "remote", *TINY, f"agent.source={url}")
+        remote.run_here("agent", *STAGES[:5])
+    for output in ("data/agent/model", "reports/agent/metrics.json"):
+        assert content_hash(remote.root / output) == content_hash(local.root / output)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KilnlineError, match=url):
+        patch.setattr("kilnline.agent.data.client.ATTEMPTS", 1)
+        remote.run_here("agent", "train")
+    assert content_hash(remote.root / "data/agent/model") == content_hash(
+        local.root / "data/agent/model"
+    )
+
+
+def test_a_new_learning_rate_keeps_the_warm_start(tmp_path, capsys):
+    project = Project(tmp_path, *TINY)
+    project.run_here("agent", *STAGES[:4])
+    project.set("agent.train.lr=0.001")
+    project.run_here("agent", "train")
+    assert capsys.readouterr().err == "warm start: resuming at step 3\n"
+
+
+@pytest.mark.parametrize("lora_rank", [2, 0])
+def test_a_chat_model_is_trained_with_questions_and_exported(tmp_path, monkeypatch, lora_rank):
+    chat, export = tmp_path / "chat é", tmp_path / "data/agent/export"
+    random_model("qwen3", head_dim=8).bfloat16().save_pretrained(chat)
+    audit_tokenizer().save_pretrained(chat)
+    (tmp_path / "q.jsonl").write_text(json.dumps({"question": "Why ``` so?", "answer": "So."}))
+    project = Project(tmp_path, *TINY, "agent.data.questions=q.jsonl", "agent.train.kl=0.1")
+    project.set(f"agent.model={{chat_model: {chat.name}, lora_rank: {lora_rank}}}")
+    project.set("agent.train.activation_checkpointing=true")
+    prompt, trained, train = torch.arange(3, 20)[None], [], training.train
+
+    def train_and_probe(objective, *arguments):
+        history = train(objective, *arguments)
+        trained.append(objective.model.eval()(prompt).logits)
+        return history
+
+    monkeypatch.setattr(training, "train", train_and_probe)
+    project.run_here("agent")
+    torch.testing.assert_close(load_model(export)(prompt).logits, trained[0], atol=1e-4, rtol=0)
+    before, after = (load_file(one / "model.safetensors") for one in (chat, export))
+    changed = [name for name in after if not torch.equal(before[name].float(), after[name])]
+    assert changed and all("_proj" in name for name in changed) == bool(lora_rank)
+    assert not list(export.glob("adapter*"))
+    assert "Background question: Why" in (tmp_path / "reports/agent/index.html").read_text()
+    assert run_card(export).strip()
+
+
+def test_lora_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(KilnlineError, match=r'pip install "\.\[lora\]"'):
+        with_lora(None, 2, 0)
+
+
+def test_smollm2_takes_a_step_through_its_own_template():
+    folder, commit = find_chat_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert len(commit) == 40
+    tokenizer, [case] = load_chat_tokenizer(folder), training_cases(1)
+    encoder = ChatEncoder(tokenizer)
+    [prompt], [(head, tails)] = encoder.prompts([case]), encoder.choices([case])
+    for action, tail in zip(case.legal_actions(), tails, strict=True):
+        turns = [
+            *messages(tokenizer, describe(case)),
+            {"role": "assistant", "content": action.text()},
+        ]
+        whole = tokenizer.apply_chat_template(turns)["input_ids"]
+        assert whole[:-1] == [*prompt, *head, *tail]  # but for the line break after the turn
+    model = load_model(folder).float()
+    with_lora(model, 4, 0)
+    policy = Policy(model, encoder, constrained=True, max_action_tokens=64)
+    settings = ReinforceSettings(validation_cases=1, format_weight=0)
+    objective = Reinforce(policy, BuiltinEnvironment(), settings)
+    loss = objective(objective.batch(0, range(1)))
+    loss.penalty.backward()
+    assert loss.logged["valid_actions"] == 1
+    gradients = {name: one.grad for name, one in model.named_parameters() if one.grad is not None}
+    assert all("lora_" in name for name in gradients)
+    assert all(one.norm() > 0 for name, one in gradients.items() if "lora_B" in name)
+    assert len(gradients) == 30 * 7 * 2
