@@ -27,12 +27,13 @@ transformers.logging.disable_progress_bar()
 def build_model(settings: LmSettings, tokenizer: Tokenizer, block_size: int, seed: int) -> Any:
     """A model with random weights that depend on the seed alone."""
     torch.manual_seed(seed)
-    model = _construct(settings, tokenizer, block_size)
+    model = construct_model(settings, tokenizer, block_size)
     _initialise(model, settings.init)
     return model
 
 
-def _construct(settings: LmSettings, tokenizer: Tokenizer, block_size: int) -> Any:
+def construct_model(settings: LmSettings, tokenizer: Tokenizer, block_size: int) -> Any:
+    """As transformers initialises it."""
     shape = settings.shape
     common: dict[str, Any] = {
         "vocab_size": tokenizer.get_vocab_size(),
@@ -56,7 +57,8 @@ def _construct(settings: LmSettings, tokenizer: Tokenizer, block_size: int) -> A
             routing: dict[str, Any] = {
                 "num_experts": settings.experts,
                 "num_experts_per_tok": settings.active_experts,
-                "moe_intermediate_size": max(1, shape.mlp // settings.active_experts),
+                # transformers' grouped matrix product needs multiples of 8.
+                "moe_intermediate_size": max(8, shape.mlp // settings.active_experts // 8 * 8),
                 # Renormalising a single expert's weight would leave the router no gradient.
                 "norm_topk_prob": settings.active_experts > 1,
                 "router_aux_loss_coef": settings.balance_weight,
