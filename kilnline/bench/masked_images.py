@@ -1,6 +1,7 @@
 """Training speed of the MAE, beside transformers' ViTMAE of the same shape."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers import ViTMAEConfig, ViTMAEForPreTraining
@@ -66,9 +67,9 @@ def images_per_second(inputs: Inputs) -> Iterator[Row]:
         decoder_num_hidden_layers=shape.decoder_depth,
         decoder_num_attention_heads=shape.decoder_heads,
     )
-    images = torch.utils.data.StackDataset(
-        pixel_values=torch.randn(4 * count, _BANDS, 2 * side, 2 * side)
-    )
+    images: Any = [
+        {"pixel_values": one} for one in torch.randn(4 * count, _BANDS, 2 * side, 2 * side)
+    ]
     rates = alternate_with_trainer(
         ViTMAEForPreTraining(config), images, count, 1, {"ours": ours}, inputs.device
     )

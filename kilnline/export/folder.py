@@ -30,7 +30,7 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
     """Add the manifest, scores and card. `data` is data/BRANCH; `usage` is Python to run in it."""
     dataset = read_json(data / "dataset" / MANIFEST_FILE)
     training = TRAINING.read(data / "model" / TRAINING_FILE)
-    manifest = {
+    manifest: dict[str, Any] = {
         "branch": branch,
         "dataset": {key: dataset[key] for key in ("source", "description", "counts")},
         "params": {"data": dataset["params"], **training["params"]},
@@ -96,7 +96,7 @@ def _tokenizer_hash(folder: Path) -> str | None:
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Nested params as dotted keys and the text that params.yaml would hold."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= flattened(value, f"{prefix}{key}.")

@@ -23,16 +23,18 @@ def escape_markdown(text: str) -> str:
     return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", plain).translate(_HTML_ENTITIES)
 
 
+def _texts(table: Table) -> list[list[str]]:
+    return [[*map(format_cell, table.columns)], *([*map(format_cell, row)] for row in table.rows)]
+
+
 def plain_table(table: Table) -> str:
-    rows = [list(map(format_cell, row)) for row in (table.columns, *table.rows)]
+    rows = _texts(table)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([format_cell(table.title), *lines])
 
 
 def markdown_table(table: Table) -> str:
-    rows = [
-        [escape_markdown(format_cell(cell)) for cell in row] for row in (table.columns, *table.rows)
-    ]
+    rows = [[*map(escape_markdown, row)] for row in _texts(table)]
     rows.insert(1, ["---"] * len(table.columns))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

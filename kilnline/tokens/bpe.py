@@ -30,6 +30,17 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
+def special_ids(tokenizer: Tokenizer) -> tuple[int, int, int]:
+    """The ids of <pad>, <bos> and <eos>."""
+    pad, bos, eos = map(tokenizer.token_to_id, SPECIAL_TOKENS)
+    if pad is None or bos is None or eos is None:
+        raise KilnlineError(
+            f"tokenizer.json lacks one of {', '.join(SPECIAL_TOKENS)}. Use the one that the "
+            "tokenizer stage wrote."
+        )
+    return pad, bos, eos
+
+
 def begin_with_bos(tokenizer: Tokenizer) -> None:
     """Make `encode` start a prompt as documents start in training. It never adds <eos>."""
     tokenizer.post_processor = processors.TemplateProcessing(

@@ -16,7 +16,7 @@ from kilnline.physics.data.store import SPLITS, SceneStore
 from kilnline.physics.encoding.codec import Codec, Documents, word_tokens
 from kilnline.physics.encoding.words import NO_WORD, WORDS, spell
 from kilnline.physics.settings import TokenizerSettings
-from kilnline.tokens.bpe import EOS, PAD, load_tokenizer, save_tokenizer, train_bpe
+from kilnline.tokens.bpe import load_tokenizer, save_tokenizer, special_ids, train_bpe
 from kilnline.tokens.packed import START, TARGET, Run, write_token_files
 from kilnline.tokens.statistics import length_statistics
 
@@ -69,7 +69,7 @@ def write_tokens(
         split: _packed_rows(dataset, split, codec, tokenizer, block_size, runtime)
         for split in SPLITS
     }
-    size, pad = tokenizer.get_vocab_size(), tokenizer.token_to_id(PAD)
+    size, pad = tokenizer.get_vocab_size(), special_ids(tokenizer)[0]
     counts = write_token_files(folder, splits, block_size, size, pad)
     for split in SPLITS:
         if not counts[split]["documents"]:
@@ -84,7 +84,8 @@ def _packed_rows(
     dataset: Path, split: str, codec: Codec, tokenizer: Tokenizer, block_size: int, runtime: Runtime
 ) -> Iterator[Run]:
     store = SceneStore(dataset, split)
-    tokens = np.append(word_tokens(tokenizer), [*map(tokenizer.token_to_id, (EOS, PAD))])
+    pad, _, eos = special_ids(tokenizer)
+    tokens = np.append(word_tokens(tokenizer), [eos, pad])
     work, too_fast = partial(_rows, store, codec, block_size), 0
     with Progress(f"tokenize {split}", len(store), "scene", shown=runtime.progress) as progress:
         results = parallel_map(work, _spans(len(store)), runtime.workers)

@@ -253,8 +253,8 @@ def pinball(s: Sketch, d: int) -> None:
 
 def pong(s: Sketch, d: int) -> None:
     s.gravity = (0, 0)
-    for y in (10, 590):
-        s.path((0, y), (800, y), surface=(0.3, 0.9))
+    for rail in (10, 590):
+        s.path((0, rail), (800, rail), surface=(0.3, 0.9))
     for x in (30, 770):
         y, half = s.between(200, 400), 50 - 5 * d
         s.path((x, y - half), (x, y + half), surface=(0.3, 0.9))

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from kilnline.core.errors import KilnlineError
 from kilnline.text.data.corpus import SPLITS, read_documents
-from kilnline.tokens.bpe import BOS, EOS, PAD
+from kilnline.tokens.bpe import special_ids
 from kilnline.tokens.packed import START, TARGET, Run, write_token_files
 
 _BATCH_CHARACTERS = 2**20
@@ -17,7 +17,7 @@ _BATCH_CHARACTERS = 2**20
 def write_tokens(corpus: Path, tokenizer: Tokenizer, block_size: int, folder: Path) -> int:
     """Write both splits, and return the number of training tokens."""
     splits = {split: encode_documents(tokenizer, read_documents(corpus, split)) for split in SPLITS}
-    size, pad = tokenizer.get_vocab_size(), tokenizer.token_to_id(PAD)
+    size, pad = tokenizer.get_vocab_size(), special_ids(tokenizer)[0]
     tokens = write_token_files(folder, splits, block_size, size, pad)["train"]["tokens"]
     if tokens <= block_size:
         raise KilnlineError(
@@ -28,7 +28,7 @@ def write_tokens(corpus: Path, tokenizer: Tokenizer, block_size: int, folder: Pa
 
 
 def encode_documents(tokenizer: Tokenizer, documents: Iterable[str]) -> Iterator[Run]:
-    bos, eos = tokenizer.token_to_id(BOS), tokenizer.token_to_id(EOS)
+    _, bos, eos = special_ids(tokenizer)
     for batch in _batches(documents):
         for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False):
             tokens = np.array([bos, *encoding.ids, eos])

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from kilnline.core.schema import setting
 from kilnline.lm.decoding import Decoder
-from kilnline.tokens.bpe import BOS, EOS, PAD
+from kilnline.tokens.bpe import special_ids
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Sampling:
 def generate(model: Any, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> Iterator[str]:
     """Yield the continuation as it is written, up to <eos>."""
     generator = torch.Generator().manual_seed(sampling.seed)
-    pad, bos, eos = map(tokenizer.token_to_id, (PAD, BOS, EOS))
+    pad, bos, eos = special_ids(tokenizer)
     ids = [bos, *tokenizer.encode(prompt, add_special_tokens=False).ids]
     window = (
         getattr(model.config, "max_position_embeddings", None) or len(ids) + sampling.max_tokens
