@@ -10,12 +10,12 @@ laptop:
   tokenizer: {max_scenes: 500}
   tokenize: {}
   model: {size: tiny}
-  train: {steps: 4000, batch_size: 48}
+  train: {steps: 4000, batch_size: 48, lr: 0.006}
   evaluate: {scenes_per_type: 4}
 gpu:
   data: {train_per_type: 6000, val_per_type: 50, random_scenes: 100000}
   tokenizer: {max_scenes: 2000}
   tokenize: {}
   model: {size: current}
-  train: {steps: 20000, batch_size: 2048}
+  train: {steps: 20000, batch_size: 2048, lr: 0.002}
   evaluate: {scenes_per_type: 50}

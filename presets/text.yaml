@@ -17,5 +17,5 @@ gpu:  # for a corpus of a billion tokens or more; the builtin one is far too sma
   tokenizer: {vocab_size: 16384}
   tokenize: {block_size: 256}
   model: {size: medium}
-  train: {steps: 8000, batch_size: 512, accumulation: 2}
+  train: {steps: 8000, batch_size: 512, accumulation: 2, lr: 0.002}
   evaluate: {}

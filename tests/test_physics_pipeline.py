@@ -62,7 +62,7 @@ def test_a_killed_run_resumes_and_gives_the_bytes_of_a_clean_one(project, export
 def test_the_trained_model_beats_the_untrained_one(project):
     metrics = json.loads(project.run("dvc", "metrics", "show", "--json").stdout)[""]["data"]
     for side in ("seen", "unseen"):
-        errors = metrics["reports/physics/metrics.json"]["data"][side]["error"]
+        errors = metrics["reports/physics/metrics.json"]["data"][side]["pixels"]
         assert errors["model"] < 0.7 * min(errors["untrained"], errors["copy"])
     statistics = metrics["reports/physics/TOKENIZER_STATS.json"]["data"]
     assert (statistics["vocab_size"], statistics["n_train_scenes"]) == (512, 36)

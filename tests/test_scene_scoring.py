@@ -42,8 +42,8 @@ def test_scenes_are_averaged_within_types_and_sides_are_kept_apart():
     trials = run_trials(scenes, {"model": Offset(scenes, {"pinball": 1, "orbit": 5, "pong": 2})})
     evaluation, metrics = summarise(trials, {"pinball", "orbit"})
     seen, unseen = metrics["seen"], metrics["unseen"]
-    assert (seen["error"]["model"], unseen["error"]["model"]) == (3, 2)
-    best = min(seen["error"][name] for name in ("copy", "linear", "ballistic"))
+    assert (seen["pixels"]["model"], unseen["pixels"]["model"]) == (3, 2)
+    best = min(seen["pixels"][name] for name in ("copy", "linear", "ballistic"))
     assert seen["ratio"] == pytest.approx(3 / best, abs=1e-3)
     assert [item.value for item in evaluation.items] == pytest.approx([1, 1, 1, 5, 2])
 
@@ -52,7 +52,7 @@ def test_a_missing_prediction_counts_as_the_last_known_state():
     scenes = [replace(simulated("pinball"), type="lost")]
     _, metrics = summarise(run_trials(scenes, {"model": Offset(scenes, {"lost": np.nan})}), ())
     assert metrics["missing_body_frames"] == 60
-    assert metrics["unseen"]["error"]["model"] == metrics["unseen"]["error"]["copy"]
+    assert metrics["unseen"]["pixels"]["model"] == metrics["unseen"]["pixels"]["copy"]
 
 
 @pytest.mark.parametrize("size", [1, 3])

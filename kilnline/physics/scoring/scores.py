@@ -75,14 +75,15 @@ def _side_scores(trials: Trials, groups: list[np.ndarray]) -> dict[str, Any]:
         "best_baseline": trials.methods[baselines[means[baselines].argmin()]],
         "types": len(groups),
         "scenes": sum(map(len, groups)),
-        "error": _named(trials, means),
-        "error_low": _named(trials, bounds[:, 0]),
-        "error_high": _named(trials, bounds[:, 1]),
-        "one_step_error": _named(
+        # DVC takes a metric named "error" for a failure to load the file.
+        "pixels": _named(trials, means),
+        "pixels_low": _named(trials, bounds[:, 0]),
+        "pixels_high": _named(trials, bounds[:, 1]),
+        "one_step_pixels": _named(
             trials, _type_mean(np.sqrt(trials.squared[..., 0]), groups).mean(-1)
         ),
     } | {
-        f"error_after_{context}_frames": _named(trials, values)
+        f"pixels_after_{context}_frames": _named(trials, values)
         for context, values in zip(CONTEXTS, by_context, strict=True)
     }
 
@@ -106,8 +107,8 @@ def _summary(trials: Trials, by_side: dict[str, dict[str, Any]]) -> Table:
     for side, scores in by_side.items():
         columns += [f"{side} types", "95% interval"]
         for row, method in zip(rows, trials.methods, strict=True):
-            low, high = scores["error_low"][method], scores["error_high"][method]
-            row += [scores["error"][method], f"{low:.1f} to {high:.1f}"]
+            low, high = scores["pixels_low"][method], scores["pixels_high"][method]
+            row += [scores["pixels"][method], f"{low:.1f} to {high:.1f}"]
     return Table(f"Error in pixels over {HORIZON} frames", columns, rows)
 
 
