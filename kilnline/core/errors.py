@@ -1,6 +1,7 @@
 """The one error type that users see, and how commands report it."""
 
 import errno
+import io
 import sys
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ class KilnlineError(Exception):
 
 def run_reporting_errors(command: Callable[[], int | None]) -> int:
     """Return the command's exit status, printing foreseeable failures without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     try:
         return command() or 0
     except KeyboardInterrupt:
@@ -36,6 +39,8 @@ def _advice(error: Exception) -> str | None:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return f"the disk is full ({error}). Free some space and run again."
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    # torch reports a failed allocation as a RuntimeError.
+    # torch reports a lost rank and a failed allocation as plain RuntimeErrors.
+    if "Connection closed by peer" in str(error) or "Connection reset by peer" in str(error):
+        return "another training rank died. Run again to resume from the last checkpoint."
     refused = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
     return _MEMORY_ADVICE if refused or isinstance(error, MemoryError) else None
