@@ -1,8 +1,6 @@
 import gzip
 import json
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -10,6 +8,7 @@ from kilnline.agent.data.store import read_task
 from kilnline.agent.settings import DataSettings
 from kilnline.agent.sources.questions import read_questions
 from kilnline.core.errors import KilnlineError
+from tests.hub_server import COMMIT, NAME, serve_dataset
 from tests.project import Project
 
 PAIRS = [["What is a café's limit?", 'It is "9,000"; no more.'], ["Who files?", "The bank."]]
@@ -25,7 +24,6 @@ id; Question ;ANSWER
 1;What is a café's limit?;"It is ""9,000""; no more."
 ;;
 2;Who files?;The bank."""
-COMMIT = "c0ffee" + "0" * 34
 
 
 def read(tmp_path, name, content, **changes):
@@ -71,51 +69,16 @@ def test_a_broken_file_is_named(tmp_path, name, text, message):
         read(tmp_path, name, text.encode())
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The data set `our/rules`, with one file."""
-
-    def do_GET(self):
-        path, content = self.path.partition("?")[0], JSON_LINES.encode()
-        file = {"type": "file", "path": "train.jsonl", "size": len(content), "oid": COMMIT}
-        info = {"id": "our/rules", "sha": COMMIT, "siblings": [{"rfilename": "train.jsonl"}]}
-        if "/our/rules" not in path:
-            self.answer(404, b"", "RepoNotFound")
-        elif path.endswith("/train.jsonl") and "/resolve/" in path:
-            self.answer(200, content)
-        elif path.endswith(f"/tree/{COMMIT}"):
-            self.answer(200, json.dumps([file]).encode())
-        elif path.endswith(("/rules", f"/revision/{COMMIT}")):
-            self.answer(200, json.dumps(info).encode())
-        else:
-            self.answer(404, b"", "EntryNotFound")
-
-    do_HEAD = do_GET
-
-    def answer(self, status, content, error=""):
-        self.send_response(status)
-        headers = {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "Content-Length": len(content)}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
 def test_questions_stream_from_a_hub_and_its_failure_fails_the_stage(tmp_path):
-    project = Project(tmp_path, "branches=[agent]", "agent.data.questions=hf://our/absent")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": tmp_path / "hf"}
-        command = (sys.executable, "-m", "tasks", "agent", "ingest")
-        try:
-            failed = project.run(*command, env=env, check=False)
-            assert failed.returncode == 1 and failed.stdout.startswith("error: hf://our/absent")
-            assert not (tmp_path / "data/agent/dataset").exists()
-            project.set("agent.data.questions=hf://our/rules")
-            project.run(*command, env=env)
-        finally:
-            hub.shutdown()
-    assert read_task(tmp_path / "data/agent/dataset").questions == PAIRS
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub/train.jsonl").write_text(JSON_LINES)
+    project = Project(tmp_path / "p", "branches=[agent]", "agent.data.questions=hf://our/absent")
+    command = (sys.executable, "-m", "tasks", "agent", "ingest")
+    with serve_dataset(tmp_path / "hub") as hub:
+        failed = project.run(*command, env=hub.environment, check=False)
+        assert failed.returncode == 1 and failed.stdout.startswith("error: hf://our/absent")
+        assert not (project.root / "data/agent/dataset").exists()
+        project.set(f"agent.data.questions=hf://{NAME}")
+        project.run(*command, env=hub.environment)
+    assert read_task(project.root / "data/agent/dataset").questions == PAIRS
     assert COMMIT in project.json("data/agent/dataset/dataset.json")["description"]
