@@ -72,7 +72,8 @@ def verdict(overall: ByPolicy, best: str, gap: Estimate | None, *, is_synthetic:
         text += (
             f", so the policy closes {gap.value:.0%} of the gap ({gap.low:.0%} to {gap.high:.0%})."
         )
-    return text + " The cases are synthetic, and this is no compliance advice." * is_synthetic
+    origin = "are synthetic" if is_synthetic else "came from a server"
+    return f"{text} The cases {origin}, and this is no compliance advice."
 
 
 def tables(
