@@ -12,6 +12,7 @@ from prefect.context import FlowRunContext
 
 from flows.artifacts import publish_ranking, publish_run
 from flows.lifetime import end_with_worker
+from flows.logs import hide_tracebacks_of_our_errors
 from flows.stages import as_tasks
 from kilnline.core.locations import origin
 from kilnline.project.params import Branch, Preset
@@ -97,6 +98,7 @@ def _request(
     name: str,
 ) -> Request:
     end_with_worker()
+    hide_tracebacks_of_our_errors()
     context = FlowRunContext.get()
     assert context and context.flow and context.flow_run
     deployment = None

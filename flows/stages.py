@@ -7,7 +7,6 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture, wait
 from prefect.states import Completed
 
-from kilnline.core.errors import KilnlineError
 from kilnline.runs.executor import Executor
 from kilnline.runs.graph import Node
 
@@ -39,10 +38,8 @@ def _stage_task(executor: Executor, node: Node) -> Any:
     )
     def run_stage() -> State:
         logger = get_run_logger()
-        try:  # the UI mixes the tasks' logs, and does not say whose a line is
-            ran = executor.run_stage(node.name, lambda line: logger.info(f"{node.name} | {line}"))
-        except KilnlineError as error:
-            raise error.with_traceback(None) from None  # the message says it all
+        # The UI mixes the tasks' logs, and does not say whose a line is.
+        ran = executor.run_stage(node.name, lambda line: logger.info(f"{node.name} | {line}"))
         return Completed(name="Completed" if ran else "Cached")
 
     return run_stage

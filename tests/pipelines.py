@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 import threading
+import urllib.error
 import urllib.request
 
 import psutil
@@ -151,8 +152,16 @@ class Served(Background):
         request = urllib.request.Request(
             self.url + path, data, {"content-type": "application/json"}
         )
-        with urllib.request.urlopen(request, timeout=120) as response:
-            return json.loads(response.read() or "null")
+
+        def ask():
+            try:
+                with urllib.request.urlopen(request, timeout=120) as response:
+                    return response.read() or "null"
+            except urllib.error.HTTPError as error:
+                if error.code != 503:  # SQLite is busy, which Prefect's own client retries too
+                    raise
+
+        return json.loads(poll(ask))
 
     def start_run(self, deployment="pipeline/default", **parameters):
         found = self.api(f"/deployments/name/{deployment}")["id"]

@@ -8,7 +8,16 @@ from kilnline.core.errors import KilnlineError
 
 def find_commit(root: Path, revision: str) -> str | None:
     found = _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
-    return found and found.strip()
+    return found.strip() if found else _find_experiment(root, revision)
+
+
+def _find_experiment(root: Path, name: str) -> str | None:
+    """DVC keeps them as refs/exps/BASE/COMMIT/NAME. Of several with one name, the newest."""
+    options = ("--sort=-committerdate", "--format=%(objectname) %(refname:lstrip=4)", "refs/exps")
+    listed = (
+        line.partition(" ") for line in (_git(root, "for-each-ref", *options) or "").split("\n")
+    )
+    return next((commit for commit, _, found in listed if found and found == name), None)
 
 
 def read_at(root: Path, commit: str, path: str) -> str | None:

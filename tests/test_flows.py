@@ -1,0 +1,264 @@
+"""The flows on a real Prefect server. The tests share one `kilnline serve`, and run in order."""
+
+import base64
+import re
+import signal
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from tests.pipelines import TOY_STAGES, Background, Served, ToyProject, free_port, is_gone, poll
+from tests.project import STAGES, wait_for
+
+REAL_STAGES = [f"{stage}@text" for stage in ("link", *STAGES)]
+ENDLESS = ["text.train.steps=1000000", "text.train.batch_size=1", "runtime.checkpoint_seconds=0"]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    settings = ("runtime.nightly_cron='* * * * *'", "runtime.nightly_timezone=Asia/Tokyo")
+    project = ToyProject(tmp_path_factory.mktemp("served"), *settings, with_real_stages=True)
+    project.repro("train@text")
+    return project
+
+
+@pytest.fixture(scope="module")
+def served(project):
+    with Served(project) as served:
+        yield served
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(project):
+    project.forget()
+    yield
+    project.release()
+
+
+def from_shell(served, line):
+    """In another folder, with no environment active."""
+    shell = ("env", "-i", f"HOME={served.client['PREFECT_HOME']}", "/bin/sh", "-c", f"cd /; {line}")
+    return re.search(r"UUID: (\S+)", served.project.run(*shell).stdout)[1]
+
+
+def finished_tasks(served, run, count):
+    """Task runs reach the server a little after their flow run ends."""
+
+    def finished():
+        tasks = served.of_run("task_runs", run)
+        done = [task for task in tasks if task["state_type"] in ("COMPLETED", "FAILED")]
+        return len(done) == count and {task["name"]: task for task in done}
+
+    return poll(finished)
+
+
+def states(tasks):
+    return {name: task["state_name"] for name, task in tasks.items()}
+
+
+def artifacts(served, run):
+    return {one["key"]: one["data"] for one in served.of_run("artifacts", run)}
+
+
+def training_process(served):
+    def find():
+        for child in psutil.Process(served.process.pid).children(recursive=True):
+            try:
+                if child.cmdline()[-3:] == ["tasks", "text", "train"]:
+                    return child
+            except psutil.Error:
+                continue
+
+    return poll(find)
+
+
+def test_the_printed_line_runs_the_graph_of_dvc_yaml(served, project):
+    assert served.url.startswith("http://127.0.0.1:")
+    run = from_shell(served, served.pasted)
+    assert served.final_state(run)["type"] == "COMPLETED"
+
+    tasks = finished_tasks(served, run, len(REAL_STAGES) + len(TOY_STAGES))
+    cached, new = REAL_STAGES[:5], [*REAL_STAGES[5:], *TOY_STAGES]
+    assert states(tasks) == dict.fromkeys(cached, "Cached") | dict.fromkeys(new, "Completed")
+    names = {task["id"]: name for name, task in tasks.items()}
+    for stage, upstream in [
+        ("join", {"left", "right", "side"}),
+        ("train@text", {"tokenizer@text", "tokenize@text"}),
+    ]:
+        assert {names[edge["id"]] for edge in tasks[stage]["task_inputs"]["wait_for"]} == upstream
+    assert project.repro() == []
+
+
+def test_an_override_from_the_shell_publishes_scores_a_curve_and_a_diff(served, project):
+    before = [(project.root / name).read_bytes() for name in ("params.yaml", "dvc.lock")]
+    options = """-p overrides='["text.train.lr=0.02"]' -p target=evaluate -p name=faster"""
+    run = from_shell(served, f"{served.pasted} {options}")
+    assert served.final_state(run)["type"] == "COMPLETED"
+    assert [(project.root / name).read_bytes() for name in ("params.yaml", "dvc.lock")] == before
+    trained = project.json(".kilnline/runs/faster/data/text/model/training.json")
+    assert trained["params"]["train"]["lr"] == 0.02
+    assert "train: step 4/4" in served.logs(run)
+
+    published = artifacts(served, run)
+    score = project.json(".kilnline/runs/faster/reports/text/metrics.json")["bits_per_byte"]
+    assert f"| model | {score:.4g} |" in published["pipeline-default-text-metrics"]
+    assert "| text.train.lr | auto | 0.02 |" in published["pipeline-default-diff"]
+    curve = base64.b64decode(published["pipeline-default-text-loss"].partition(",")[2])
+    lines = ElementTree.fromstring(curve).findall("{*}polyline")
+    assert [len(line.get("points").split()) for line in lines] == [4, 4]
+
+
+def test_bad_values_fail_before_any_stage(served):
+    with pytest.raises(OSError, match="409"):
+        served.start_run(preset="huge")
+    run = served.start_run(overrides=["text.train.lr=fast"])
+    state = served.final_state(run)
+    assert state["type"] == "FAILED"
+    assert "text.train.lr: found 'fast'" in state["message"]
+    assert served.of_run("task_runs", run) == []
+    assert "Traceback" not in served.logs(run)
+
+
+def test_only_downloads_are_retried(served, project):
+    for name in ("fetch", "side"):
+        (project.control / f"fail-{name}").touch()
+    run = served.start_run(target="side", overrides=["text.data.max_documents=5"])
+    assert "side failed: side broke" in served.final_state(run)["message"]
+    assert project.started() == ["fetch", "fetch", "side"]
+
+
+def test_overlapping_runs_share_their_work(served, project):
+    project.hold("fetch")
+    runs = [
+        served.start_run(
+            target="left",
+            overrides=["text.data.max_documents=6", f"text.train.seed={seed}"],
+            name=f"overlap-{seed}",
+        )
+        for seed in (1, 2)
+    ]
+    served.expect("waiting for its turn on fetch")
+    project.release()
+    assert [served.final_state(run)["type"] for run in runs] == ["COMPLETED"] * 2
+    assert project.started() == ["fetch", "left", "left"]
+    for seed in (1, 2):
+        assert (project.root / f".kilnline/runs/overlap-{seed}/out/left").read_text() == f"{seed} 6"
+
+
+def test_a_sweep_publishes_a_ranking(served, project):
+    grid = ["text.train.lr=auto,0.02"]
+    run = served.start_run("sweep/default", grid=grid, target="evaluate", name="rates")
+    assert served.final_state(run)["type"] == "COMPLETED"
+    kept = [f".kilnline/runs/rates-{number}/reports/text" for number in (1, 2)]
+    scores = [project.json(f"{folder}/metrics.json")["bits_per_byte"] for folder in kept]
+    best = scores.index(min(scores))
+    speed = project.json(f"{kept[best]}/speed.json")["tokens_per_second"]
+    row = f"| 1 | rates-{best + 1} | {['auto', '0.02'][best]} | {min(scores):.4g} | {speed:,} |"
+    assert row in artifacts(served, run)["sweep-default-ranking"]
+
+
+def test_a_cancelled_run_leaves_no_process_and_the_next_resumes(served, project):
+    checkpoints = project.root / ".kilnline/checkpoints/text"
+    earlier = set(checkpoints.glob("*/*.safetensors"))
+    for attempt in ("first", "second"):
+        run = served.start_run(target="train", overrides=ENDLESS)
+        training = training_process(served)
+        if attempt == "first":
+            wait_for(lambda: set(checkpoints.glob("*/*.safetensors")) - earlier)
+        else:
+            assert int(served.expect(r"resuming at step (\d+)")[1]) > 0
+        served.api(
+            f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}}
+        )  # as the UI does
+        assert served.final_state(run)["type"] == "CANCELLED"
+        wait_for(lambda: is_gone(training))  # noqa: B023
+
+
+def test_a_process_worker_runs_prefect_yaml_and_takes_its_stage_along(served, project):
+    environment = served.client | {"PREFECT_API_URL": served.url}
+    project.run("prefect", "work-pool", "create", "kilnline", "--type", "process", env=environment)
+    project.run("prefect", "--no-prompt", "deploy", "--all", env=environment)
+    assert served.api("/deployments/name/sweep/pool")["work_pool_name"] == "kilnline"
+    elsewhere = ToyProject(project.root.with_name("worker"))
+    environment |= {"KILNLINE_ORIGIN": str(elsewhere.root), "PREFECT_WORKER_QUERY_SECONDS": "1"}
+    command = ("prefect", "worker", "start", "--pool", "kilnline")
+    with Background(elsewhere, *command, env=environment) as worker:
+        run = served.start_run("pipeline/pool", target="fetch")
+        assert served.final_state(run)["type"] == "COMPLETED"
+        assert (elsewhere.root / "out/fetch").read_text() == "200"
+
+        elsewhere.hold("side")
+        run = served.start_run("pipeline/pool", target="side")
+        stage = elsewhere.process_of("side")
+        worker.process.kill()
+        wait_for(lambda: is_gone(stage))
+        assert served.final_state(run)["type"] == "CRASHED"
+    assert project.started() == []
+
+
+def test_nightly_is_paused_until_switched_on_and_then_fires(served):
+    nightly = served.api("/deployments/name/pipeline/nightly")
+    assert nightly["paused"]
+    assert nightly["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
+    own = {"deployments": {"id": {"any_": [nightly["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
+    assert served.api("/flow_runs/filter", own) == []  # after minutes of serving
+
+    served.api(f"/deployments/{nightly['id']}/resume_deployment", {})
+    first = poll(lambda: served.api("/flow_runs/filter", own))[0]
+    assert first["auto_scheduled"]
+    assert served.final_state(first["id"])["type"] == "COMPLETED"
+    tasks = finished_tasks(served, first["id"], len(REAL_STAGES) + len(TOY_STAGES))
+    assert set(states(tasks).values()) == {"Cached"}
+
+
+def test_serve_uses_a_named_server_and_ctrl_c_ends_its_stages(served, project):
+    """Both serve the same deployments, so the first is stopped while the second has its run."""
+    project.set("runtime.nightly_cron='0 2 1 1 *'")
+    other = ToyProject(project.root.with_name("other"), "runtime.nightly_cron='0 2 1 1 *'")
+    served.process.send_signal(signal.SIGSTOP)
+    try:
+        with Served(other, env=served.client | {"PREFECT_API_URL": served.url}) as second:
+            assert second.url == served.url
+            assert "is on" in second.output  # it stays switched on
+            assert not (other.root / ".kilnline/prefect").exists()
+            other.hold("fetch")
+            second.start_run(target="fetch")
+            stage = other.process_of("fetch")
+            second.process.send_signal(signal.SIGINT)
+            assert second.wait() == 0
+            wait_for(lambda: is_gone(stage))
+    finally:
+        served.process.send_signal(signal.SIGCONT)
+
+
+def test_killing_serve_ends_its_server_and_stages(served, project):
+    project.hold("fetch")
+    run = served.start_run(target="fetch", force=True)
+    project.process_of("fetch")
+    descendants = psutil.Process(served.process.pid).children(recursive=True)
+    served.process.kill()
+    wait_for(lambda: all(map(is_gone, descendants)))
+
+    project.release()
+    with Served(project) as again:
+        assert again.final_state(run)["type"] == "CRASHED"
+        assert again.final_state(again.start_run(target="fetch"))["type"] == "COMPLETED"
+
+
+@pytest.mark.parametrize(
+    ("setting", "advice"),
+    [
+        ("runtime.nightly_cron=nightly", "runtime.nightly_cron: cannot read"),
+        ("runtime.nightly_timezone=Mars/Olympus", "runtime.nightly_timezone: cannot read"),
+        ("runtime.progress=true", "PREFECT_API_URL: no Prefect server answers"),
+    ],
+)
+def test_serve_names_what_is_wrong(tmp_path, setting, advice):
+    nowhere = {
+        "PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api",
+        "PREFECT_HOME": str(tmp_path / "home"),
+    }
+    result = ToyProject(tmp_path, setting).kilnline("serve", check=False, env=nowhere)
+    assert result.returncode == 1
+    assert result.stdout.startswith(f"error: {advice}")
