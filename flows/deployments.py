@@ -11,7 +11,7 @@ from uuid import UUID
 
 import httpx
 from prefect import get_client
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound, TerminationSignal
 from prefect.runner import Runner
@@ -62,6 +62,8 @@ def serve(runtime: Runtime, *, owns_server: bool) -> None:
     )
     with suppress(KeyboardInterrupt, TerminationSignal):
         asyncio.run(runner.start())
+    if owns_server:
+        _close_abandoned_runs(registered)
 
 
 def nightly_schedule(runtime: Runtime) -> Any:
@@ -88,12 +90,19 @@ def _is_nightly_paused() -> bool:
 
 
 def _close_abandoned_runs(deployments: list[UUID]) -> None:
-    """A `kilnline serve` that was killed took its server along, so its runs still say Running."""
-    unfinished = {
-        "deployment_id": {"any_": deployments},
-        "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
-    }
+    """Runs that ended together with `kilnline serve` would say Running for good."""
+    unfinished = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
+    crashed: Any = Crashed(message="`kilnline serve` ended. Run again to resume.")
+
+    def close(client: Any, which: dict[str, Any]) -> None:
+        runs = FlowRunFilter.model_validate(unfinished | which)
+        for run in client.read_flow_runs(flow_run_filter=runs):
+            own = {"any_": [run.id]}
+            close(client, {"parent_flow_run_id": own})
+            tasks = TaskRunFilter.model_validate(unfinished | {"flow_run_id": own})
+            for task in client.read_task_runs(task_run_filter=tasks):
+                client.set_task_run_state(task.id, crashed, force=True)
+            client.set_flow_run_state(run.id, crashed, force=True)
+
     with get_client(sync_client=True) as client:
-        for run in client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(unfinished)):
-            state: Any = Crashed(message="`kilnline serve` was killed. Run again to resume.")
-            client.set_flow_run_state(run.id, state, force=True)
+        close(client, {"deployment_id": {"any_": deployments}})

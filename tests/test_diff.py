@@ -167,6 +167,7 @@ def test_an_experiment_is_a_revision(project, diff):
     found = diff("HEAD", "larger", "--json")
     assert found["params"] == [{"name": "text.tokenizer.vocab_size", "a": 420, "b": 425}]
     assert len(found["branches"]["text"]["merges"]["added"]) == 5
+    assert found["out_of_date"]["larger"][:2] == ["tokenize@text", "train@text"]
 
 
 def saved(folder, tensors, module=numpy_files):

@@ -178,25 +178,27 @@ def _from_files(
         if branch in raw and branch not in branches:  # dvc.lock keeps switched-off branches
             continue
         sections, is_stale = [], False
-        for file, used in entry.get("params", {}).items():
-            is_preset = PurePosixPath(file).parent.name == "presets"
-            for key, value in used.items():
-                if is_preset:  # the same section of the preset that is chosen now
-                    is_stale |= _at(read(file), f"{preset}.{key.partition('.')[2]}") != value
-                elif file.endswith((".yaml", ".yml", ".json")):
-                    now = _at(read(file), key) if read(file) else value
-                    is_stale |= now != value
-                    value = now
-                if not is_preset:
-                    sections.append(key if file == "params.yaml" else f"{file}:{key}")
-                    if sections[-1].partition(".")[0] not in branches:  # a user's own stage
-                        params |= dotted(value, sections[-1])
+        for file, values in entry.get("params", {}).items():
+            for key, was in values.items():
+                if PurePosixPath(file).parent.name == "presets":
+                    # The same section of the preset that is chosen now.
+                    is_stale |= was != _at(read(file), f"{preset}.{key.partition('.')[2]}")
+                    continue
+                is_readable = file.endswith((".yaml", ".yml", ".json")) and read(file)
+                now = _at(read(file), key) if is_readable else was
+                is_stale |= was != now
+                sections.append(key if file == "params.yaml" else f"{file}:{key}")
+                if sections[-1].partition(".")[0] not in branches:  # read by a user's own stage
+                    params |= dotted(now, sections[-1])
+        used = {dep["path"]: dep.get("md5") for dep in entry.get("deps", [])}
+        # An earlier stage may have run again since this one did.
+        inputs = {path: (_output(locked, path) or {}).get("md5", used[path]) for path in used}
         stages[name] = StageState(
             command=str(entry["cmd"]),
             sections=tuple(sections),
-            inputs={dep["path"]: dep.get("md5") for dep in entry.get("deps", [])},
+            inputs=inputs,
             outputs={out["path"]: out.get("md5") for out in entry.get("outs", [])},
-            is_stale=is_stale,
+            is_stale=is_stale or inputs != used,
         )
     return Version(label, branches, params, stages, locate)
 
