@@ -43,7 +43,7 @@ def pipeline(
     request = _request(preset, branches, target, overrides, force, name)
     root, log = origin(), get_run_logger().info
     with prepare(root, request, log) as run:
-        kept = run.execute(as_tasks, log)
+        kept = run.execute(as_tasks)
     log(f"run {request.name} is in {kept}")
     names = [one.name for one in list_records(root) if one.deployment == request.deployment]
     earlier = names[: names.index(request.name)]
@@ -82,7 +82,7 @@ def sweep(
 def _execute_as_subflow(run: Run) -> Path:
     @flow(name="sweep-run", flow_run_name=run.request.name, persist_result=False)
     def sweep_run(overrides: list[str]) -> Path:
-        kept = run.execute(as_tasks, get_run_logger().info)
+        kept = run.execute(as_tasks)
         publish_run(kept, None)
         return kept
 

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     name = free_name(root) if arguments.name is None else arguments.name
     request = Request(name, tuple(arguments.set), arguments.target, arguments.force)
     with prepare(root, request, log) as prepared:
-        kept = prepared.execute(in_threads(log), log)
+        kept = prepared.execute(in_threads(log))
     for branch in prepared.params.branches:
         if (folder := Layout(kept, branch).evaluation).is_dir():
             evaluation = read_evaluation(folder)

@@ -27,9 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     root, log = origin(), run_command.log
     name = free_name(root) if arguments.name is None else arguments.name
     base = Request(name, tuple(arguments.set), arguments.target, arguments.force)
-    results = run_sweep(
-        root, base, arguments.grid, lambda one: one.execute(in_threads(log), log), log
-    )
+    results = run_sweep(root, base, arguments.grid, lambda one: one.execute(in_threads(log)), log)
     if arguments.json:
         print(json.dumps(SWEEP.stamp({"results": list(map(asdict, results))}), indent=1))
     else:

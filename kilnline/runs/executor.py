@@ -15,6 +15,8 @@ from pathlib import Path
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import ORIGIN_VARIABLE
 from kilnline.runs.graph import Graph
+from kilnline.runs.repository import open_repository
+from kilnline.runs.reuse import reuse
 from kilnline.runs.worker import Job
 
 Log = Callable[[str], None]
@@ -32,11 +34,20 @@ class Executor:
         self._workers: set[subprocess.Popen[str]] = set()
         self._guard = threading.Lock()
 
-    def reuse_cached(self, log: Log) -> None:
+    def reuse_cached(self) -> None:
         """Settle at once all that needs no work."""
-        if not self._force:
-            waits = {name: list(node.upstream) for name, node in self.graph.items()}
-            self._cached.update(self._work(Job(None, False, False, waits), log))
+        from dvc.lock import LockError
+
+        if self._force:
+            return
+        waits = {name: node.upstream for name, node in self.graph.items()}
+        # If another DVC process is at work on a stage, that stage's worker will wait for it.
+        with (
+            open_repository(self._folder) as repo,
+            repo.scm_context(quiet=True),
+            suppress(LockError),
+        ):
+            self._cached.update(reuse(repo, waits))
 
     def run_stage(self, name: str, log: Log) -> bool:
         """Return whether the stage ran, rather than came from the cache."""
@@ -85,12 +96,11 @@ class Executor:
                     self._workers.discard(worker)
             if worker.returncode == 0:
                 return json.load(result)
-        label = job.stage or "checking the cache"
         if self.stopped:
-            raise KilnlineError(f"{label} was stopped. Run again to resume.")
+            raise KilnlineError(f"{job.stage} was stopped. Run again to resume.")
         if worker.returncode < 0:
             reason = f"its process was ended by signal {-worker.returncode}. Run again to resume."
-        raise KilnlineError(f"{label} failed: {reason.removeprefix('error: ')}")
+        raise KilnlineError(f"{job.stage} failed: {reason.removeprefix('error: ')}")
 
     def _start(self, job: Job, result_file: str) -> subprocess.Popen[str]:
         with self._guard:

@@ -1,6 +1,7 @@
 """Opens a DVC repository, and finds the files of an output in its cache."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ def open_repository(folder: Path) -> Iterator[Any]:
         raise KilnlineError(
             f"{folder} has no .dvc folder. Work in a project, or make one: `kilnline init DIR`."
         )
+    logging.getLogger("dvc").setLevel(logging.WARNING)  # it reports on stdout
     try:
         with Repo(str(folder), _wait_for_lock=True) as repo, lock_repo(repo):
             yield repo

@@ -39,11 +39,11 @@ class Run:
     params: Params
     graph: Graph
 
-    def execute(self, scheduler: Scheduler, log: Log) -> Path:
+    def execute(self, scheduler: Scheduler) -> Path:
         """Bring the stages up to date, and return the folder that keeps the result."""
         executor = Executor(self.root, self.folder, self.graph, force=self.request.force)
         try:
-            executor.reuse_cached(log)
+            executor.reuse_cached()
             scheduler(executor)
         finally:
             executor.stop()

@@ -1,4 +1,4 @@
-"""The process that does DVC's work for a run: `python -m kilnline.runs.worker RESULT_FILE`.
+"""The process that runs one stage through DVC: `python -m kilnline.runs.worker RESULT_FILE`.
 
 It reads one `Job` from stdin, and ends itself and the stage when stdin closes. That happens
 however the parent goes, `kill -9` included.
@@ -6,7 +6,6 @@ however the parent goes, `kill -9` included.
 
 import copy
 import json
-import logging
 import os
 import shutil
 import signal
@@ -23,16 +22,16 @@ from kilnline.core.locations import origin
 from kilnline.project.layout import STATE
 from kilnline.runs.locks import turn
 from kilnline.runs.repository import open_repository, pipeline_stages
+from kilnline.runs.reuse import reuse, write_lock_file
 
 T = TypeVar("T")
 
 _GRACE_SECONDS = 5
-_writing_lock_file = threading.Lock()  # DVC rewrites dvc.lock in place
 
 
 @dataclass(frozen=True)
 class Job:
-    stage: str | None  # the stage to bring up to date, if any
+    stage: str
     uses_device: bool
     force: bool
     # Stages to take from the cache afterwards where possible, in order, each with the stages that
@@ -42,8 +41,7 @@ class Job:
 
 def do(job: Job) -> list[str]:
     """Return the stages that came from the cache."""
-    reused = [] if job.force else _when_free(lambda repo: _reuse_all(repo, job, ran=False))
-    if job.stage is None or job.stage in reused:
+    if reused := _when_free(lambda repo: _reuse(repo, job)):
         return reused
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     # Two runs that need the same stage take turns too, so that the second finds it cached.
@@ -67,57 +65,17 @@ def _when_free(action: Callable[[Any], T]) -> T:
         time.sleep(1)
 
 
+def _reuse(repo: Any, job: Job) -> list[str]:
+    return [] if job.force else reuse(repo, {job.stage: [], **job.followers})
+
+
 def _bring_up_to_date(repo: Any, job: Job) -> list[str]:
-    assert job.stage
-    if not job.force and (reused := _reuse_all(repo, job, ran=False)):
+    if reused := _reuse(repo, job):
         return reused
     if job.force and job.uses_device:
         _forget_finished_training(job.stage.partition("@")[2])
     _execute(repo, job.stage)
-    return _reuse_all(repo, job, ran=True) if job.followers and not job.force else []
-
-
-def _reuse_all(repo: Any, job: Job, *, ran: bool) -> list[str]:
-    stages = pipeline_stages(repo)
-    waits = job.followers if ran or job.stage is None else {job.stage: [], **job.followers}
-    done = {job.stage} if ran else set()
-    reused, restored = [], []
-    for name, upstream in waits.items():
-        if name not in stages or not done.issuperset(upstream):
-            continue
-        if not _is_current(stages[name]):
-            if not _restore(stages[name]):
-                continue
-            restored.append(stages[name])
-        done.add(name)
-        reused.append(name)
-    _write_lock_file(restored)
-    return reused
-
-
-def _is_current(stage: Any) -> bool:
-    """Whether dvc.lock's result still holds. Outputs that are only absent are checked out."""
-    if stage.changed_stage() or stage.changed_deps():
-        return False
-    for out in stage.outs:
-        if out.use_cache and out.hash_info and not out.exists and not out.changed_cache():
-            out.checkout()
-    return not stage.changed_outs()
-
-
-def _restore(stage: Any) -> bool:
-    """Take the stage's outputs from DVC's run cache, as `dvc repro` does before it runs one."""
-    from dvc.stage.cache import RunCacheNotFoundError
-
-    if stage.frozen or not all(dep.exists for dep in stage.deps):
-        return False
-    stage.remove_outs()
-    try:
-        stage.repo.stage_cache.restore(stage)
-    except RunCacheNotFoundError:
-        return False
-    stage.save_outs()
-    return True
+    return [] if job.force else reuse(repo, job.followers, done=[job.stage])
 
 
 def _execute(repo: Any, name: str) -> None:
@@ -151,18 +109,12 @@ def _execute(repo: Any, name: str) -> None:
     stage.commit()
     if all(out.use_cache or out.is_metric or out.is_plot for out in stage.outs):  # DVC's rule
         repo.stage_cache.save(stage)
-    _write_lock_file([stage])
+    write_lock_file(repo, [stage])
 
 
 def _inputs(stage: Any) -> dict[str, Any]:
     hashes = {dep.def_path: copy.deepcopy(dep.hash_info.value) for dep in stage.deps}
     return {"its command": stage.cmd, **hashes}
-
-
-def _write_lock_file(stages: list[Any]) -> None:
-    if stages:
-        with _writing_lock_file:
-            stages[0].dvcfile.dump_stages(stages, update_pipeline=False)
 
 
 def _forget_finished_training(branch: str) -> None:
@@ -177,10 +129,9 @@ def _end_with_stdin() -> None:
 
     def watch() -> None:
         os.read(lifeline, 1)
-        with _writing_lock_file:
-            os.killpg(os.getpid(), signal.SIGTERM)
-            time.sleep(_GRACE_SECONDS)
-            os.killpg(os.getpid(), signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGTERM)
+        time.sleep(_GRACE_SECONDS)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
     # An exception, so that DVC unwinds and releases the paths that it marked as busy.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -191,9 +142,6 @@ def main() -> None:
     job = Job(**json.loads(sys.stdin.readline()))
     _end_with_stdin()
     try:
-        import dvc  # noqa: F401 - sets up the logger that the next line quietens
-
-        logging.getLogger("dvc").setLevel(logging.WARNING)
         Path(sys.argv[1]).write_text(json.dumps(do(job)))
     except KeyboardInterrupt:
         os.killpg(os.getpid(), signal.SIGKILL)  # whatever ignored SIGTERM

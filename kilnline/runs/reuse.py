@@ -1,0 +1,69 @@
+"""Takes stages from DVC's cache without running anything."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.files import atomic_file
+from kilnline.runs.repository import pipeline_stages
+
+
+def reuse(repo: Any, waits: Mapping[str, Iterable[str]], done: Iterable[str] = ()) -> list[str]:
+    """Return the stages that need no work. `waits` gives each, in order, with its upstream."""
+    stages, settled = pipeline_stages(repo), set(done)
+    reused, restored = [], []
+    for name, upstream in waits.items():
+        if name not in stages or not settled.issuperset(upstream):
+            continue
+        if not _is_current(stages[name]):
+            if not _restore(stages[name]):
+                continue
+            restored.append(stages[name])
+        settled.add(name)
+        reused.append(name)
+    if restored:
+        write_lock_file(repo, restored)
+    return reused
+
+
+def _is_current(stage: Any) -> bool:
+    """Whether dvc.lock's result still holds. Outputs that are only absent are checked out."""
+    if stage.changed_stage() or stage.changed_deps():
+        return False
+    for out in stage.outs:
+        if out.use_cache and out.hash_info and not out.exists and not out.changed_cache():
+            out.checkout()
+    return not stage.changed_outs()
+
+
+def _restore(stage: Any) -> bool:
+    """Take the stage's outputs from DVC's run cache, as `dvc repro` does before it runs one."""
+    from dvc.stage.cache import RunCacheNotFoundError
+
+    if stage.frozen or not all(dep.exists for dep in stage.deps):
+        return False
+    stage.remove_outs()
+    try:
+        stage.repo.stage_cache.restore(stage)
+    except RunCacheNotFoundError:
+        return False
+    stage.save_outs()
+    return True
+
+
+def write_lock_file(repo: Any, stages: Iterable[Any]) -> None:
+    """DVC rewrites dvc.lock in place, so a cancel at that moment would cut it short."""
+    from dvc.stage.serialize import to_lockfile
+    from dvc.utils.serialize import modify_yaml
+
+    path = Path(repo.root_dir, "dvc.lock")
+    with atomic_file(path) as scratch:
+        if path.exists():
+            shutil.copyfile(path, scratch)
+        with modify_yaml(scratch) as content:
+            content.setdefault("schema", "2.0")
+            content.setdefault("stages", {})
+            for stage in stages:
+                content["stages"].update(to_lockfile(stage))
+    repo.scm_context.track_file(str(path))
