@@ -12,6 +12,7 @@ from prefect.context import FlowRunContext
 
 from flows.artifacts import publish_ranking, publish_run
 from flows.lifetime import end_with_worker
+from flows.logs import hide_tracebacks_of_our_errors
 from flows.stages import as_tasks
 from kilnline.core.locations import origin
 from kilnline.project.params import Branch, Preset
@@ -42,7 +43,7 @@ def pipeline(
     request = _request(preset, branches, target, overrides, force, name)
     root, log = origin(), get_run_logger().info
     with prepare(root, request, log) as run:
-        kept = run.execute(as_tasks, log)
+        kept = run.execute(as_tasks)
     log(f"run {request.name} is in {kept}")
     names = [one.name for one in list_records(root) if one.deployment == request.deployment]
     earlier = names[: names.index(request.name)]
@@ -81,7 +82,7 @@ def sweep(
 def _execute_as_subflow(run: Run) -> Path:
     @flow(name="sweep-run", flow_run_name=run.request.name, persist_result=False)
     def sweep_run(overrides: list[str]) -> Path:
-        kept = run.execute(as_tasks, get_run_logger().info)
+        kept = run.execute(as_tasks)
         publish_run(kept, None)
         return kept
 
@@ -97,6 +98,7 @@ def _request(
     name: str,
 ) -> Request:
     end_with_worker()
+    hide_tracebacks_of_our_errors()
     context = FlowRunContext.get()
     assert context and context.flow and context.flow_run
     deployment = None
