@@ -13,6 +13,7 @@ from kilnline import api
 from kilnline.bench.shards import scene_text
 from kilnline.cli.main import main
 from kilnline.core.files import content_hash
+from tests.browser import check_report
 from tests.project import SHARED, STAGES, Project, needs_shared, wait_for
 from tests.scenes import simulated, write_packed
 
@@ -68,6 +69,10 @@ def test_the_trained_model_beats_the_untrained_one(project):
     assert (statistics["vocab_size"], statistics["n_train_scenes"]) == (512, 36)
     assert 0 < statistics["median_tokens_per_scene"] <= statistics["p90_tokens_per_scene"]
     assert statistics["p90_tokens_per_scene"] <= statistics["max_tokens"]
+
+
+def test_the_report_works_in_a_browser(project):
+    assert "times the best baseline" in check_report(project.root / "reports/physics/index.html")
 
 
 def test_nothing_reruns_for_no_change_or_a_runtime_setting(project):

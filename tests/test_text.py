@@ -18,6 +18,7 @@ from kilnline.text.scoring.sampling import Sampling, draw, generate
 from kilnline.text.settings import DataSettings
 from kilnline.text.sources.files import file_documents
 from kilnline.text.sources.ingest import ingest
+from tests.browser import check_report
 from tests.hub_server import NAME, serve_dataset
 from tests.project import Project
 from tests.tiny import perturbed_model, sentences, tiny_tokenizer
@@ -136,6 +137,10 @@ def test_bits_per_byte_equal_a_direct_computation(project):
     assert metrics["bits_per_byte"] == pytest.approx(ours.sum() / math.log(2) / size)
     assert metrics["perplexity"] == pytest.approx(math.exp(metrics["loss"]))
     assert metrics["bits_per_byte"] < metrics["unigram"]["bits_per_byte"]
+
+
+def test_the_report_works_in_a_browser(project):
+    assert "bits a byte" in check_report(project.root / "reports/text/index.html")
 
 
 def test_generate_is_seeded(project, capsys):

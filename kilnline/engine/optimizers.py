@@ -12,7 +12,7 @@ from kilnline.core.settings import TrainSettings
 from kilnline.engine.devices import has_native_bfloat16
 from kilnline.engine.objective import Objective
 
-DEFAULT_LR = {"adamw": 3e-3, "muon": 1.2e-2, "lion": 6e-4}
+DEFAULT_LR = {"adamw": 6e-3, "muon": 1.2e-2, "lion": 2e-3}
 # Minimax odd quintics (the Polar Express method). In turn they bring singular values between 0.035
 # and 1.9 to within about 15% of 1, which trains as well as the usual five Newton-Schulz steps.
 _POLYNOMIALS = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
