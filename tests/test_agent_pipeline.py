@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import os
 import shutil
 import sys
 
@@ -27,6 +28,7 @@ from kilnline.lm.models import load_model
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.tokens.packed import IGNORED, TokenFile
 from tests.audit import audit_server, audit_tokenizer, random_model, training_cases
+from tests.browser import check_report
 from tests.project import STAGES, Project
 
 QUIET = ("branches=[agent]", "runtime.progress=false", "runtime.device=cpu")
@@ -62,6 +64,10 @@ def test_reinforce_beats_the_constants_and_the_warm_start_does_not(smoke):
     assert metrics["after_reinforce_unconstrained"]["valid_action_rate"] > 0.8
     assert metrics["oracle"]["reward"] == 1
     assert list(metrics["tiers"]) == ["easy", "medium", "hard"]
+
+
+def test_the_report_works_in_a_browser(smoke):
+    assert "oracle" in check_report(smoke.root / "reports/agent/index.html")
 
 
 def test_the_evaluation_adds_up(smoke):
@@ -162,6 +168,7 @@ def test_lora_names_its_extra(monkeypatch):
         with_lora(None, 2, 0)
 
 
+@pytest.mark.skipif(not os.environ.get("KILNLINE_TEST_DOWNLOADS"), reason="downloads a model")
 def test_smollm2_takes_a_step_through_its_own_template():
     folder, commit = find_chat_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert len(commit) == 40

@@ -1,0 +1,76 @@
+version: 1
+preset: laptop       # smoke (under 2 minutes a branch), laptop (under 15) or gpu
+branches: [physics]  # any of physics, text, mae, agent
+
+# A value here beats the preset's (presets/BRANCH.yaml); `auto` or no key leaves it to the preset.
+# docs/params.md lists every key. Keep each section, even when empty: DVC tracks it.
+physics:
+  source: builtin    # or a path, or hf://AlexWortega/physics-scenarios-packed
+  data:
+    train_per_type: auto
+    skip_corrupt: false
+  tokenizer:
+    vocab_size: 512
+  tokenize: {}
+  model:
+    architecture: llama  # llama, mamba, moe or gru
+    size: auto           # tiny, small, current or medium
+  train:
+    optimizer: muon      # muon, adamw or lion
+    lr: auto
+    steps: auto
+    seed: 0
+  evaluate: {}
+  export:
+    formats: []          # beside the transformers folder: onnx, gguf
+
+text:
+  source: builtin    # or a file, a folder, or hf://OWNER/NAME
+  data: {}
+  tokenizer:
+    vocab_size: auto
+  tokenize:
+    block_size: auto
+  model:
+    architecture: llama
+    size: auto
+  train:
+    optimizer: muon
+    lr: auto
+    steps: auto
+    seed: 0
+  evaluate: {}
+  export:
+    formats: []
+
+mae:
+  source: builtin    # or a train.npz, or a folder of dated GeoTIFFs
+  data: {}
+  tokenizer: {}
+  tokenize: {}
+  model: {}
+  train:
+    lr: auto
+    seed: 0
+  evaluate: {}
+  export:
+    formats: []
+
+agent:
+  source: builtin    # or the URL of an OpenEnv server
+  data: {}
+  tokenizer: {}
+  tokenize: {}
+  model: {}
+  train:
+    lr: auto
+    seed: 0
+  evaluate: {}
+  export:
+    formats: []
+
+runtime:             # how work is run; changing these reruns nothing
+  device: auto       # cuda, mps or cpu
+  processes: 1       # more than one trains under torchrun
+  nightly_cron: "0 2 * * *"
+  nightly_timezone: UTC

@@ -1,0 +1,52 @@
+"""The benchmarks' searches and plumbing. Their timings are not tested."""
+
+import math
+
+import pytest
+import torch
+
+from kilnline.bench import time_to_loss
+from kilnline.bench.inputs import Inputs
+from kilnline.bench.rows import as_table, rate_row
+from kilnline.bench.time_to_loss import Outcome, best_rate, soonest
+from kilnline.core.settings import LmSettings
+from kilnline.lm.models import build_model
+from kilnline.lm.objective import mean_loss
+from kilnline.tokens.packed import TokenFile
+from tests.tiny import perturbed_model, write_tiny_tokens
+
+
+@pytest.mark.parametrize("best", [2.5e-4, 2e-3, 1.6e-2])
+def test_the_peers_learning_rate_is_found_on_either_side(best):
+    assert best_rate(lambda lr: abs(math.log(lr / best)) if lr <= best else math.nan) == best
+
+
+@pytest.mark.parametrize("first_guess", [1, 90, 5000])
+def test_the_shortest_sufficient_run_is_found(first_guess):
+    found = soonest(lambda steps: Outcome(1 / steps, steps, steps), 1 / 100, first_guess, 1e9)
+    assert 100 <= found.steps <= 115
+
+
+def test_a_goal_out_of_reach_ends_the_search():
+    assert soonest(lambda steps: Outcome(1, steps, steps), 0.5, 10, 100).loss == 1
+
+
+def test_both_sides_are_scored_on_the_same_labels(tmp_path):
+    task = time_to_loss.Task(
+        "", write_tiny_tokens(tmp_path), LmSettings(), 4, build_model, apart=True
+    )
+    model = perturbed_model("llama")
+    model.config.use_cache = False
+    ours = mean_loss(model, TokenFile(tmp_path, "val"))
+    assert time_to_loss._peer_loss(model, task) == pytest.approx(ours, rel=1e-5)
+
+
+def test_inputs_are_made_once(tmp_path):
+    inputs, calls = Inputs(tmp_path, torch.device("cpu")), []
+    assert inputs.made("a", calls.append) == inputs.made("a", calls.append) == tmp_path / "a"
+    assert len(calls) == 1
+
+
+def test_a_row_compares_medians_with_its_target():
+    rows = [rate_row("a", "/s", [9, 10, 50], [4, 5, 6], target) for target in (2, 2.5)]
+    assert [row[6:8] for row in as_table(rows, "").rows] == [[2, "2 met"], [2, "2.5 missed"]]

@@ -1,0 +1,107 @@
+"""What earlier releases stored still opens, and the public names are still there."""
+
+import inspect
+import json
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kilnline import api
+from kilnline.cli.main import build_parser, main
+from kilnline.engine.checkpoints import unpack
+from kilnline.export.folder import read_export
+from kilnline.project.params import BRANCHES, load_params
+from kilnline.scoring.evaluation import read_evaluation
+from tests.project import ROOT, Project
+
+every_release = pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name
+)
+COMMANDS = (
+    "bench --only tokens --json --seconds 1 --text builtin --data d",
+    "check --set a=b",
+    "diff a b --json --html f",
+    "diff --markdown",
+    "embed m a b --out f --nodata 0",
+    "env-server --port 1 --host 127.0.0.1",
+    "generate m p --max-tokens 1 --temperature 1 --top-k 1 --top-p 1 --seed 1",
+    "init d",
+    "predict m a b --context 1 --frames 1 --out d --gif",
+    "reconstruct m a --out d --mask f --nodata 0",
+    "run --set a=b --target t --force --name n",
+    "runs",
+    "score m d --json",
+    "serve --port 1",
+    "summary d",
+    "sweep a=b,c --set a=b --target t --force --name n --json",
+)
+
+
+@every_release
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_stored_data_and_models_score_as_they_did(stored, branch, tmp_path):
+    project = Project(tmp_path, f"branches=[{branch}]", "runtime.device=cpu")
+    shutil.copytree(stored / branch, tmp_path / "data" / branch)
+    project.run_here(branch, "evaluate", "report")
+    assert read_export(stored / branch / "export", branch)["branch"] == branch
+    now, then = map(
+        read_evaluation, (tmp_path / "data" / branch / "evaluation", stored / branch / "export")
+    )
+    assert [item.id for item in now.items] == [item.id for item in then.items]
+    # Other processors round otherwise, and a rollout can turn that into another word.
+    assert now.headline.value == pytest.approx(
+        then.headline.value, rel=0.05 if branch == "physics" else 1e-3
+    )
+
+
+@every_release
+def test_a_stored_export_predicts_as_it_did(stored, tmp_path):
+    model, scene = stored / "physics/export", stored / "scene.jsonl"
+    assert main(["predict", str(model), str(scene), "--frames", "5", "--out", str(tmp_path)]) == 0
+
+    def velocities(folder):
+        frames = map(json.loads, (folder / "scene.jsonl").read_text().splitlines()[1:])
+        return [[*body["velocity"].values()] for frame in frames for body in frame["objects"]]
+
+    np.testing.assert_allclose(velocities(tmp_path), velocities(stored / "predicted"), atol=0.01)
+
+
+@every_release
+def test_stored_params_and_checkpoints_open(stored):
+    for preset in ("smoke", "laptop", "gpu"):
+        params = load_params(stored, [f"preset={preset}", f"branches=[{','.join(BRANCHES)}]"])
+        assert params.branches["physics"].tokenizer.vocab_size == 512
+    tensors, record = unpack((stored / "checkpoint.safetensors").read_bytes(), stored)
+    assert record["history"]["steps"] == 10 and tensors["weight/lm_head.weight"].shape == (280, 16)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_public_commands_and_flags(command):
+    name, *rest = command.split()
+    arguments = build_parser().parse_args([name, *rest])
+    assert arguments.run.__module__ == f"kilnline.cli.{name.replace('-', '_')}"
+    assert f"`{name}`" in (ROOT / "docs/compatibility.md").read_text()
+
+
+def test_public_functions():
+    signatures = {
+        api.load_predictor: ["folder", "device"],
+        api.Predictor.predict: ["self", "scenes", "frames"],
+        api.read_scene: ["path", "frames"],
+        api.write_frames: ["path", "header", "states", "first_frame"],
+    }
+    for function, names in signatures.items():
+        assert list(inspect.signature(function).parameters)[: len(names)] == names
+    assert api.SceneFile._fields == ("header", "scene")
+
+
+def test_the_docs_list_every_format_and_every_key():
+    source = "".join(path.read_text() for path in (ROOT / "kilnline").rglob("*.py"))
+    listed = set(re.findall(r"`(kilnline-[a-z-]+)`", (ROOT / "docs/compatibility.md").read_text()))
+    assert set(re.findall(r'Format\("([a-z-]+)"', source)) == listed
+    reference = runpy.run_path(str(ROOT / "docs/write_params.py"))["reference"]()
+    assert (ROOT / "docs/params.md").read_text() == reference, "run python docs/write_params.py"
