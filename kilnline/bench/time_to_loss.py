@@ -82,6 +82,8 @@ def best_rate(loss_at: Callable[[float], float], start: float = 2e-3) -> float:
     """Walk by factors of two until both neighbours are worse."""
     loss = cache(lambda power: _or_worst(loss_at(start * 2.0**power)))
     power = 0
+    while loss(power) == math.inf:  # it diverged
+        power -= 1
     while (better := min((power, power - 1, power + 1), key=loss)) != power:
         power = better
     return start * 2.0**power
