@@ -205,6 +205,8 @@ def test_orthogonalising_keeps_directions_and_evens_out_sizes(shape):
     result = u.mT @ orthogonalise((u * sizes[:, None]) @ v) @ v.mT
     torch.testing.assert_close(result, torch.eye(16).expand(3, -1, -1), atol=0.15, rtol=0)
     assert not orthogonalise(torch.zeros(1, *shape)).any()
+    for power in range(30):  # as the momentum of a dead layer fades
+        assert orthogonalise(torch.randn(1, *shape) * 10.0**-power).norm() < 5
 
 
 @pytest.mark.parametrize(

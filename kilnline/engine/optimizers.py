@@ -104,7 +104,8 @@ def orthogonalise(x: torch.Tensor) -> torch.Tensor:
         gram = x.mT @ x if is_tall else x @ x.mT
         if step == 0:
             # The Gram matrix bounds the largest singular value more tightly than x's own norm.
-            bound = gram.float().norm(dim=(-2, -1), keepdim=True).clamp_min(1e-30)
+            # Its norm sums fourth powers, which underflow for a dead layer: hence the floor.
+            bound = gram.float().norm(dim=(-2, -1), keepdim=True).clamp_min(1e-14)
             scale = (_LARGEST_SINGULAR_VALUE**2 / bound).to(x.dtype)
             gram *= scale
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
