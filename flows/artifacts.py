@@ -66,12 +66,13 @@ def _svg(chart: Chart) -> str:
         marks.append(f'<text x="-8" y="{y + 4}" text-anchor="end">{tick.label}</text>')
     for tick in plot.x.ticks:
         marks.append(f'<text x="{6 * tick.place}" y="320" text-anchor="middle">{tick.label}</text>')
-    for at, line in reversed(list(enumerate(plot.lines))):
+    for line in plot.lines:
+        at = line.series
         points = " ".join(f"{6 * x:.1f},{3 * y:.1f}" for x, y in line.points)
         marks += [
             f'<polyline points="{points}" fill="none" stroke="{_COLOURS[at]}" stroke-width="2"/>',
             f'<text x="600" y="{16 * at - 28}" text-anchor="end" fill="{_COLOURS[at]}">'
-            f"{html.escape(line.name)}</text>",
+            f"{html.escape(list(chart.series)[at])}</text>",
         ]
     return (
         '<svg xmlns="http://www.w3.org/2000/svg" width="690" height="400" viewBox="-65 -50 690 400"'

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -43,6 +43,7 @@ class Executor:
         waits = {name: node.upstream for name, node in self.graph.items()}
         # If another DVC process is at work on a stage, that stage's worker will wait for it.
         with (
+            chdir(self._folder),  # DVC's run cache works only from inside the repository
             open_repository(self._folder) as repo,
             repo.scm_context(quiet=True),
             suppress(LockError),
