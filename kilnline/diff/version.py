@@ -41,7 +41,7 @@ class Version:
 def dotted(values: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(values, Mapping):
         return {prefix: values}
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= dotted(value, f"{prefix}.{key}" if prefix else str(key))
     return flat

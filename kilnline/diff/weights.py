@@ -54,7 +54,7 @@ def compare_weights(a: Path, b: Path) -> Weights:
 
 
 def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for file in list_files(folder):
         if file.suffix != ".safetensors":
             continue

@@ -90,7 +90,7 @@ def _link(files: Mapping[Path, Path], kept: Path) -> None:
 
 def read_record(folder: Path) -> Record:
     """The folder names the run, so that renaming it renames the run."""
-    stored = RUN.read(folder / RUN_FILE) | {"name": folder.name}
+    stored: dict[str, Any] = RUN.read(folder / RUN_FILE) | {"name": folder.name}
     try:
         return Record(**{field.name: stored[field.name] for field in fields(Record)})
     except KeyError as key:
