@@ -13,7 +13,7 @@ run: .venv/installed
 	@"$(BIN)/kilnline" summary
 
 test: .venv/installed-dev
-	"$(BIN)/python" -m pytest -n 2 --dist loadfile $(TESTS)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: .venv/installed-dev
 	"$(BIN)/ruff" check .

@@ -24,6 +24,7 @@ from kilnline.export.mae import load_export
 from kilnline.export.mae_onnx import check_encoder
 from kilnline.mae.inference import reconstruct
 from kilnline.scoring.evaluation import read_evaluation
+from tests.browser import check_report
 from tests.imagery import DATES, NODATA, SMALL, perturbed, write_npz, write_site, write_tiff
 from tests.project import STAGES, Project
 
@@ -71,6 +72,10 @@ def test_scores_beat_the_band_mean_and_say_that_the_data_is_synthetic(project):
     assert by_epoch.series[mse][-1] == pytest.approx(metrics[mse], rel=1e-4)
     assert len(evaluation.pictures) == 2
     assert all(np.std(Image.open(folder / one.file)) > 10 for one in evaluation.pictures)
+
+
+def test_the_report_works_in_a_browser(project):
+    assert "ynthetic" in check_report(project.root / "reports/mae/index.html")
 
 
 def test_the_cards_example_runs_without_kilnline(export):
