@@ -14,7 +14,7 @@ from kilnline.engine.objective import Objective
 
 DEFAULT_LR = {"adamw": 6e-3, "muon": 1.2e-2, "lion": 2e-3}
 # Minimax odd quintics (the Polar Express method). In turn they bring singular values between 0.035
-# and 1.9 to within about 15% of 1, which trains as well as the usual five Newton-Schulz steps.
+# and 1.9 to within about 15% of 1, in three steps where Newton-Schulz usually takes five.
 _POLYNOMIALS = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
 _LARGEST_SINGULAR_VALUE = 1.9
 _MUON_MOMENTUM = 0.95
