@@ -15,6 +15,7 @@ TIMESTEP = 1 / 60
 FLOOR = 50
 _FIELDS = pymunk.batch.BodyFields
 _MOTION = (_FIELDS.POSITION, _FIELDS.ANGLE, _FIELDS.VELOCITY, _FIELDS.ANGULAR_VELOCITY)
+_BUFFER = pymunk.batch.Buffer()  # one for all scenes: pymunk never frees a buffer's arrays
 
 
 def polar(length: float, degrees: float, origin: Point = (0, 0)) -> Point:
@@ -138,7 +139,8 @@ def _record(space: pymunk.Space, bodies: Sequence[pymunk.Body], frames: int) -> 
     fields = _FIELDS.BODY_ID
     for field in _MOTION:
         fields |= field
-    buffer = pymunk.batch.Buffer()
+    buffer = _BUFFER
+    buffer.clear()
     for _ in range(frames):
         space.step(TIMESTEP)
         pymunk.batch.get_space_bodies(space, fields, buffer)
