@@ -1,4 +1,4 @@
-"""Measure kilnline beside its peers on this machine. All rows take about 45 minutes."""
+"""Measure kilnline beside its peers on this machine. All rows take most of an hour."""
 
 import argparse
 import contextlib
