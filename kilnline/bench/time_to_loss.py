@@ -28,6 +28,7 @@ from kilnline.tokens.packed import IGNORED, TokenFile
 _TARGETS = {"default": 4.0, "tuned": 2.0}
 _PROBE_SHARE = 0.1  # of the allotted time, for each learning rate that the peer tries
 _WARMUP = 0.05
+_FEWEST_PEER_STEPS = 20  # beating a peer that spent its time compiling would show nothing
 _CLOSE = 1.15  # our search stops when a budget that fails is within this of one that succeeds
 
 
@@ -67,6 +68,13 @@ def _race(inputs: Inputs, task: Task) -> Iterator[Row]:
     ours = cache(lambda steps: _ours(inputs, task, steps))
     for name, options in (("default", {}), ("tuned", tuned)):
         peer = _peer(inputs, task, lr, inputs.peer_seconds, **options)
+        if peer.steps < _FEWEST_PEER_STEPS:
+            print(
+                f"time-to-loss-{name}:{task.name} was not measured: the peer had time for only "
+                f"{peer.steps} steps. Raise --seconds.",
+                file=sys.stderr,
+            )
+            continue
         reached = soonest(ours, peer.loss, max(1, peer.steps // 3), 2 * peer.seconds)
         note = (
             f"loss {peer.loss:.4f} at lr {lr:g}; ours {reached.loss:.4f} in {reached.steps} steps"
