@@ -1,49 +1,34 @@
 """The masked autoencoder's encoder as ONNX, checked in onnxruntime against torch."""
 
-import logging
-import os
-import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from kilnline.export.checks import Check, passed, write_checks
+from kilnline.export.onnx_tracing import open_session, trace_to_file
 from kilnline.mae.model.prithvi import Config, Encoder
 
 ONNX_FILE = "encoder.onnx"
-_OPSET = 18
 _LIMIT = 1e-3
 
 
 def export_encoder(encoder: Encoder, folder: Path) -> None:
     """The batch size is free. Frames and image size are those of training."""
     inputs = _inputs(encoder.config, 2)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # the exporter warns of its own internals
-        batch = torch.export.Dim("batch")
-        program = torch.onnx.export(
-            encoder,
-            kwargs=inputs,
-            output_names=["features"],
-            dynamic_shapes={name: {0: batch} for name in inputs},
-            dynamo=True,
-            opset_version=_OPSET,
-            verbose=False,
-        )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.save(folder / ONNX_FILE)
+    batch = torch.export.Dim("batch")
+    trace_to_file(
+        encoder,
+        folder / ONNX_FILE,
+        kwargs=inputs,
+        output_names=["features"],
+        dynamic_shapes={name: {0: batch} for name in inputs},
+    )
     write_checks(folder, [check_encoder(encoder, folder / ONNX_FILE)])
 
 
 def check_encoder(encoder: Encoder, file: Path) -> Check:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read at import
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    session = open_session(file)
     errors = []
     for rows in (1, 3):
         inputs = _inputs(encoder.config, rows)

@@ -1,8 +1,5 @@
 """A language model as model.onnx, and its check in onnxruntime."""
 
-import logging
-import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +7,11 @@ import numpy as np
 import torch
 
 from kilnline.export.checks import Check, passed
+from kilnline.export.onnx_tracing import open_session, trace_to_file
 from kilnline.export.stepper import PAST, Stepper
 
 ONNX_FILE = "model.onnx"
-_OPSET = 18
 _LIMIT = 2e-3
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, when onnxruntime is imported
 
 
 def write_onnx(model: Any, path: Path) -> None:
@@ -31,40 +26,19 @@ def write_onnx(model: Any, path: Path) -> None:
         {0: "batch"} | {at: PAST for at, size in enumerate(state.shape, 1) if size == PAST}
         for state in stepper.states
     ]
-    # The exporter warns of its own internals, and of torchvision's absence.
-    for name in ("torch.onnx", "onnxscript"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        program = torch.onnx.export(
-            stepper,
-            (tokens, mask, past),
-            dynamo=True,
-            verbose=False,
-            opset_version=_OPSET,
-            input_names=["input_ids", "attention_mask", *(s.input_name for s in stepper.states)],
-            output_names=["logits", *(state.output_name for state in stepper.states)],
-            dynamic_shapes=({0: "batch", 1: "length"}, {0: "batch", 1: "total"}, past_axes),
-        )
-    assert program is not None
-    _remove_traces(program.model)
-    program.save(path)
-
-
-def _remove_traces(model: Any) -> None:
-    """Drop the exporter's notes, which hold this machine's paths."""
-    graph = model.graph
-    for part in (model, graph, *graph.inputs, *graph.initializers.values()):
-        part.metadata_props.clear()
-    for node in graph.all_nodes():
-        for part in (node, *node.outputs):
-            part.metadata_props.clear()
+    trace_to_file(
+        stepper,
+        path,
+        args=(tokens, mask, past),
+        input_names=["input_ids", "attention_mask", *(s.input_name for s in stepper.states)],
+        output_names=["logits", *(state.output_name for state in stepper.states)],
+        dynamic_shapes=({0: "batch", 1: "length"}, {0: "batch", 1: "total"}, past_axes),
+    )
 
 
 def check_onnx(model: Any, path: Path, probes: torch.Tensor) -> Check:
     """Feed left-padded rows in pieces of several lengths, then one row alone and whole."""
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = open_session(path)
     with torch.no_grad():
         expected = model(input_ids=probes, use_cache=False).logits.log_softmax(-1)
     rows, length = probes.shape
