@@ -55,18 +55,15 @@ def run(arguments: argparse.Namespace) -> None:
     for group in arguments.only or _GROUPS:
         module, function, needed = _GROUPS[group]
         missing = [name for name in needed if importlib.util.find_spec(name) is None]
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                measure = (
-                    getattr(importlib.import_module(f"kilnline.bench.{module}"), function)
-                    if not missing
-                    else None
-                )
-                for row in measure(inputs) if measure else ():
-                    print(row, flush=True)
-                    rows.append(row)
-        except ModuleNotFoundError as error:  # making the scenes needs the simulator
-            missing = [str(error.name)]
+        if not missing:
+            try:
+                measure = getattr(importlib.import_module(f"kilnline.bench.{module}"), function)
+                with contextlib.redirect_stdout(sys.stderr):
+                    for row in measure(inputs):
+                        print(row, flush=True)
+                        rows.append(row)
+            except ModuleNotFoundError as error:  # making the scenes needs the simulator
+                missing = [str(error.name)]
         if missing:
             print(
                 f"{group} was not measured. Run: pip install {' '.join(missing)}", file=sys.stderr
