@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from kilnline.core.schema import describe
+from kilnline.core.schema import describe, spelt
 from kilnline.core.settings import LmSettings, LmTrainSettings, Runtime, TrainSettings
 from kilnline.project.params import BRANCHES, settings_class
 
@@ -43,16 +43,13 @@ def rows(kind: Any, prefix: str, *, skip: Any = None) -> Iterator[str]:
         elif listed.get(field.name) is not field:
             bounds = field.metadata["bounds"].items()
             allowed = [describe(hint), *(f"{name.replace('_', ' ')} {at}" for name, at in bounds)]
-            cells = (f"`{prefix}{field.name}`", spelt(field.default), ", ".join(allowed))
+            cells = (f"`{prefix}{field.name}`", default_cell(field.default), ", ".join(allowed))
             yield f"| {' | '.join(cells)} | {field.metadata['doc']} |"
 
 
-def spelt(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"`[{', '.join(map(str, value))}]`"
-    return (
-        f"`{'auto' if value is None else str(value).lower() if isinstance(value, bool) else value}`"
-    )
+def default_cell(value: Any) -> str:
+    text = f"[{', '.join(map(spelt, value))}]" if isinstance(value, tuple) else spelt(value)
+    return f"`{text}`"
 
 
 def reference() -> str:

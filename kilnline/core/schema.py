@@ -57,6 +57,23 @@ def build(kind: type[T], values: Any, key: str) -> T:
         raise KilnlineError(f"{key}.{error}") from None
 
 
+def dotted(values: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested values by dotted key."""
+    if not isinstance(values, Mapping):
+        return {prefix: values}
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= dotted(value, f"{prefix}.{key}" if prefix else str(key))
+    return flat
+
+
+def spelt(value: Any) -> str:
+    """A single value as params.yaml would hold it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "auto" if value is None else str(value)
+
+
 def reject_unknown(found: Iterable[Any], known: Iterable[str], key: str) -> None:
     names = list(known)
     for name in found:

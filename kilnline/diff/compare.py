@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kilnline.core.files import read_json
 from kilnline.core.formats import Format
+from kilnline.core.schema import dotted
 from kilnline.diff.causes import (
     Change,
     InputChange,
@@ -16,7 +17,7 @@ from kilnline.diff.causes import (
 )
 from kilnline.diff.contents import Count, Merges, compare_counts, compare_merges
 from kilnline.diff.scores import Scores, compare_scores
-from kilnline.diff.version import MissingArtifact, Version, dotted
+from kilnline.diff.version import MissingArtifact, Version
 from kilnline.diff.weights import Weights, compare_weights
 from kilnline.scoring.evaluation import read_evaluation
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import write_text
+from kilnline.core.schema import dotted
 from kilnline.core.yaml12 import parse_yaml, read_yaml
 from kilnline.diff.revisions import find_commit, read_at
-from kilnline.diff.version import MissingArtifact, StageState, Version, dotted
+from kilnline.diff.version import MissingArtifact, StageState, Version
 from kilnline.export.folder import EXPORT, EXPORT_FILE
 from kilnline.project.installation import link_library
 from kilnline.project.links import refresh_links

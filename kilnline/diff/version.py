@@ -1,6 +1,6 @@
 """One side of a comparison."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,3 @@ class Version:
     def output_hash(self, path: str) -> str | None:
         hashes = (stage.outputs.get(path) for stage in self.stages.values())
         return next(filter(None, hashes), None)
-
-
-def dotted(values: Any, prefix: str = "") -> dict[str, Any]:
-    if not isinstance(values, Mapping):
-        return {prefix: values}
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= dotted(value, f"{prefix}.{key}" if prefix else str(key))
-    return flat

@@ -11,6 +11,7 @@ from kilnline.core.dataset import MANIFEST_FILE
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash, list_files, read_json, write_text
 from kilnline.core.formats import Format
+from kilnline.core.schema import dotted, spelt
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.scoring.evaluation import EVALUATION_FILE, Table, read_evaluation
 from kilnline.scoring.tables import escape_markdown, markdown_table
@@ -94,14 +95,6 @@ def _tokenizer_hash(folder: Path) -> str | None:
     return hashlib.sha256(tokens.encode()).hexdigest()
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+def flattened(values: Mapping[str, Any]) -> dict[str, str]:
     """Nested params as dotted keys and the text that params.yaml would hold."""
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= flattened(value, f"{prefix}{key}.")
-        elif isinstance(value, bool):
-            flat[f"{prefix}{key}"] = str(value).lower()
-        else:
-            flat[f"{prefix}{key}"] = "auto" if value is None else str(value)
-    return flat
+    return {key: spelt(value) for key, value in dotted(values).items()}
