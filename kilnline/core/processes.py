@@ -1,5 +1,6 @@
 """Worker processes that stay ordered, bounded and tied to their parent."""
 
+import itertools
 import multiprocessing
 import os
 import threading
@@ -14,6 +15,7 @@ from kilnline.core.errors import KilnlineError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+_BYTES_IN_FLIGHT = 2**24  # for each worker
 
 
 def exit_with_parent(parent: int | None = None) -> None:
@@ -35,21 +37,33 @@ def available_cores() -> int:
 
 
 def parallel_map(
-    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int | None
+    work: Callable[[Job], Result],
+    jobs: Iterable[Job],
+    workers: int | None,
+    bytes_of: Callable[[Job], int] = lambda _: 0,
 ) -> Iterator[Result]:
     """Like `map`, on several processes. Only a few jobs are in flight, so memory stays flat."""
     workers = workers or available_cores()
-    if workers == 1:
+    jobs = iter(jobs)
+    first = list(itertools.islice(jobs, 2))
+    is_worth_workers = workers > 1 and len(first) > 1
+    jobs = itertools.chain((first.pop(0) for _ in range(len(first))), jobs)
+    if not is_worth_workers:
         yield from map(work, jobs)
         return
     # Spawned, since forking a process that has threads can deadlock.
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(workers, context, exit_with_parent, (os.getpid(),))
     pending: deque[Future[Result]] = deque()
+    sizes: deque[int] = deque()
     try:
         for job in jobs:
             pending.append(pool.submit(work, job))
-            if len(pending) > 2 * workers:
+            sizes.append(bytes_of(job))
+            while len(pending) > 2 * workers or (
+                len(pending) > 1 and sum(sizes) > workers * _BYTES_IN_FLIGHT
+            ):
+                sizes.popleft()
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

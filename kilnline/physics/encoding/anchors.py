@@ -54,7 +54,7 @@ def _place_static_anchors(
     links["anchors"][unknown, 0] = _start(scene, links, 1)[unknown]
     frames, count = scene.states.shape[:2]
     touches = find_touches(build_world([(scene, links[:0], scene.states)]))
-    touches = touches.where(touches.gap < 0.01)
+    touches = touches.take(np.flatnonzero(touches.gap < 0.01))
     is_touched = np.isin(np.arange(frames * count), [touches.body, touches.other]).reshape(
         frames, -1
     )

@@ -1,5 +1,6 @@
 """Scenes to documents: one prompt and answer for each chosen body and frame."""
 
+import functools
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -48,15 +49,16 @@ class Codec:
         rng = np.random.default_rng(int(scene.motion_id(), 16))
         frames = np.arange(1, len(scene.states) - 1)
         frames = np.sort(rng.permutation(frames)[: max(1, _MOST_BODY_FRAMES // len(scene.bodies))])
-        before, now, after = (scene.states[frames + shift] for shift in (-1, 0, 1))
         # A body first moves at its old velocity; what it then touches changes that velocity.
-        arrived = np.concatenate([now[..., POSE], before[..., VELOCITY]], axis=-1)
+        arrived = scene.states[frames]
+        arrived[..., VELOCITY] = scene.states[frames - 1, :, VELOCITY]
         world = build_world([(scene, locate_joints(scene), arrived)])
         contacts = find_contacts(world, self.neighbours)
         bodies = _sample(_interest(world, contacts), self.steps_per_scene, rng)
         prompts = write_prompts(world, contacts, bodies)
 
-        before, now, after = (states.reshape(-1, 6)[bodies] for states in (before, now, after))
+        frame, body = np.divmod(bodies, len(scene.bodies))
+        before, now, after = (scene.states[frames[frame] + shift, body] for shift in (-1, 0, 1))
         kick = now[:, VELOCITY] - before[:, VELOCITY] - world.fall[bodies]
         push = (after[:, POSE] - now[:, POSE]) / scene.timestep - now[:, VELOCITY]
         speeds = measure_speeds(prompts.axes, kick, push)
@@ -67,9 +69,10 @@ class Codec:
 
 def _interest(world: World, contacts: Contacts) -> np.ndarray:
     """How much each step deserves training. It ignores the answer, so it biases no prediction."""
-    action = np.append(np.abs(contacts.closing) + np.abs(contacts.depth) / 2, 0)[contacts.ranked]
+    action = np.append(np.abs(contacts.closing) + np.abs(contacts.depth) / 2, 0)
+    most_action = functools.reduce(np.maximum, action[contacts.ranked.T])
     speed = length(world.states[: world.bodies, 3:5])
-    interest = 0.02 + ((action.max(1) + speed / 10) / 80).clip(max=1)
+    interest = 0.02 + ((most_action + speed / 10) / 80).clip(max=1)
     is_movable = world.shapes["mass"][: world.bodies] > 0
     return np.where(contacts.ranked[:, 0] == NONE, 0.002, interest) * is_movable
 

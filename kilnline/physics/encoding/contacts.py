@@ -6,7 +6,16 @@ import numpy as np
 
 from kilnline.physics.encoding import words
 from kilnline.physics.encoding.proximity import Touches, find_touches, joined
-from kilnline.physics.encoding.vectors import dot, heading, left_of, length, rotated, unit
+from kilnline.physics.encoding.vectors import (
+    cross,
+    dot,
+    heading,
+    left_of,
+    length,
+    middle,
+    rotated,
+    unit,
+)
 from kilnline.physics.encoding.world import World
 
 NONE = -1
@@ -16,12 +25,30 @@ _DEPTH_AS_SPEED = 6.0  # overlaps are spelt on the speed scale, at this many uni
 @dataclass(frozen=True)
 class Contacts:
     touches: Touches
-    kind: np.ndarray  # a marker word
     is_joint: np.ndarray
+    is_pivot: np.ndarray
+    is_fixed: np.ndarray  # the other shape cannot move
     depth: np.ndarray
     closing: np.ndarray  # relative speed of the touching points along the normal
     sliding: np.ndarray  # and to its left
     ranked: np.ndarray  # (bodies, neighbours): indices, the most pressing first, then NONE
+
+    def kinds(self, chosen: np.ndarray) -> np.ndarray:
+        """The marker word of each chosen contact."""
+        is_joint, is_fixed = self.is_joint[chosen], self.is_fixed[chosen]
+        normals = self.touches.normal
+        behind = self.ranked[np.where(is_fixed, 0, self.touches.other[chosen])]
+        is_pressed = (behind != NONE) & (self.is_joint[behind] | (self.depth[behind] > 0))
+        backs = is_pressed & (dot(normals[behind], normals[chosen, None]) > 0.5)
+        markers = {
+            words.PIVOT: self.is_pivot[chosen],
+            words.PIN_TO_WALL: is_joint & is_fixed,
+            words.PIN_TO_BODY: is_joint,
+            words.WALL: is_fixed,
+            words.BACKED_BY_WALL: (backs & self.is_fixed[behind]).any(1),
+            words.BACKED_BY_BODY: backs.any(1),
+        }
+        return np.select([*markers.values()], [*markers], words.LOOSE)
 
 
 def find_contacts(world: World, neighbours: int) -> Contacts:
@@ -29,20 +56,18 @@ def find_contacts(world: World, neighbours: int) -> Contacts:
     touches = joined(shapes, shapes.reversed(), *links)
     is_joint = np.arange(len(touches.gap)) >= 2 * len(shapes.gap)
     is_pivot = np.concatenate([np.zeros(2 * len(shapes.gap), bool), *[world.links["is_pivot"]] * 2])
-    own = np.flatnonzero((touches.body >= 0) & (world.shapes["mass"][touches.body] > 0))
-    velocity = _velocity_at(world, touches.body, touches.ends.mean(1))
-    # A contact's two sides share a point; a joint's far end is the near end of its mirror entry.
-    velocity -= _velocity_at(world, touches.other, _far_points(touches, len(world.links)))
-    touches, is_joint, is_pivot, velocity = (
-        touches.where(own),
-        is_joint[own],
-        is_pivot[own],
-        velocity[own],
-    )
+    is_movable = world.shapes["mass"] > 0
+    own = np.flatnonzero(is_movable[touches.body])
+    # A touch's two sides see opposite relative velocities, so each is worked out once.
+    point = middle(shapes.ends)
+    meeting = _velocity_at(world, shapes.body, point) - _velocity_at(world, shapes.other, point)
+    near, far = (_velocity_at(world, end.body, end.ends[:, 0]) for end in links)
+    velocity = np.concatenate([meeting, -meeting, near - far, far - near]).take(own, 0)
+    touches, is_joint, is_pivot = touches.take(own), is_joint[own], is_pivot[own]
 
     closing, depth = -dot(velocity, touches.normal), -touches.gap * _DEPTH_AS_SPEED
     is_pressed = is_joint | (depth > 0)
-    bearing = -dot(world.fall[touches.body, :2], touches.normal)
+    bearing = -dot(world.fall.take(touches.body, 0), touches.normal)
     urgency = np.where(
         is_joint, np.abs(closing) + np.abs(bearing), closing.clip(0) + bearing.clip(0)
     )
@@ -50,34 +75,8 @@ def find_contacts(world: World, neighbours: int) -> Contacts:
         touches.body, np.where(is_pressed, urgency + np.abs(depth), depth), world, neighbours
     )
 
-    is_fixed = world.shapes["mass"][touches.other] == 0
-    behind = ranked[np.where(is_fixed, 0, touches.other)]
-    backs = (
-        (behind != NONE)
-        & is_pressed[behind]
-        & (dot(touches.normal[behind], touches.normal[:, None]) > 0.5)
-    )
-    kind = np.select(
-        [
-            is_pivot,
-            is_joint & is_fixed,
-            is_joint,
-            is_fixed,
-            (backs & is_fixed[behind]).any(1),
-            backs.any(1),
-        ],
-        [
-            words.PIVOT,
-            words.PIN_TO_WALL,
-            words.PIN_TO_BODY,
-            words.WALL,
-            words.BACKED_BY_WALL,
-            words.BACKED_BY_BODY,
-        ],
-        words.LOOSE,
-    )
-    sliding = dot(velocity, left_of(touches.normal))
-    return Contacts(touches, kind, is_joint, depth, closing, sliding, ranked)
+    is_fixed, sliding = ~is_movable[touches.other], cross(touches.normal, velocity)
+    return Contacts(touches, is_joint, is_pivot, is_fixed, depth, closing, sliding, ranked)
 
 
 def _link_touches(world: World) -> tuple[Touches, Touches]:
@@ -94,21 +93,17 @@ def _link_touches(world: World) -> tuple[Touches, Touches]:
     )
 
 
-def _far_points(touches: Touches, links: int) -> np.ndarray:
-    points = touches.ends.mean(1)
-    first = len(points) - 2 * links
-    points[first:] = np.roll(points[first:], links, axis=0)
-    return points
-
-
 def _velocity_at(world: World, shapes: np.ndarray, points: np.ndarray) -> np.ndarray:
-    states = world.states[shapes]
+    states = world.states.take(shapes, 0)
     return states[:, 3:5] + states[:, 5:] * left_of(points - states[:, :2])
 
 
 def _ranked(body: np.ndarray, urgency: np.ndarray, world: World, neighbours: int) -> np.ndarray:
-    order = np.lexsort((-urgency, body))
-    place = np.arange(len(order)) - body[order].searchsorted(body[order])
+    order = body.argsort(kind="stable")
+    # Complex numbers sort by their real part first. Nearly sorted already, this pass is quick.
+    order = order[(body - 1j * urgency)[order].argsort(kind="stable")]
+    counts = np.bincount(body, minlength=world.bodies)
+    place = np.arange(len(order)) - (counts.cumsum() - counts).repeat(counts)
     ranked = np.full((world.bodies, neighbours), NONE)
     kept = order[place < neighbours]
     ranked[body[kept], place[place < neighbours]] = kept

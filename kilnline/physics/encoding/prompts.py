@@ -11,7 +11,7 @@ import numpy as np
 from kilnline.physics.data.scene import gyration, is_round
 from kilnline.physics.encoding import words
 from kilnline.physics.encoding.contacts import NONE, Contacts
-from kilnline.physics.encoding.vectors import cross, dot, left_of, length, sign
+from kilnline.physics.encoding.vectors import cross, dot, left_of, length, middle, sign
 from kilnline.physics.encoding.words import LEVER, NO_WORD, SPEED
 from kilnline.physics.encoding.world import World
 
@@ -69,13 +69,13 @@ def _describe(
     is_lesser: np.ndarray,
 ) -> np.ndarray:
     """Words that a neighbour may lack come first, so that the rest keep their distance from ASK."""
-    touches = contacts.touches.where(chosen)
+    touches = contacts.touches.take(chosen)
     own, other = world.shapes[touches.body], world.shapes[touches.other]
     normal = touches.normal
     forwards = left_of(normal) * mirror[:, None]
     arms = (touches.ends - world.states[touches.body, None, :2]) / gyration(own)[:, None, None]
     levers = dot(arms, forwards[:, None])
-    other_arm = (touches.ends.mean(1) - world.states[touches.other, :2]) / gyration(other)[:, None]
+    other_arm = (middle(touches.ends) - world.states[touches.other, :2]) / gyration(other)[:, None]
     is_contact, is_movable = ~contacts.is_joint[chosen], other["mass"] > 0
     has_lever = np.where(is_contact, ~is_round(own), length(arms[:, 0]) > 0.01)
     direction = np.arctan2(cross(main_normal, normal) * mirror, dot(main_normal, normal))
@@ -90,7 +90,7 @@ def _describe(
             _if(has_lever, LEVER.words(levers.max(1))),
             _if(is_contact, words.FRICTION.words(own["friction"] * other["friction"])),
             _if(is_contact, words.ELASTICITY.words(own["elasticity"] * other["elasticity"])),
-            contacts.kind[chosen],
+            contacts.kinds(chosen),
             SPEED.words(contacts.depth[chosen]),
             SPEED.words(contacts.sliding[chosen] * mirror),
             SPEED.words(contacts.closing[chosen]),

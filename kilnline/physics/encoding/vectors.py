@@ -1,4 +1,7 @@
-"""Plane geometry on arrays whose last axis is (x, y)."""
+"""Plane geometry on arrays whose last axis is (x, y).
+
+numpy reduces over so short an axis many times slower than it combines two slices.
+"""
 
 import numpy as np
 
@@ -11,21 +14,37 @@ def cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
 
 
+def larger(a: np.ndarray) -> np.ndarray:
+    return np.maximum(a[..., 0], a[..., 1])
+
+
+def middle(ends: np.ndarray) -> np.ndarray:
+    """Of (segments, 2 ends, 2)."""
+    return (ends[:, 0] + ends[:, 1]) / 2
+
+
+def pair(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    both = np.empty((*x.shape, 2))
+    both[..., 0], both[..., 1] = x, y
+    return both
+
+
 def length(a: np.ndarray) -> np.ndarray:
     return np.sqrt(dot(a, a))
 
 
 def left_of(a: np.ndarray) -> np.ndarray:
-    return np.stack([-a[..., 1], a[..., 0]], axis=-1)
+    return pair(-a[..., 1], a[..., 0])
 
 
 def heading(angle: np.ndarray) -> np.ndarray:
-    return np.stack([np.cos(angle), np.sin(angle)], axis=-1)
+    return pair(np.cos(angle), np.sin(angle))
 
 
 def rotated(a: np.ndarray, axis: np.ndarray) -> np.ndarray:
     """From the frame whose x axis is the unit vector `axis` to the world's."""
-    return a[..., :1] * axis + a[..., 1:] * left_of(axis)
+    x, y, cos, sin = a[..., 0], a[..., 1], axis[..., 0], axis[..., 1]
+    return pair(x * cos - y * sin, x * sin + y * cos)
 
 
 def unit(a: np.ndarray) -> np.ndarray:

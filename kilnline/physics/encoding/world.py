@@ -36,8 +36,8 @@ def build_world(parts: Sequence[tuple[Scene, np.ndarray, np.ndarray]]) -> World:
     for scene, scene_links, states in parts:
         copies, count = states.shape[:2]
         groups = first_group + np.arange(copies)
-        bodies.append(np.tile(scene.bodies, copies))
-        statics.append(np.tile(scene.statics, copies))
+        bodies.append(_tiled(scene.bodies, copies))
+        statics.append(_tiled(scene.statics, copies))
         body_groups.append(groups.repeat(count))
         static_groups.append(groups.repeat(len(scene.statics)))
         moved = np.tile(scene_links, copies)
@@ -45,10 +45,10 @@ def build_world(parts: Sequence[tuple[Scene, np.ndarray, np.ndarray]]) -> World:
         moved["bodies"] = np.where(moved["bodies"] == STATIC, STATIC, moved["bodies"] + offsets)
         links.append(moved)
         fall = np.array([*scene.gravity, 0.0]) * scene.timestep
-        falls.append((bodies[-1]["mass"] > 0)[:, None] * fall)
+        falls.append(np.tile((scene.bodies["mass"] > 0)[:, None] * fall, (copies, 1)))
         timesteps.append(np.full((copies * count, 1), scene.timestep))
         first_group, first_body = first_group + copies, first_body + copies * count
-    shapes = np.concatenate([*bodies, *statics, np.zeros(1, SHAPE)])
+    shapes = np.concatenate([*bodies, *statics, _tiled(np.zeros(1, SHAPE), 1)]).view(SHAPE)
     all_states = np.zeros((len(shapes), 6))
     all_states[:, :2], all_states[:, 2] = shapes["position"], shapes["angle"]
     all_states[:first_body] = np.concatenate([states.reshape(-1, 6) for _, _, states in parts])
@@ -60,3 +60,8 @@ def build_world(parts: Sequence[tuple[Scene, np.ndarray, np.ndarray]]) -> World:
         np.concatenate(falls),
         np.concatenate(timesteps),
     )
+
+
+def _tiled(shapes: np.ndarray, copies: int) -> np.ndarray:
+    """As plain numbers, since numpy copies records one field at a time."""
+    return np.tile(np.ascontiguousarray(shapes, SHAPE).view("<f8"), copies)

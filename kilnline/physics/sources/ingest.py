@@ -1,10 +1,10 @@
 """From any source to the scene store."""
 
-import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from kilnline.core.dataset import write_manifest
@@ -17,21 +17,27 @@ from kilnline.core.settings import Runtime
 from kilnline.physics.data.scene import HELD_OUT
 from kilnline.physics.data.store import SCENES, SPLITS, Record, SplitWriter
 from kilnline.physics.settings import DataSettings
-from kilnline.physics.sources.jobs import Fault, Job, builtin_jobs, file_jobs, hub_jobs, run_jobs
+from kilnline.physics.sources.jobs import (
+    Fault,
+    Job,
+    batched,
+    builtin_jobs,
+    file_jobs,
+    held_bytes,
+    hub_jobs,
+    run_jobs,
+)
 
-_BATCH = 4
 _ONE_IN = 10  # the validation share of a source without splits
 
 
 def ingest(source: str, settings: DataSettings, runtime: Runtime, folder: Path) -> None:
     notes: Counter[str] = Counter()
     jobs, description = _jobs(source, settings, notes)
-    batches = (
-        (batch, settings.frames) for batch in iter(lambda: [*itertools.islice(jobs, _BATCH)], [])
-    )
+    work = partial(run_jobs, frames=settings.frames)
     sorter = _Sorter(folder, settings, notes)
     with Progress("scenes", None, "scene", shown=runtime.progress) as progress:
-        for results in parallel_map(run_jobs, batches, runtime.workers):
+        for results in parallel_map(work, batched(jobs), runtime.workers, bytes_of=held_bytes):
             for split, result in results:
                 sorter.take(split, result)
             progress.advance(len(results))

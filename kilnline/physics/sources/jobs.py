@@ -15,6 +15,7 @@ from kilnline.physics.sources.files import Raw, read_file, read_hub_archive, sce
 from kilnline.physics.sources.recipes import RECIPES
 from kilnline.physics.sources.simulator import RANDOM, Order, simulate
 
+_BATCH_JOBS, _BATCH_BYTES = 8, 2**21
 _FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val"}
 _TYPE = re.compile(rb'"scenario_type"\s*:\s*"([^"]*)"')
 
@@ -28,8 +29,22 @@ class Job(NamedTuple):
     work: Order | Raw | Fault
 
 
-def run_jobs(batch: tuple[list[Job], int]) -> list[tuple[str | None, Record | Fault]]:
-    jobs, frames = batch
+def held_bytes(jobs: list[Job]) -> int:
+    return sum(len(job.work.content) for job in jobs if isinstance(job.work, Raw))
+
+
+def batched(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    batch: list[Job] = []
+    for job in jobs:
+        batch.append(job)
+        if len(batch) == _BATCH_JOBS or held_bytes(batch) >= _BATCH_BYTES:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def run_jobs(jobs: list[Job], frames: int) -> list[tuple[str | None, Record | Fault]]:
     return [(job.split, _run(job.work, frames)) for job in jobs]
 
 

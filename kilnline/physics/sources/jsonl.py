@@ -5,7 +5,8 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -118,30 +119,30 @@ def parse_scene(
     number, first = next(filled, (0, ""))
     if not number:
         raise KilnlineError(f"{place}, line 1: the file is empty. It needs a header and frames.")
-    header = _decode(_HEADER, first, f"{place}, line {number}", "scene header")
+    header = _decode(_HEADER, first, place, number, "scene header")
     bodies, statics, joints = _layout(header, f"{place}, line {number}")
     ids = [body.id for body in header.objects]
-    rows = list(_frames(itertools.islice(filled, frames), ids, place))
-    if len(rows) < (frames or 1):
+    states = _states(itertools.islice(filled, frames), ids, place)
+    if len(states) < (frames or 1):
         raise KilnlineError(
-            f"{place}, line {number + len(rows) + 1}: the scene ends after {len(rows)} frames but "
-            f"{frames or 1} are needed. Give the whole file, or ask for fewer frames."
+            f"{place}, line {number + len(states) + 1}: the scene ends after {len(states)} frames "
+            f"but {frames or 1} are needed. Give the whole file, or ask for fewer frames."
         )
-    states = np.array(rows).reshape(len(rows), len(ids), 6)
     gravity = header.gravity.pair
     scene = Scene(header.scenario_type, gravity, header.timestep, bodies, statics, joints, states)
     return SceneFile(first.strip(), scene)
 
 
-def _decode(decoder: msgspec.json.Decoder[T], line: str, place: str, expected: str) -> T:
-    if "Infinity" in line:  # how Python writes the mass of an immovable body
-        line = _INFINITE_MASS.sub(r"\g<1>0", line)
+def _decode(decoder: msgspec.json.Decoder[T], line: str, place: str, number: int, kind: str) -> T:
     try:
         return decoder.decode(line)
     except (msgspec.DecodeError, RecursionError) as error:
+        if _INFINITE_MASS.search(line):  # how Python writes the mass of an immovable body
+            return _decode(decoder, _INFINITE_MASS.sub(r"\g<1>0", line), place, number, kind)
         reason = "NaN or Infinity is no number" if re.search("NaN|Infinity", line) else error
         raise KilnlineError(
-            f"{place}: not a {expected} ({reason}). Correct the line, or copy the file again."
+            f"{place}, line {number}: not a {kind} ({reason}). "
+            "Correct the line, or copy the file again."
         ) from None
 
 
@@ -178,10 +179,11 @@ def _shape(body: Body, place: str) -> tuple:
     raise KilnlineError(f"{place}: object {body.id} has no size. Add radius, or width and height.")
 
 
-def _frames(lines: Iterable[tuple[int, str]], ids: list[int], place: str) -> Iterator[list[float]]:
+def _states(lines: Iterable[tuple[int, str]], ids: list[int], place: str) -> np.ndarray:
+    packed, pack = bytearray(), struct.Struct(f"{6 * len(ids)}d").pack
     for expected, (number, line) in enumerate(lines, 1):
         where = f"{place}, line {number}"
-        frame = _decode(_FRAME, line, where, "frame")
+        frame = _decode(_FRAME, line, place, number, "frame")
         if frame.frame != expected:
             raise KilnlineError(
                 f"{where}: expected frame {expected} but found {frame.frame}. "
@@ -196,7 +198,8 @@ def _frames(lines: Iterable[tuple[int, str]], ids: list[int], place: str) -> Ite
         for one in objects:
             at, velocity = one.position, one.velocity
             values += (at.x, at.y, one.angle, velocity.x, velocity.y, one.angular_velocity)
-        yield values
+        packed += pack(*values)
+    return np.frombuffer(packed).reshape(-1, len(ids), 6)
 
 
 def _in_header_order(objects: list[State], ids: list[int], place: str) -> list[State]:
