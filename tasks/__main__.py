@@ -1,6 +1,7 @@
 """Run one stage: `python -m tasks BRANCH STAGE`."""
 
 import argparse
+import gc
 import importlib
 import importlib.util
 import os
@@ -47,4 +48,8 @@ if __name__ == "__main__":
     for variable in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(variable, "1")
     exit_with_parent()
-    sys.exit(run_reporting_errors(lambda: run_stage(arguments.branch, arguments.stage)))
+    # Importing torch makes very many lasting objects, which take seconds to scan, also at exit.
+    gc.set_threshold(100_000)
+    status = run_reporting_errors(lambda: run_stage(arguments.branch, arguments.stage))
+    gc.freeze()
+    sys.exit(status)

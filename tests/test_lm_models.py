@@ -2,15 +2,19 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from kilnline.core.errors import KilnlineError
+from kilnline.lm import loss
 from kilnline.lm.decoding import Decoder
 from kilnline.lm.forward import hidden_states
+from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder
 from kilnline.lm.models import hidden_matrices, load_model, save_model
 from kilnline.tokens.bpe import save_tokenizer
-from tests.tiny import ARCHITECTURES, perturbed_model, tiny_model, tiny_tokenizer
+from kilnline.tokens.packed import IGNORED, START, TARGET, Run, write_token_files
+from tests.tiny import ARCHITECTURES, perturbed_model, tiny_model, tiny_objective, tiny_tokenizer
 
 every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
 
@@ -40,6 +44,50 @@ def test_cached_decoding_of_padded_prompts_equals_a_full_pass(architecture):
     for logits, row in zip(decoder.logits, (2, 1), strict=True):
         full = model(tokens[row : row + 1, padding[row] : 11]).logits[0, -1]
         torch.testing.assert_close(logits, full, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_the_folded_llama_decodes_as_transformers_does(layers):
+    model, tokens = perturbed_model("llama", layers=layers), torch.randint(3, 250, (3, 12))
+    mask = torch.arange(9) >= torch.tensor([0, 4, 8])[:, None]
+    ours = LlamaDecoder(FoldedLlama(model), tokens[:, :9], mask, advances=3)
+    theirs = Decoder(model, tokens[:, :9], mask)
+    for move in (
+        lambda decoder: None,
+        lambda decoder: decoder.advance(tokens[:, 9]),
+        lambda decoder: decoder.keep(torch.tensor([2, 1])),
+        lambda decoder: decoder.advance(tokens[:2, 10]),
+        lambda decoder: decoder.advance(tokens[:2, 11]),
+    ):
+        move(ours), move(theirs)
+        torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize(
+    ("scored", "logits_at_once"), [(0.2, 2**22), (0.2, 5000), (0.9, 5000), (0, 5000)]
+)
+def test_skipping_and_chunking_change_no_gradient(
+    scored, logits_at_once, bfloat16, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", logits_at_once)
+    rng, model = np.random.default_rng(0), perturbed_model("llama")
+    flags = (rng.random(400) < scored) * TARGET + (rng.random(400) < 0.1) * START
+    runs = [Run(rng.integers(3, 250, 400), flags)]
+    write_token_files(tmp_path, {"train": runs, "val": runs}, 32, 290, 0)
+    objective, _ = tiny_objective(tmp_path, model)
+    batch = objective.batch(0, range(6))
+    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        total = objective(batch).total
+    logits = model.lm_head(hidden_states(model, batch["input_ids"], batch["positions"])[0])
+    expected = torch.nn.functional.cross_entropy(
+        logits.mT, batch["labels"], ignore_index=IGNORED, reduction="sum"
+    )
+    tolerance, weights = 0.05 if bfloat16 else 1e-4, list(model.parameters())
+    torch.testing.assert_close(total, expected, rtol=tolerance / 10, atol=0)
+    gradients = [torch.autograd.grad(one / 2, weights) for one in (total, expected)]
+    for ours, plain in zip(*gradients, strict=True):
+        assert (ours - plain).norm() <= tolerance * plain.norm()
 
 
 RELOAD = """

@@ -49,9 +49,9 @@ def tiny_model(architecture="llama", **changes):
     return build_model(LmSettings(architecture, **shape), tiny_tokenizer(), BLOCK, seed=0)
 
 
-def perturbed_model(architecture):
+def perturbed_model(architecture, **changes):
     """No weight is zero or one, so that a swapped or forgotten one shows."""
-    model = tiny_model(architecture).eval()
+    model = tiny_model(architecture, **changes).eval()
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.1 * torch.randn_like(weight))

@@ -4,7 +4,9 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,6 +53,25 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_max, 0)
+
+
+@contextmanager
+def map_on_cores(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` that gives each call one core. Small operations gain little from sharing several."""
+    threads = torch.get_num_threads()
+    if device.type != "cpu" or threads == 1:
+        yield map
+        return
+    try:
+        with ThreadPoolExecutor(threads, initializer=_use_one_thread) as pool:
+            yield pool.map
+    finally:
+        torch.set_num_threads(threads)  # it is also the default for threads that start later
+
+
+def _use_one_thread() -> None:
+    torch.get_num_threads()  # a thread's first call takes the default, and would undo the next
+    torch.set_num_threads(1)
 
 
 def compiled_or_eager(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 Tensor = torch.Tensor
-# On a CPU the fused kernel is several times slower than two matrix products, until rows are so
-# long that their scores take much memory.
+# In bfloat16 on a CPU the fused kernel is several times slower than two matrix products, until
+# rows are so long that their scores take much memory. In float32 it is a fifth faster.
 _LONGEST_PLAIN_ROW = 1024
 
 
@@ -42,7 +42,7 @@ def attend(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
         q, k = rms_norm(layer.q_norm, q), rms_norm(layer.k_norm, k)
     q, k = (_rotated(one, context).to(v.dtype) for one in (q, k))
     q, k, v = (one.transpose(1, 2) for one in (q, k, v))
-    if x.device.type == "cpu" and x.shape[1] <= _LONGEST_PLAIN_ROW:
+    if x.device.type == "cpu" and v.dtype == torch.bfloat16 and x.shape[1] <= _LONGEST_PLAIN_ROW:
         mixed = _plain_attention(q, k, v, context.visible)
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=context.visible)

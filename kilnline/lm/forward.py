@@ -25,10 +25,7 @@ def hidden_states(
     model: Any, input_ids: Tensor, positions: Tensor, *, recompute: bool = False
 ) -> tuple[Tensor, list[Routing]]:
     """What goes into the head, and each MoE layer's routing. Position 0 starts a document."""
-
-    def apply(block: Callable[..., Any], *inputs: Any) -> Any:
-        return checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
-
+    apply = _recomputed if recompute else _direct
     x = model.get_input_embeddings()(input_ids)
     match model.config.model_type:
         case "mamba2":
@@ -50,6 +47,28 @@ def hidden_states(
             return rms_norm(model.model.norm, x), routings
 
 
+def before_last_mlp(model: Any, input_ids: Tensor, positions: Tensor) -> Tensor:
+    """A llama as far as its tokens see each other. Only scored ones need `from_last_mlp`."""
+    x = model.get_input_embeddings()(input_ids)
+    context = attention_context(model.model.rotary_emb, positions)
+    *earlier, last = model.model.layers
+    for layer in earlier:
+        x, _ = _attention_block(layer, x, context)
+    return _attended(last, x, context)
+
+
+def from_last_mlp(model: Any, x: Tensor) -> Tensor:
+    return rms_norm(model.model.norm, _fed_forward(model.model.layers[-1], x)[0])
+
+
+def _direct(block: Callable[..., Any], *inputs: Any) -> Any:
+    return block(*inputs)
+
+
+def _recomputed(block: Callable[..., Any], *inputs: Any) -> Any:
+    return checkpoint(block, *inputs, use_reentrant=False)
+
+
 def _mamba_block(layer: Any, x: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
     return x + mix(layer.mixer, rms_norm(layer.norm, x), positions, visible)
 
@@ -57,7 +76,14 @@ def _mamba_block(layer: Any, x: Tensor, positions: Tensor, visible: Tensor) -> T
 def _attention_block(
     layer: Any, x: Tensor, context: AttentionContext
 ) -> tuple[Tensor, Routing | None]:
-    x = x + attend(layer.self_attn, rms_norm(layer.input_layernorm, x), context)
+    return _fed_forward(layer, _attended(layer, x, context))
+
+
+def _attended(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
+    return x + attend(layer.self_attn, rms_norm(layer.input_layernorm, x), context)
+
+
+def _fed_forward(layer: Any, x: Tensor) -> tuple[Tensor, Routing | None]:
     inputs, mlp = rms_norm(layer.post_attention_layernorm, x), layer.mlp
     if hasattr(mlp, "experts"):
         update, routing = route(mlp, inputs)

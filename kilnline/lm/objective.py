@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from kilnline.core.settings import TrainSettings
 from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
-from kilnline.lm.forward import hidden_states
+from kilnline.lm.forward import before_last_mlp, from_last_mlp, hidden_states
+from kilnline.lm.loss import label_losses, total_loss
 from kilnline.lm.models import hidden_matrices
 from kilnline.tokens.packed import IGNORED, TokenFile
 
 _VALIDATION_TOKENS = 32_768  # during training; the evaluate stage scores every row
 _SCORING_TOKENS = 4096
+_SCORED_ROUNDING = 64  # few distinct shapes, since each builds its own bfloat16 kernels
 
 
 class LanguageObjective(Objective):
@@ -29,20 +30,24 @@ class LanguageObjective(Objective):
         self.rows_per_epoch = self.train_file.rows
         self.tokens_per_row = self.train_file.block_size
         self.compiles = model.config.model_type != "kilnline_gru"
+        self._scores_few = (
+            model.config.model_type == "llama"
+            and not settings.activation_checkpointing
+            and 2 * self.train_file.targets < self.rows_per_epoch * self.tokens_per_row
+        )
 
     def batch(self, step: int, rows: range) -> Batch:
         seed, size = self.settings.seed, self.settings.batch_size
         return _read(self.train_file, shuffled_rows(seed, step, rows, size, self.rows_per_epoch))
 
     def forward(self, batch: Batch) -> Loss:
-        hidden, routings = hidden_states(
-            self.model,
-            batch["input_ids"],
-            batch["positions"],
-            recompute=self.settings.activation_checkpointing,
-        )
-        total = _losses(self.model, hidden, batch["labels"]).sum()
-        terms = (batch["labels"] != IGNORED).sum()
+        inputs, labels = (self.model, batch["input_ids"], batch["positions"]), batch["labels"]
+        terms = (labels != IGNORED).sum()
+        # Elsewhere, picking the scored tokens would make the host wait for the device.
+        if self._scores_few and labels.device.type == "cpu":
+            return Loss(_total_of_scored(self.model, before_last_mlp(*inputs), labels), terms)
+        hidden, routings = hidden_states(*inputs, recompute=self.settings.activation_checkpointing)
+        total = total_loss(self.model.lm_head, hidden, labels)
         if not routings:
             return Loss(total, terms)
         balance = torch.stack([routing.balance for routing in routings])
@@ -78,7 +83,7 @@ def token_losses(
         batch = _read(file, rows[start : start + size])
         batch = {name: value.to(model.device) for name, value in batch.items()}
         hidden, _ = hidden_states(model, batch["input_ids"], batch["positions"])
-        losses = _losses(model, hidden, batch["labels"]).cpu().double()
+        losses = label_losses(model.lm_head, hidden, batch["labels"]).cpu().double()
         yield losses.numpy(), (batch["labels"] != IGNORED).flatten().cpu().numpy()
 
 
@@ -86,6 +91,10 @@ def _read(file: TokenFile, rows: np.ndarray) -> Batch:
     return {name: torch.from_numpy(value) for name, value in file.read(rows).items()}
 
 
-def _losses(model: Any, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    logits = model.lm_head(hidden.flatten(0, 1)).float()
-    return F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORED, reduction="none")
+@torch.compiler.disable
+def _total_of_scored(model: Any, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    is_ignored = labels.flatten() == IGNORED
+    count = (int((~is_ignored).sum()) // _SCORED_ROUNDING + 1) * _SCORED_ROUNDING
+    chosen = is_ignored.argsort(stable=True)[:count]
+    hidden = from_last_mlp(model, x.flatten(0, 1).index_select(0, chosen))
+    return total_loss(model.lm_head, hidden, labels.flatten()[chosen])

@@ -59,6 +59,7 @@ class TokenFile:
         self.block_size: int = manifest["block_size"]
         self.vocab_size: int = manifest["vocab_size"]
         self.rows: int = manifest["splits"][split]["rows"]
+        self.targets: int = manifest["splits"][split]["targets"]
         self.tokens = self._mapped(folder / f"{split}.tokens", manifest["dtype"])
         self.flags = self._mapped(folder / f"{split}.flags", "u1")
 

@@ -1,6 +1,6 @@
 """Predicting motion with a language model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ import torch
 from tokenizers import Tokenizer
 
 from kilnline.core.errors import KilnlineError
-from kilnline.engine.devices import pick_device
+from kilnline.engine.devices import map_on_cores, pick_device
 from kilnline.lm.decoding import Decoder
+from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder
 from kilnline.lm.models import load_with_tokenizer
 from kilnline.lm.training import trained_with
 from kilnline.physics.data.scene import Scene
@@ -21,10 +22,9 @@ from kilnline.physics.encoding.prompts import Prompts, right_aligned
 from kilnline.physics.encoding.words import KICK, MODES, NO_WORD, SPEED, speed_at
 from kilnline.physics.model.initial import initial_model
 from kilnline.physics.scoring.rollout import roll_out
-from kilnline.tokens.bpe import load_tokenizer
 
 MODEL = "model"
-_ROWS = {"cpu": 256}  # in one forward pass; a CPU is fastest on what fits its cache
+_ROWS = {"cpu": 128}  # in one forward pass; a CPU is fastest on what fits its cache
 _MANY_ROWS = 8192
 _MOST_REMEMBERED = 500_000
 
@@ -32,6 +32,9 @@ _MOST_REMEMBERED = 500_000
 class Predictor:
     def __init__(self, model: Any, tokenizer: Tokenizer, codec: Codec) -> None:
         self.model, self._codec = model.eval(), codec
+        self._start: Callable[..., Decoder | LlamaDecoder] = partial(Decoder, model)
+        if model.config.model_type == "llama" and model.device.type != "mps":  # no complex numbers
+            self._start = partial(LlamaDecoder, FoldedLlama(model), advances=SPEEDS)
         tokens = torch.from_numpy(word_tokens(tokenizer)).to(model.device)
         self._tokens = tokens
         self._mode_tokens = tokens[list(MODES)]
@@ -43,10 +46,12 @@ class Predictor:
             raise KilnlineError(f"frames is {frames}. Ask for 1 or more.")
         if not scenes:
             return []
-        return roll_out(scenes, frames, self._codec.neighbours, partial(self._answer, {}))
+        with map_on_cores(self.model.device) as spread:
+            answer = partial(self._answer, {}, spread)
+            return roll_out(scenes, frames, self._codec.neighbours, answer)
 
     def _answer(
-        self, known: dict[bytes, np.ndarray], prompts: Prompts
+        self, known: dict[bytes, np.ndarray], spread: Callable[..., Any], prompts: Prompts
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each prompt is asked once: bodies in free fall or at rest repeat theirs very often."""
         if len(known) > _MOST_REMEMBERED:
@@ -54,19 +59,20 @@ class Predictor:
         aligned = right_aligned(prompts.words)
         keys = [row.tobytes() for row in (aligned - NO_WORD).astype(np.uint8)]
         row_of = {key: row for row, key in enumerate(keys) if key not in known}
-        new = sorted(row_of)  # padding sorts first, so a batch holds rows of like length
+        new = sorted(row_of, reverse=True)  # longest first, so a batch holds rows of like length
         size = _ROWS.get(self.model.device.type, _MANY_ROWS)
-        for batch in (new[at : at + size] for at in range(0, len(new), size)):
-            answers = np.column_stack(self._decode(aligned[[row_of[key] for key in batch]]))
-            known.update(zip(batch, answers, strict=True))
-        answers = np.array([known[key] for key in keys])
-        return answers[:, 0].astype(int), answers[:, 1:]
+        batches = [new[at : at + size] for at in range(0, len(new), size)]
+        decoded = spread(self._decode, [aligned[[row_of[key] for key in one]] for one in batches])
+        for batch, answers in zip(batches, decoded, strict=True):
+            known.update(zip(batch, np.column_stack(answers), strict=True))
+        table = np.array([known[key] for key in keys])
+        return table[:, 0].astype(int), table[:, 1:]
 
     @torch.inference_mode()
     def _decode(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Only words that the grammar allows are considered, so every answer parses."""
         rows = torch.from_numpy(words[:, (words != NO_WORD).any(0)]).to(self.model.device)
-        decoder = Decoder(self.model, self._tokens[rows], rows != NO_WORD)
+        decoder = self._start(self._tokens[rows], rows != NO_WORD)
         choice = decoder.logits[:, self._mode_tokens].argmax(-1)
         modes, speeds = np.array(MODES)[choice.cpu().numpy()], np.zeros((len(words), SPEEDS))
         kicked = torch.nonzero(choice == MODES.index(KICK))[:, 0]
@@ -93,13 +99,13 @@ def trained_and_untrained(
     model_folder: Path, tokenizer_folder: Path, device: str | None = None
 ) -> dict[str, Predictor]:
     """The model, and the same decoder on its initial weights: what the codec achieves alone."""
-    trained = load_trained(model_folder, tokenizer_folder, device)
-    tokenizer, (shape, training) = load_tokenizer(tokenizer_folder), trained_with(model_folder)
-    block_size = getattr(trained.model.config, "max_position_embeddings", 0)
-    initial = initial_model(shape, tokenizer, block_size, training["seed"]).to(trained.model.device)
+    trained, tokenizer = load_with_tokenizer(model_folder, tokenizer_folder)
+    (shape, training), codec = trained_with(model_folder), Codec.load(tokenizer_folder)
+    block_size = getattr(trained.config, "max_position_embeddings", 0)
+    initial = initial_model(shape, tokenizer, block_size, training["seed"])
     return {
-        MODEL: trained,
-        "untrained": Predictor(initial, tokenizer, Codec.load(tokenizer_folder)),
+        name: Predictor(model.to(pick_device(device)), tokenizer, codec)
+        for name, model in ((MODEL, trained), ("untrained", initial))
     }
 
 

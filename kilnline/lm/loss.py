@@ -1,0 +1,59 @@
+"""Cross-entropy through the head, without holding a large vocabulary's logits whole."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from kilnline.tokens.packed import IGNORED
+
+Tensor = torch.Tensor
+_LOGITS_AT_ONCE = 2**22  # about what a CPU's last cache holds
+
+
+def label_losses(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
+    """Nats for each label, flat. An ignored label costs 0."""
+    logits = head(hidden.flatten(0, -2)).float()
+    return F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORED, reduction="none")
+
+
+def total_loss(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
+    if hidden.device.type != "cpu" or labels.numel() * head.out_features <= _LOGITS_AT_ONCE:
+        return label_losses(head, hidden, labels).sum()
+    return _in_chunks(hidden.flatten(0, -2), head.weight, labels.flatten())
+
+
+@torch.compiler.disable
+def _in_chunks(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    scored = torch.nonzero(labels != IGNORED)[:, 0]
+    with torch.autocast("cpu", enabled=False):
+        return _ChunkedLoss.apply(hidden[scored].to(dtype), weight, labels[scored])
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Each chunk's gradients are taken at once, while its logits are still in the cache."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        matrix, rows = weight.to(hidden.dtype), max(1, _LOGITS_AT_ONCE // len(weight))
+        total, by_weight, by_hidden = torch.zeros(()), torch.zeros_like(weight), []
+        for x, label in zip(hidden.split(rows), labels[:, None].split(rows), strict=True):
+            logits = x @ matrix.T
+            error = logits.softmax(-1, dtype=torch.float32)
+            # Through the likeliest token, since the label's own probability may underflow.
+            log_sum = logits.amax(-1, True).float() - error.amax(-1, True).log()
+            total += (log_sum - logits.gather(1, label)).sum()
+            error = error.scatter_(1, label, error.gather(1, label) - 1).to(x.dtype)
+            by_hidden.append(error @ matrix)
+            if x.dtype == weight.dtype:
+                by_weight.addmm_(error.T, x)
+            else:
+                by_weight += error.T @ x
+        ctx.save_for_backward(torch.cat(by_hidden), by_weight)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        by_hidden, by_weight = ctx.saved_tensors
+        return by_hidden * scale, by_weight * scale, None
