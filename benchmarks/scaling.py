@@ -48,9 +48,12 @@ def builtin(folder: Path, factor: int) -> tuple[str, list[str]]:
 
 
 def packed(folder: Path, factor: int) -> tuple[str, list[str]]:
-    """3,072 and 30,720 scenes in archives."""
-    write_shards(folder / "source", 32 * factor)
-    changes = ["physics.data.train_per_type=99999", "physics.tokenizer.max_scenes=500"]
+    """3,072 and 30,720 scenes of 91 frames, in archives."""
+    write_shards(folder / "source", 32 * factor, frames=91)
+    changes = [
+        "physics.data={train_per_type: 99999, frames: 91}",
+        "physics.tokenizer.max_scenes=500",
+    ]
     return "physics", ["physics.source=source", *changes]
 
 

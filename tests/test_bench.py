@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from benchmarks.ablations import VARIANTS, Edit
 from kilnline.bench import time_to_loss
 from kilnline.bench.inputs import Inputs
 from kilnline.bench.rows import as_table, rate_row
@@ -13,6 +14,7 @@ from kilnline.core.settings import LmSettings
 from kilnline.lm.models import build_model
 from kilnline.lm.objective import mean_loss
 from kilnline.tokens.packed import TokenFile
+from tests.project import ROOT
 from tests.tiny import perturbed_model, write_tiny_tokens
 
 
@@ -23,12 +25,16 @@ def test_the_peers_learning_rate_is_found_on_either_side(best):
 
 @pytest.mark.parametrize("first_guess", [1, 90, 5000])
 def test_the_shortest_sufficient_run_is_found(first_guess):
-    found = soonest(lambda steps: Outcome(1 / steps, steps, steps), 1 / 100, first_guess, 1e9)
-    assert 100 <= found.steps <= 115
+    def run(steps):
+        return Outcome(1 / steps, steps, steps)
+
+    assert 100 <= soonest(run, [run(first_guess)], 1 / 100, 1e9).steps <= 118
 
 
 def test_a_goal_out_of_reach_ends_the_search():
-    assert soonest(lambda steps: Outcome(1, steps, steps), 0.5, 10, 100).loss == 1
+    assert (
+        soonest(lambda steps: Outcome(1, steps, steps), [Outcome(1, 1, 1)], 0.5, 100).seconds > 100
+    )
 
 
 def test_both_sides_are_scored_on_the_same_labels(tmp_path):
@@ -50,3 +56,8 @@ def test_inputs_are_made_once(tmp_path):
 def test_a_row_compares_medians_with_its_target():
     rows = [rate_row("a", "/s", [9, 10, 50], [4, 5, 6], target) for target in (2, 2.5)]
     assert [row[6:8] for row in as_table(rows, "").rows] == [[2, "2 met"], [2, "2.5 missed"]]
+
+
+def test_the_ablations_edits_still_fit_the_code():
+    edits = [one for changes in VARIANTS.values() for one in changes if isinstance(one, Edit)]
+    assert edits and all(compile(edit.applied(ROOT), edit.file, "exec") for edit in edits)

@@ -30,9 +30,9 @@ _PER_TYPE = 4
 _COPIES = 10
 
 
-def write_shards(folder: Path, copies: int) -> None:
+def write_shards(folder: Path, copies: int, frames: int = 200) -> None:
     for split, name in [("val", "pinball"), *(("train", name) for name in _TYPES)]:
-        orders = [Order(split, name, number, 0, 200) for number in range(_PER_TYPE)]
+        orders = [Order(split, name, number, 0, frames) for number in range(_PER_TYPE)]
         members = ((f"{name}/0/{one.number}.jsonl", scene_text(simulate(one))) for one in orders)
         write_archive(folder / split / f"{name}.tar.gz", members)
     for name, copy in itertools.product(_TYPES, range(1, copies)):

@@ -44,10 +44,23 @@ def tokens_per_second(inputs: Inputs) -> Iterator[Row]:
         )
         for name in ours:
             note = f"vocabulary {peer.config.vocab_size:,}"
+            if inputs.device.type == "cpu":
+                note += f"; matrix products are {_product_share(ours[name]):.0%} of our step"
             yield rate_row(
                 f"tokens-{vocab_size}:{name}", "tokens/s", rates[name], rates[PEER], target, note
             )
         torch.compiler.reset()
+
+
+def _product_share(steps: Burst) -> float:
+    """What no fusion can save, since the peer needs the same products."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        steps()
+    times = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
+    products = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
+    return sum(time for name, time in times.items() if name.startswith(products)) / sum(
+        times.values()
+    )
 
 
 def share_of_peak(inputs: Inputs) -> Iterator[Row]:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,10 @@ from kilnline.tokens.packed import IGNORED, TokenFile
 
 _TARGETS = {"default": 4.0, "tuned": 2.0}
 _PROBE_SHARE = 0.1  # of the allotted time, for each learning rate that the peer tries
+_TRUSTED_PROBE_STEPS = 100
 _WARMUP = 0.05
 _FEWEST_PEER_STEPS = 20  # beating a peer that spent its time compiling would show nothing
-_CLOSE = 1.15  # our search stops when a budget that fails is within this of one that succeeds
+_CLOSE = 1.18  # our search stops when a budget that fails is within this of one that succeeds
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,16 @@ def on_scenes(inputs: Inputs) -> Iterator[Row]:
 def _race(inputs: Inputs, task: Task) -> Iterator[Row]:
     tuned = tuning(inputs.device)
     probe_seconds = inputs.peer_seconds * _PROBE_SHARE
-    lr = best_rate(lambda rate: _peer(inputs, task, rate, probe_seconds, bf16=tuned["bf16"]).loss)
-    ours = cache(lambda steps: _ours(inputs, task, steps))
-    for name, options in (("default", {}), ("tuned", tuned)):
-        peer = _peer(inputs, task, lr, inputs.peer_seconds, **options)
+    probe = cache(lambda rate: _peer(inputs, task, rate, probe_seconds, bf16=tuned["bf16"]))
+    default = cache(lambda rate: _peer(inputs, task, rate, inputs.peer_seconds))
+    lr = best_rate(lambda rate: probe(rate).loss)
+    # Few steps favour a higher rate than the whole run does, so lower ones are then run in full.
+    if probe(lr).steps < _TRUSTED_PROBE_STEPS:
+        while _or_worst(default(lr / 2).loss) < _or_worst(default(lr).loss):
+            lr /= 2
+    peers = {"default": default(lr), "tuned": _peer(inputs, task, lr, inputs.peer_seconds, **tuned)}
+    tried: list[Outcome] = []
+    for name, peer in peers.items():
         if peer.steps < _FEWEST_PEER_STEPS:
             print(
                 f"time-to-loss-{name}:{task.name} was not measured: the peer had time for only "
@@ -75,7 +82,8 @@ def _race(inputs: Inputs, task: Task) -> Iterator[Row]:
                 file=sys.stderr,
             )
             continue
-        reached = soonest(ours, peer.loss, max(1, peer.steps // 3), 2 * peer.seconds)
+        tried = tried or [_ours(inputs, task, max(1, peer.steps // 6))]
+        reached = soonest(partial(_ours, inputs, task), tried, peer.loss, 2 * peer.seconds)
         note = (
             f"loss {peer.loss:.4f} at lr {lr:g}; ours {reached.loss:.4f} in {reached.steps} steps"
         )
@@ -86,7 +94,7 @@ def _race(inputs: Inputs, task: Task) -> Iterator[Row]:
         )
 
 
-def best_rate(loss_at: Callable[[float], float], start: float = 2e-3) -> float:
+def best_rate(loss_at: Callable[[float], float], start: float = 1e-3) -> float:
     """Walk by factors of two until both neighbours are worse."""
     loss = cache(lambda power: _or_worst(loss_at(start * 2.0**power)))
     power = 0
@@ -102,26 +110,23 @@ def _or_worst(loss: float) -> float:
 
 
 def soonest(
-    run: Callable[[int], Outcome], goal: float, steps: int, give_up_seconds: float
+    run: Callable[[int], Outcome], tried: list[Outcome], goal: float, give_up_seconds: float
 ) -> Outcome:
     """The shortest run that reaches the goal. Each is fresh, with a schedule of its own length."""
-    fails, best = 0, None
     while True:
-        outcome = run(steps)
-        if outcome.loss <= goal:
-            best = outcome
-        elif best is None and outcome.seconds > give_up_seconds:
-            return outcome
-        else:
-            fails = steps
+        tried.sort(key=lambda one: one.steps)
+        best = next((one for one in tried if one.loss <= goal), None)
         if best is None:
-            steps = math.ceil(1.5 * steps)
-        elif best.steps <= max(_CLOSE * fails, fails + 1):
-            return best
+            if tried[-1].seconds > give_up_seconds:
+                return tried[-1]
+            steps = math.ceil(_CLOSE**2 * tried[-1].steps)
         else:
-            steps = max(
-                fails + 1, int(math.sqrt(fails * best.steps) if fails else best.steps / 1.5)
-            )
+            fails = max((one.steps for one in tried if one.steps < best.steps), default=0)
+            if best.steps <= max(_CLOSE * fails, fails + 1):
+                return best
+            guess = math.sqrt(fails * best.steps) if fails else best.steps / _CLOSE**2
+            steps = max(fails + 1, int(guess))
+        tried.append(run(steps))
 
 
 def _cold_start(folder: str) -> None:

@@ -34,7 +34,7 @@ def burst(
 
 
 def burst_steps(device: torch.device) -> int:
-    return 8 if device.type == "cpu" else 20
+    return 3 if device.type == "cpu" else 20
 
 
 def training_burst(objective: Objective, settings: TrainSettings, device: torch.device) -> Burst:
