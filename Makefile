@@ -9,6 +9,7 @@ run: .venv/installed
 	@"$(BIN)/kilnline" check
 	@# A downloaded archive has no git repository, which DVC expects.
 	@test -e .git || "$(BIN)/dvc" config --local core.no_scm true
+	@"$(BIN)/kilnline" repair
 	@"$(BIN)/dvc" repro
 	@"$(BIN)/kilnline" summary
 

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from kilnline.core.errors import KilnlineError, run_reporting_errors
@@ -14,6 +15,7 @@ from kilnline.project.declared import declared_inputs
 from kilnline.project.layout import Layout
 from kilnline.project.links import refresh_links
 from kilnline.project.params import BRANCHES, load_params
+from kilnline.project.sound_inputs import require_sound_inputs
 from kilnline.project.stage import Stage, only_declared
 from kilnline.project.torchrun import is_rank, launch_ranks
 
@@ -25,6 +27,8 @@ def run_stage(branch: str, name: str) -> None:
         raise KilnlineError(f"branches: {branch} is switched off. Add it in params.yaml.")
     refresh_links(root, branch, params.branches[branch])
     declared = declared_inputs(root, name, branch, params.preset)
+    if not is_rank():
+        require_sound_inputs(branch, name, declared)
     before = declared.state()
     if load_params(root) != params:
         raise KilnlineError("params.yaml changed while the stage started. Run again.")
@@ -36,8 +40,17 @@ def run_stage(branch: str, name: str) -> None:
         shared = importlib.util.find_spec(f"tasks.{name}")
         task = importlib.import_module(shared.name if shared else f"tasks.{branch}.{name}")
         settings = only_declared(params.branches[branch], declared)
-        task.run(Stage(settings, runtime, Layout(root, branch), declared))
+        with _memory_guard(name):
+            task.run(Stage(settings, runtime, Layout(root, branch), declared))
     declared.check_unchanged(before)
+
+
+def _memory_guard(stage: str) -> AbstractContextManager[None]:
+    if stage != "train":
+        return nullcontext()
+    from kilnline.engine.memory import refusing_excess
+
+    return refusing_excess()
 
 
 if __name__ == "__main__":

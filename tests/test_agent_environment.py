@@ -135,17 +135,6 @@ def test_parsing_repairs_nothing():
     assert [parse_action(one, "A1") for one in wrong] == [None] * len(wrong)
 
 
-def test_a_mutated_action_is_refused_or_read_as_written():
-    rng, text, read = random.Random(0), Action("A1", "FLAG", "SAN-1").text(), 0
-    for _ in range(3000):
-        at = rng.randrange(len(text))
-        changed = text[:at] + rng.choice('{}[]",: 1\\\0é') + text[at + rng.randrange(3) :]
-        if action := parse_action(changed, "A1"):
-            assert action._asdict() == json.loads(changed)
-            read += 1
-    assert 0 < read < 1000
-
-
 def test_measures_count_what_they_name(drawn):
     cases, answers = zip(*drawn[:300], strict=True)
     judge = Judge(BuiltinEnvironment(), cases)

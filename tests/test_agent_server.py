@@ -25,6 +25,7 @@ from kilnline.agent.protocol import Session
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from tests.audit import audit_server
+from tests.fuzzing import mutated
 from tests.project import ROOT
 
 CASE, ANSWER = generate(7)
@@ -119,25 +120,6 @@ def test_limits(url, monkeypatch):
         first.case(7)
         with pytest.raises(KilnlineError, match="CAPACITY_REACHED"):
             second.case(7)
-
-
-def mutated(value, rng):
-    if isinstance(value, dict) and value and rng.random() < 0.8:
-        key = rng.choice(list(value))
-        return value | {key: mutated(value[key], rng)}
-    if isinstance(value, list) and value and rng.random() < 0.8:
-        return [mutated(value[0], rng), *value[1:]]
-    return rng.choice([None, True, -1, 10**400, 0.5, float("nan"), "", "\ud800", [], [[]], {}])
-
-
-def test_any_message_gets_a_reply():
-    rng, session, kinds = random.Random(0), Session(), set()
-    reset = {"type": "reset", "data": {"seed": 7, "episode_id": "e"}}
-    for _ in range(2000):
-        message = rng.choice([reset, {"type": "step", "data": ANSWER._asdict()}])
-        reply = session.reply(json.dumps(mutated(message, rng)))
-        kinds.add(json.loads(json.dumps(reply, allow_nan=False))["type"])
-    assert kinds == {"observation", "error"}
 
 
 def test_any_reply_gives_a_result_or_our_error():

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -75,20 +76,21 @@ def test_a_resumed_run_has_the_same_bits(tokens, tmp_path, optimizer, engine, ca
     assert (history.train, history.validation) == (expected.train, expected.validation)
 
 
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(tokens, tmp_path, capsys):
+@pytest.mark.parametrize("engine", [train, train_with_trainer])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tokens, tmp_path, engine, capsys):
     whole, settings = tiny_objective(tokens)
-    train(whole, settings, QUIET, tmp_path / "whole")
+    engine(whole, settings, QUIET, tmp_path / "whole")
     broken, _ = tiny_objective(tokens)
     interrupt(broken, at=7)
     with pytest.raises(KeyboardInterrupt):
-        train(broken, settings, EVERY_STEP, tmp_path / "run")
-    newest = max((tmp_path / "run").iterdir())
+        engine(broken, settings, EVERY_STEP, tmp_path / "run")
+    newest = max((tmp_path / "run").rglob("*.safetensors"))
     content = bytearray(newest.read_bytes())
     content[len(content) // 2] ^= 1
     newest.write_bytes(content)
     resumed, _ = tiny_objective(tokens)
-    train(resumed, settings, QUIET, tmp_path / "run")
-    assert "resuming at step 6" in capsys.readouterr().err
+    engine(resumed, settings, QUIET, tmp_path / "run")
+    assert re.search("(?s)is damaged.*resuming (at|from)", capsys.readouterr().err)
     assert torch.equal(weights(resumed), weights(whole))
 
 

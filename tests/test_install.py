@@ -2,61 +2,25 @@
 
 import os
 import shutil
-import site
-import sys
 import urllib.request
-import venv
 
 import pytest
 
 from kilnline.cli.main import main
+from tests.installed import InstalledProject, install, install_wheel, new_project, source_repository
 from tests.pipelines import TINY_TEXT, Background, Served, free_port
-from tests.project import ENVIRONMENT, ROOT, STAGES, Project
-
-
-class InstalledProject(Project):
-    """A folder in which `python` and `kilnline` are those of another environment."""
-
-    def __init__(self, root, environment):
-        self.root, self.environment = root, environment
-        root.mkdir(exist_ok=True)
-
-    def start(self, *command, env=None):
-        path = f"{self.environment / 'bin'}{os.pathsep}{ENVIRONMENT['PATH']}"
-        return super().start(*command, env={"PATH": path, "PYTHONPATH": "", **(env or {})})
-
-
-def install(source, environment, requirement):
-    """Into a new environment, which borrows this one's dependencies."""
-    venv.create(environment, symlinks=True)
-    [packages] = environment.glob("lib/python*/site-packages")
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    options = ("--no-deps", "--no-build-isolation", "--no-index", "--no-compile", "-I")
-    source.run(environment / "bin/python", "-m", "pip", "install", *options, requirement)
-    return packages
+from tests.project import STAGES
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    source = Project(tmp_path_factory.mktemp("source"))
-    for name in ("pyproject.toml", "README.md", "params.yaml", *ROOT.glob("LICENSE*")):
-        shutil.copy(ROOT / name, source.root)
-    source.commit()
-    return source
+    return source_repository(tmp_path_factory.mktemp("source"))
 
 
 @pytest.fixture(scope="module")
 def project(source, tmp_path_factory):
     top = tmp_path_factory.mktemp("installed")
-    source.run(
-        sys.executable, "-m", "build", "--no-isolation", "--outdir", top
-    )  # by way of an sdist
-    install(source, top / "venv", *top.glob("*.whl"))
-    InstalledProject(top, top / "venv").run("kilnline", "init", "my projéct")
-    project = InstalledProject(top / "my projéct", top / "venv")
-    project.set("preset=smoke", *TINY_TEXT)
-    project.run("git", "config", "user.name", "kilnline tests")
-    project.run("git", "config", "user.email", "tests@example.invalid")
+    project = new_project(top / "my projéct", install_wheel(source, top), *TINY_TEXT)
     assert project.repro() == [f"{stage}@text" for stage in ("link", *STAGES)]
     project.commit()
     return project
@@ -119,9 +83,7 @@ def test_a_new_version_from_a_git_url_reruns_the_stages_that_it_affects(source, 
         code.write("# A still newer release.\n")
     assert upgraded.repro() == ["ingest@text"]
 
-    InstalledProject(tmp_path, tmp_path / "venv").run("kilnline", "init", "fresh")
-    fresh = InstalledProject(tmp_path / "fresh", tmp_path / "venv")
-    fresh.set("preset=smoke", *TINY_TEXT)
+    fresh = new_project(tmp_path / "fresh", tmp_path / "venv", *TINY_TEXT)
     assert fresh.repro("ingest@text") == ["link@text", "ingest@text"]
 
 

@@ -1,4 +1,3 @@
-import random
 import shutil
 
 import pytest
@@ -87,32 +86,3 @@ def test_params_as_windows_saves_them(root):
     path.write_bytes(text.encode("utf-16"))
     with pytest.raises(KilnlineError, match="Save it as UTF-8"):
         load_params(root)
-
-
-def test_any_damage_gives_params_or_our_own_error(root):
-    rng, text, refused = random.Random(0), (root / "params.yaml").read_text(), 0
-    pieces = [
-        "",
-        "\t",
-        ": ",
-        "[",
-        "{}",
-        "\n",
-        "- ",
-        "&a ",
-        "*a",
-        "!!int ",
-        "? ",
-        "9" * 400,
-        "\0",
-        "~",
-    ]
-    for _ in range(200):
-        at = rng.randrange(len(text))
-        damaged = text[:at] + rng.choice(pieces) + text[at + rng.choice((0, 1, 5, 30)) :]
-        (root / "params.yaml").write_text(damaged)
-        try:
-            assert load_params(root).branches
-        except KilnlineError:
-            refused += 1
-    assert 50 < refused < 200

@@ -1,6 +1,5 @@
 import gzip
 import json
-import random
 import sys
 from dataclasses import replace
 
@@ -148,19 +147,6 @@ def _edited(line, change):
 def test_broken_scenes_name_the_line(text, message):
     with pytest.raises(KilnlineError, match=f"^here.*{message}"):
         Raw("here", text.encode()).parse()
-
-
-def test_any_damage_gives_a_scene_or_our_own_error():
-    rng, refused = random.Random(0), 0
-    pieces = [b"", b"-", b"1e999", b"null", b'"', b"[", b"}", b"\n", b"\xff", b"\0", b"Infinity"]
-    for _ in range(1500):
-        content, at = bytearray(TEXT.encode()), rng.randrange(len(TEXT))
-        content[at : at + rng.choice((0, 1, 3, 40))] = rng.choice(pieces)
-        try:
-            assert np.isfinite(Raw("", bytes(content)).parse().states).all()
-        except KilnlineError:
-            refused += 1
-    assert 500 < refused < 1500
 
 
 def test_only_the_asked_frames_are_read(tmp_path):

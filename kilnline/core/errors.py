@@ -5,10 +5,12 @@ import io
 import sys
 from collections.abc import Callable
 
+RESTORE = "Copy it again, or in its project run `kilnline repair` and `dvc repro`."
 _MEMORY_ADVICE = (
     "out of memory. Raise train.accumulation (the result stays the same), set "
     "train.activation_checkpointing to true, or choose a smaller model."
 )
+_ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "bad_alloc")
 
 
 class KilnlineError(Exception):
@@ -42,5 +44,5 @@ def _advice(error: Exception) -> str | None:
     # torch reports a lost rank and a failed allocation as plain RuntimeErrors.
     if "Connection closed by peer" in str(error) or "Connection reset by peer" in str(error):
         return "another training rank died. Run again to resume from the last checkpoint."
-    refused = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
+    refused = any(sign in str(error) for sign in _ALLOCATION_FAILURES)
     return _MEMORY_ADVICE if refused or isinstance(error, MemoryError) else None

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 
 
 @contextmanager
@@ -64,9 +64,7 @@ def read_json(path: Path) -> Any:
             f"{path} is missing. Check the path, or make it with `dvc repro` or `dvc pull`."
         ) from None
     except (ValueError, RecursionError) as error:
-        raise KilnlineError(
-            f"{path} is damaged ({error}). Restore it with `dvc checkout -f`."
-        ) from None
+        raise KilnlineError(f"{path} is damaged ({error}). {RESTORE}") from None
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,10 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import read_json, write_json
+
+
+class _Stored(dict[str, Any]):
+    """A stored file's fields. A missing one is damage to report, not a bug."""
+
+    def __init__(self, fields: Mapping[str, Any], place: Path | str) -> None:
+        super().__init__(fields)
+        self._place = place
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise KilnlineError(f"{self._place} lacks {key!r}. {RESTORE}")
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,7 @@ class Format:
                 f"{place}: {self.name} version {version!r} is not one that this release reads "
                 f"(up to {self.version}). Upgrade kilnline."
             )
-        return stored
+        return _Stored(stored, place)
 
     def write(self, path: Path, fields: Mapping[str, Any]) -> None:
         write_json(path, self.stamp(fields))

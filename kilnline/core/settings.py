@@ -69,6 +69,13 @@ class TrainSettings:
             )
 
 
+DEFAULT_LR = {"adamw": 6e-3, "muon": 1.2e-2, "lion": 2e-3}
+
+
+def peak_lr(settings: TrainSettings) -> float:
+    return settings.lr or DEFAULT_LR[settings.optimizer]
+
+
 @dataclass(frozen=True)
 class LmTrainSettings(TrainSettings):
     engine: Literal["ours", "hf"] = setting("ours", "hf: transformers.Trainer, same batches")

@@ -15,11 +15,12 @@ from kilnline.core.yaml12 import parse_yaml, read_yaml
 from kilnline.diff.revisions import find_commit, read_at
 from kilnline.diff.version import MissingArtifact, StageState, Version
 from kilnline.export.folder import EXPORT, EXPORT_FILE
+from kilnline.project.cache import cache_folder, cached_files
 from kilnline.project.installation import link_library
 from kilnline.project.links import refresh_links
 from kilnline.project.params import load_params
 from kilnline.runs.records import RUN_FILE, RUNS, WORKSPACE, read_record
-from kilnline.runs.repository import cache_folder, cached_files, open_repository, pipeline_stages
+from kilnline.runs.repository import open_repository, pipeline_stages
 
 Read = Callable[[str], Any]  # a YAML file's content, or {} if there is no such file
 

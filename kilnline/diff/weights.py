@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import list_files
 from kilnline.diff.causes import Change, changed_values
 
@@ -64,9 +64,7 @@ def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
             if any(opened.get_slice(name).get_dtype() == "BF16" for name in names):
                 opened = stack.enter_context(safe_open(file, "pt"))  # NumPy has no bfloat16
         except SafetensorError as error:
-            raise KilnlineError(
-                f"{file} is damaged ({error}). Restore it with `dvc checkout -f`, or copy it again."
-            ) from None
+            raise KilnlineError(f"{file} is damaged ({error}). {RESTORE}") from None
         prefix = "".join(f"{part}/" for part in file.parent.relative_to(folder).parts)
         tensors |= {prefix + name: opened.get_slice(name) for name in names}
     return tensors

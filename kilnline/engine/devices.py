@@ -1,8 +1,6 @@
 """Choosing a device, a precision and whether to compile."""
 
-import ctypes
 import os
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +10,8 @@ from typing import Any
 import torch
 
 from kilnline.core.errors import KilnlineError
+
+BFLOAT16_PROBES = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -38,21 +38,13 @@ def has_native_bfloat16(device: torch.device) -> bool:
     """Emulated bfloat16 is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return device.type == "cpu" and any(getattr(torch.cpu, probe, bool)() for probe in probes)
+    return device.type == "cpu" and any(
+        getattr(torch.cpu, probe, bool)() for probe in BFLOAT16_PROBES
+    )
 
 
 def uses_bfloat16(precision: str | None, device: torch.device) -> bool:
     return has_native_bfloat16(device) if precision is None else precision == "bfloat16"
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc returning each large tensor to the kernel, only to fault it in again next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # mallopt's parameter numbers
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
 
 
 @contextmanager

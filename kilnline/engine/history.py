@@ -1,12 +1,13 @@
 """What a training run leaves beside its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kilnline.core.files import write_csv, write_json
 from kilnline.core.formats import Format
+from kilnline.core.settings import TrainSettings, peak_lr
 
 TRAINING = Format("kilnline-training", 1)
 TRAINING_FILE = "training.json"
@@ -21,6 +22,10 @@ class History:
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
+
+
+def params_record(shape: Any, settings: TrainSettings) -> dict[str, dict[str, Any]]:
+    return {"model": asdict(shape), "train": asdict(settings) | {"lr": peak_lr(settings)}}
 
 
 def write_history(

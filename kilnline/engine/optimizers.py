@@ -8,20 +8,15 @@ import torch
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
-from kilnline.core.settings import TrainSettings
+from kilnline.core.settings import TrainSettings, peak_lr
 from kilnline.engine.devices import has_native_bfloat16
 from kilnline.engine.objective import Objective
 
-DEFAULT_LR = {"adamw": 6e-3, "muon": 1.2e-2, "lion": 2e-3}
 # Minimax odd quintics (the Polar Express method). In turn they bring singular values between 0.035
 # and 1.9 to within about 15% of 1, in three steps where Newton-Schulz usually takes five.
 _POLYNOMIALS = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
 _LARGEST_SINGULAR_VALUE = 1.9
 _MUON_MOMENTUM = 0.95
-
-
-def peak_lr(settings: TrainSettings) -> float:
-    return settings.lr or DEFAULT_LR[settings.optimizer]
 
 
 def build_optimizers(objective: Objective, settings: TrainSettings) -> list[Optimizer]:

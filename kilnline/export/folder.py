@@ -3,12 +3,13 @@
 import hashlib
 import json
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kilnline.core.dataset import MANIFEST_FILE
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import content_hash, list_files, read_json, write_text
 from kilnline.core.formats import Format
 from kilnline.core.schema import dotted, spelt
@@ -37,6 +38,9 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
         "params": {"data": dataset["params"], **training["params"]},
         "hashes": {name: content_hash(data / name) for name in ("dataset", "tokenizer", "tokens")},
         "tokenizer_sha256": _tokenizer_hash(folder),
+        "weights_sha256": {
+            one.name: content_hash(one) for one in sorted(folder.glob("*.safetensors"))
+        },
     }
     EXPORT.write(folder / EXPORT_FILE, manifest)
     shutil.copyfile(data / "evaluation" / EVALUATION_FILE, folder / EVALUATION_FILE)
@@ -83,6 +87,13 @@ def read_export(folder: Path, *branches: str) -> dict[str, Any]:
             f"{folder}: tokenizer.json is not the one that this model was trained with. "
             "Put the exported one back."
         )
+    # Only a warning, since weights that were tuned elsewhere may rightly be put here.
+    exported = manifest.get("weights_sha256", {})
+    for file in folder.glob("*.safetensors"):
+        if file.name in exported and content_hash(file) != exported[file.name]:
+            print(
+                f"warning: {file} was changed or damaged after export. {RESTORE}", file=sys.stderr
+            )
     return manifest
 
 

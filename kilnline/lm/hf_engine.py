@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from kilnline.core.files import atomic_file
+from kilnline.core.files import content_hash, write_text
 from kilnline.core.progress import Progress
 from kilnline.core.settings import Runtime, TrainSettings
 from kilnline.engine.checkpoints import Checkpoints
@@ -30,6 +30,7 @@ from kilnline.lm.objective import LanguageObjective
 from kilnline.tokens.packed import IGNORED
 
 _AVERAGE = "average.safetensors"
+_CHECKSUM = ".sha256"  # hidden, so that it is not part of what it sums
 QUIET_TRAINER: dict[str, Any] = {
     "report_to": "none",
     "disable_tqdm": True,
@@ -210,10 +211,12 @@ class _Watcher(TrainerCallback):
         control.should_save = control.should_log and (is_due if self._is_alone else is_validated)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()  # each rank adds its random state
         if is_main_rank():
-            path = Path(args.output_dir, f"checkpoint-{state.global_step}", _AVERAGE)
-            with atomic_file(path) as scratch:
-                scratch.write_bytes(safetensors.torch.save(self.average.tensors))
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            (folder / _AVERAGE).write_bytes(safetensors.torch.save(self.average.tensors))
+            write_text(folder / _CHECKSUM, content_hash(folder))
         self._saved = time.monotonic()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
@@ -245,6 +248,9 @@ class _Watcher(TrainerCallback):
 
 
 def _last_complete(folder: Path) -> Path | None:
-    """The average is written last, even when empty, so it marks a whole checkpoint."""
-    whole = [marker.parent for marker in folder.glob(f"checkpoint-*/{_AVERAGE}")]
-    return max(whole, key=lambda one: int(one.name.removeprefix("checkpoint-")), default=None)
+    written = [checksum.parent for checksum in folder.glob(f"checkpoint-*/{_CHECKSUM}")]
+    for checkpoint in sorted(written, key=lambda one: -int(one.name.removeprefix("checkpoint-"))):
+        if (checkpoint / _CHECKSUM).read_bytes() == content_hash(checkpoint).encode():
+            return checkpoint
+        print(f"{checkpoint} is damaged; going back to the checkpoint before it", file=sys.stderr)
+    return None

@@ -1,15 +1,13 @@
 """The train stage of a language model, on either engine."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from kilnline.core.files import atomic_folder
 from kilnline.core.settings import LmSettings, LmTrainSettings, Runtime
-from kilnline.engine.history import TRAINING, TRAINING_FILE, write_history
+from kilnline.engine.history import TRAINING, TRAINING_FILE, params_record, write_history
 from kilnline.engine.loop import train
-from kilnline.engine.optimizers import peak_lr
 from kilnline.engine.ranks import is_main_rank
 from kilnline.lm.models import save_model
 from kilnline.lm.objective import LanguageObjective
@@ -35,7 +33,7 @@ def train_and_save(
         history = train(objective, settings, runtime, checkpoints)
     if not is_main_rank():
         return
-    params = {"model": asdict(shape), "train": asdict(settings) | {"lr": peak_lr(settings)}}
+    params = params_record(shape, settings)
     with atomic_folder(output) as folder:
         save_model(model, folder)
         write_history(history, params, model.num_parameters(), folder, reports)

@@ -13,9 +13,9 @@ from typing import Any
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_folder
 from kilnline.core.formats import Format
+from kilnline.project.cache import cached_files
 from kilnline.project.layout import STATE
 from kilnline.runs.graph import Graph
-from kilnline.runs.repository import cached_files
 
 RUN = Format("kilnline-run", 1)
 RUN_FILE = "run.json"
@@ -90,11 +90,9 @@ def _link(files: Mapping[Path, Path], kept: Path) -> None:
 
 def read_record(folder: Path) -> Record:
     """The folder names the run, so that renaming it renames the run."""
-    stored: dict[str, Any] = RUN.read(folder / RUN_FILE) | {"name": folder.name}
-    try:
-        return Record(**{field.name: stored[field.name] for field in fields(Record)})
-    except KeyError as key:
-        raise KilnlineError(f"{folder / RUN_FILE} lacks {key}. Delete that run's folder.") from None
+    stored = RUN.read(folder / RUN_FILE)
+    stored["name"] = folder.name
+    return Record(**{field.name: stored[field.name] for field in fields(Record)})
 
 
 def list_records(root: Path) -> list[Record]:

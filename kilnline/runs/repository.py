@@ -1,8 +1,7 @@
-"""Opens a DVC repository, and finds the files of an output in its cache."""
+"""Opens a DVC repository."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,26 +31,3 @@ def open_repository(folder: Path) -> Iterator[Any]:
 def pipeline_stages(repo: Any) -> dict[str, Any]:
     """The stages of the top dvc.yaml, by name."""
     return {stage.name: stage for stage in repo.index.stages if stage.path_in_repo == "dvc.yaml"}
-
-
-def cache_folder(root: Path) -> Path:
-    with open_repository(root) as repo:
-        return Path(repo.cache.local_cache_dir)
-
-
-def cached_files(cache: Path, output: Mapping[str, Any]) -> dict[Path, Path] | None:
-    """Project path -> cache object, for an output in dvc.lock. None if any object is missing."""
-
-    def stored(md5: str) -> Path:
-        return cache / "files" / "md5" / md5[:2] / md5[2:]
-
-    path, top = Path(output["path"]), stored(output["md5"])
-    try:
-        listing = json.loads(top.read_bytes()) if top.suffix == ".dir" else None
-    except (FileNotFoundError, ValueError):
-        return None
-    if listing is None:
-        files = {path: top}
-    else:
-        files = {path / entry["relpath"]: stored(entry["md5"]) for entry in listing}
-    return files if all(map(Path.is_file, files.values())) else None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnline.core.files import atomic_file
+from kilnline.project.cache import mend
 from kilnline.runs.repository import pipeline_stages
 
 
@@ -32,8 +33,10 @@ def _is_current(stage: Any) -> bool:
     if stage.changed_stage() or stage.changed_deps():
         return False
     for out in stage.outs:
-        if out.use_cache and out.hash_info and not out.exists and not out.changed_cache():
-            out.checkout()
+        if out.use_cache and out.hash_info and not out.exists:
+            _mend(stage.repo, [out])
+            if not out.changed_cache():
+                out.checkout()
     return not stage.changed_outs()
 
 
@@ -49,7 +52,12 @@ def _restore(stage: Any) -> bool:
     except RunCacheNotFoundError:
         return False
     stage.save_outs()
-    return True
+    return not _mend(stage.repo, stage.outs)
+
+
+def _mend(repo: Any, outs: Iterable[Any]) -> list[Path]:
+    outputs = [{"path": out.fs_path, "md5": out.hash_info.value} for out in outs]
+    return mend(Path(repo.root_dir), Path(repo.cache.local_cache_dir), outputs)
 
 
 def write_lock_file(repo: Any, stages: Iterable[Any]) -> None:

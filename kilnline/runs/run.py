@@ -16,6 +16,7 @@ from kilnline.runs.executor import Executor, Log
 from kilnline.runs.graph import Graph, read_graph, up_to
 from kilnline.runs.locks import turn
 from kilnline.runs.records import Record, check_name, keep
+from kilnline.runs.repair import repair_records
 from kilnline.runs.repository import open_repository
 from kilnline.runs.snapshot import copy_inputs, snapshot
 
@@ -84,6 +85,7 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
     """Refuse a bad request, then take a snapshot or wait for the workspace."""
     check(root, request)
     link_library(root)
+    repair_records(root)
     with ExitStack() as stack:
         stack.enter_context(turn(root, f"the name {request.name}", log))
         if request.overrides:

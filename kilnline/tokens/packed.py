@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import Format
 
 TOKENS = Format("kilnline-tokens", 1)
@@ -67,8 +67,7 @@ class TokenFile:
         expected = (self.rows * self.block_size + 1) * np.dtype(dtype).itemsize
         if path.stat().st_size != expected:
             raise KilnlineError(
-                f"{path} has {path.stat().st_size} bytes, not {expected}. "
-                "Restore it with `dvc checkout -f`."
+                f"{path} has {path.stat().st_size} bytes, not {expected}. {RESTORE}"
             )
         return np.memmap(path, dtype, "r")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kilnline.agent.data.cases import Case
 from kilnline.core.dataset import MANIFEST_FILE
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import Format
 from kilnline.core.lines import read_lines
 
@@ -46,5 +46,5 @@ def read_cases(folder: Path, split: str) -> list[Case]:
     except (ValueError, TypeError):
         cases = []
     if len(cases) != expected:
-        raise KilnlineError(f"{path} is damaged. Restore it with `dvc checkout -f`.")
+        raise KilnlineError(f"{path} is damaged. {RESTORE}")
     return cases

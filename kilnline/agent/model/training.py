@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +17,8 @@ from kilnline.agent.settings import ModelSettings, ReinforceSettings
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_folder, list_files
 from kilnline.core.settings import Runtime
-from kilnline.engine.history import write_history
+from kilnline.engine.history import params_record, write_history
 from kilnline.engine.loop import train
-from kilnline.engine.optimizers import peak_lr
 from kilnline.engine.ranks import is_main_rank
 from kilnline.lm.models import build_model, load_model, save_model
 from kilnline.lm.objective import LanguageObjective
@@ -75,10 +73,9 @@ def train_policy(
         else:
             for file in list_files(source):
                 shutil.copyfile(file, output / file.name)
-        params = {
-            "model": asdict(shape) | ({"chat_model_commit": commit} if commit else {}),
-            "train": asdict(settings) | {"lr": peak_lr(settings)},
-        }
+        params = params_record(shape, settings)
+        if commit:
+            params["model"]["chat_model_commit"] = commit
         write_history(history, params, model.num_parameters(), output, folders.reports)
 
 

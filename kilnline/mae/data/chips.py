@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import Format
 
 DATASET = Format("kilnline-mae-dataset", 1)
@@ -89,8 +89,7 @@ class Chips:
             self._usable = _mapped(folder / f"{split}.usable.bin", "?", (frames, *plane))
         except (SafetensorError, ValueError, FileNotFoundError) as error:
             raise KilnlineError(
-                f"{folder}: the {split} chips are damaged ({error}). Restore them with "
-                "`dvc checkout -f`."
+                f"{folder}: its {split} split is damaged ({error}). {RESTORE}"
             ) from None
 
     def __len__(self) -> int:

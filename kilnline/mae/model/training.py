@@ -1,14 +1,13 @@
 """The train stage: run the engine, validating after each epoch."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from kilnline.core.files import atomic_folder
 from kilnline.core.settings import Runtime
-from kilnline.engine.history import write_history
+from kilnline.engine.history import params_record, write_history
 from kilnline.engine.loop import train
-from kilnline.engine.optimizers import peak_lr
 from kilnline.engine.ranks import is_main_rank
 from kilnline.engine.schedules import total_steps
 from kilnline.mae.data.chips import Chips
@@ -37,7 +36,7 @@ def train_and_save(
     history = train(objective, replace(settings, validations=validations), runtime, checkpoints)
     if not is_main_rank():
         return
-    params = {"model": asdict(shape), "train": asdict(settings) | {"lr": peak_lr(settings)}}
+    params = params_record(shape, settings)
     weights = sum(weight.numel() for weight in model.parameters())
     with atomic_folder(output) as folder:
         save_model(model, folder)

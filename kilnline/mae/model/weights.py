@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import read_json
 from kilnline.core.formats import Format
 from kilnline.core.locations import local_path
@@ -116,5 +116,5 @@ def load_model(folder: Path) -> PrithviMAE:
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
         raise KilnlineError(
             f"{folder}: {WEIGHTS_FILE} is damaged or does not fit {CONFIG_FILE} "
-            f"({str(error).partition(chr(10))[0]}). Restore both, as with `dvc checkout -f`."
+            f"({str(error).partition(chr(10))[0]}). {RESTORE}"
         ) from None

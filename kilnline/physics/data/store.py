@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnline.core.dataset import MANIFEST_FILE
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import Format
 from kilnline.physics.data.scene import JOINT, SHAPE, Scene
 
@@ -92,7 +92,7 @@ class SceneStore:
         index = np.fromfile(
             self._path.with_suffix(".index"), "<i8", 2 * len(span), "", 16 * span.start
         )
-        damaged = KilnlineError(f"{self._path} is damaged. Restore it with `dvc checkout -f`.")
+        damaged = KilnlineError(f"{self._path} is damaged. {RESTORE}")
         if len(index) != 2 * len(span):
             raise damaged
         with self._path.open("rb") as file:

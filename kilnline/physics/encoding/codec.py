@@ -1,7 +1,7 @@
 """Scenes to documents: one prompt and answer for each chosen body and frame."""
 
 import functools
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
+from kilnline.core.schema import build
 from kilnline.physics.data.scene import POSE, VELOCITY, Scene
 from kilnline.physics.encoding.anchors import locate_joints
 from kilnline.physics.encoding.answers import measure_speeds, write_answers
@@ -18,6 +19,7 @@ from kilnline.physics.encoding.prompts import write_prompts
 from kilnline.physics.encoding.vectors import length
 from kilnline.physics.encoding.words import FASTEST, WORDS
 from kilnline.physics.encoding.world import World, build_world
+from kilnline.physics.settings import TokenizerSettings
 
 # The version covers the meaning of every word: change a scale or a slot, and it must go up.
 CODEC = Format("kilnline-codec", 1)
@@ -42,7 +44,9 @@ class Codec:
     @classmethod
     def load(cls, folder: Path) -> "Codec":
         stored = CODEC.read(folder / CODEC_FILE)
-        return cls(stored["neighbours"], stored["steps_per_scene"])
+        values = {field.name: stored[field.name] for field in fields(cls)}
+        checked = build(TokenizerSettings, values, str(folder / CODEC_FILE))
+        return cls(checked.neighbours, checked.steps_per_scene)
 
     def documents(self, scene: Scene) -> Documents:
         """A sample of the scene's steps, which depends on the scene alone."""

@@ -1,0 +1,103 @@
+"""The objects in DVC's cache: finding an output's, and dealing with damaged ones.
+
+DVC never rereads a read-only object, and takes a file that it checked out to have that object's
+hash. So it would hand a damaged object to later stages as sound.
+"""
+
+import hashlib
+import json
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.files import atomic_file
+from kilnline.core.yaml12 import read_yaml
+
+Output = Mapping[str, Any]  # an entry of `outs` in dvc.lock
+
+
+def cache_folder(root: Path) -> Path:
+    from dvc.config import Config
+
+    return Path(Config(str(root / ".dvc"))["cache"].get("dir") or root / ".dvc" / "cache")
+
+
+def locked_outputs(root: Path) -> dict[str, list[Output]]:
+    """By stage."""
+    lock = read_yaml(root / "dvc.lock") if (root / "dvc.lock").exists() else None
+    return {name: stage.get("outs", []) for name, stage in (lock or {}).get("stages", {}).items()}
+
+
+def cached_files(cache: Path, output: Output) -> dict[Path, Path] | None:
+    """Project path -> cache object. None if any object is missing."""
+    files = _listed(cache, output)
+    return files if files is not None and all(map(Path.is_file, files.values())) else None
+
+
+def mend(root: Path, cache: Path, outputs: Iterable[Output]) -> list[Path]:
+    """Replace damaged objects from the workspace, or else remove them so that DVC makes them again.
+
+    Returns the workspace files that were copies of damaged objects, and are removed too.
+    """
+    removed = []
+    for output in (one for one in outputs if "md5" in one):
+        top = _stored(cache, output["md5"])
+        if top.suffix == ".dir" and _md5(top) not in (None, _name(top)):
+            print(f"the cached listing of {output['path']} was damaged; removed", file=sys.stderr)
+            top.unlink(missing_ok=True)
+        for path, stored in (_listed(cache, output) or {}).items():
+            found = _md5(stored)
+            if found in (None, _name(stored)):
+                continue
+            stored.unlink(missing_ok=True)
+            outcome = "replaced" if _take_from(root / path, stored) else "removed"
+            print(f"the cached copy of {path} was damaged; {outcome}", file=sys.stderr)
+            if _md5(root / path) == found:
+                (root / path).unlink()
+                removed.append(path)
+    return removed
+
+
+def refill(root: Path, cache: Path, output: Output) -> None:
+    """Cache again what `mend` removed, once the workspace has the same bytes."""
+    for path, stored in (_listed(cache, output) or {}).items():
+        if not stored.exists():
+            _take_from(root / path, stored)
+
+
+def _take_from(file: Path, stored: Path) -> bool:
+    if _md5(file) != _name(stored):
+        return False
+    with atomic_file(stored) as scratch:
+        shutil.copyfile(file, scratch)
+    return True
+
+
+def _listed(cache: Path, output: Output) -> dict[Path, Path] | None:
+    path, top = Path(output["path"]), _stored(cache, output["md5"])
+    if top.suffix != ".dir":
+        return {path: top}
+    if _md5(top) != _name(top):
+        return None
+    return {
+        path / one["relpath"]: _stored(cache, one["md5"]) for one in json.loads(top.read_bytes())
+    }
+
+
+def _stored(cache: Path, md5: str) -> Path:
+    return cache / "files" / "md5" / md5[:2] / md5[2:]
+
+
+def _name(stored: Path) -> str:
+    return stored.parent.name + stored.stem
+
+
+def _md5(file: Path) -> str | None:
+    try:
+        with file.open("rb") as stream:
+            digest = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))
+    except FileNotFoundError:
+        return None
+    return digest.hexdigest()

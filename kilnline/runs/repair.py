@@ -1,0 +1,41 @@
+"""Clears the damage that DVC stops at, or overlooks."""
+
+import json
+import sys
+from pathlib import Path
+
+from kilnline.core.errors import KilnlineError
+from kilnline.core.yaml12 import read_yaml
+from kilnline.project.cache import cache_folder, locked_outputs, mend
+from kilnline.project.layout import STATE
+from kilnline.runs.repository import open_repository
+
+
+def repair_records(root: Path) -> None:
+    """DVC rewrites two files in place, so a kill or a full disk can cut them short."""
+    from dvc.schema import COMPILED_LOCKFILE_SCHEMA
+    from voluptuous import Invalid
+
+    with open_repository(root) as repo:
+        busy_paths = Path(repo.tmp_dir, "rwlock")
+        try:
+            json.loads(busy_paths.read_bytes())
+        except FileNotFoundError:
+            pass
+        except ValueError:
+            busy_paths.unlink()
+        lock, kept = root / "dvc.lock", STATE / "damaged.dvc.lock"
+        try:
+            if lock.exists() and (content := read_yaml(lock)):
+                COMPILED_LOCKFILE_SCHEMA(content)
+        except (KilnlineError, Invalid):
+            (root / STATE).mkdir(exist_ok=True)
+            lock.replace(root / kept)
+            print(f"dvc.lock was damaged; moved to {kept}. Results stay cached.", file=sys.stderr)
+
+
+def repair(root: Path) -> None:
+    repair_records(root)
+    with open_repository(root):
+        for outputs in locked_outputs(root).values():
+            mend(root, cache_folder(root), outputs)

@@ -1,0 +1,152 @@
+"""Mutated inputs for our parsers: `python -m tests.fuzzing [INPUTS]`.
+
+Each target returns whether its input was accepted. Only a KilnlineError may refuse one.
+"""
+
+import contextlib
+import functools
+import gzip
+import io
+import json
+import random
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from kilnline.agent.data.actions import Action, parse_action
+from kilnline.agent.protocol import Session
+from kilnline.bench.shards import scene_text
+from kilnline.core.errors import KilnlineError
+from kilnline.physics.data.store import pack_scene, unpack_scene
+from kilnline.physics.encoding.codec import CODEC, CODEC_FILE, Codec
+from kilnline.physics.encoding.words import KICK, NO_WORD, WORDS
+from kilnline.physics.scoring.rollout import roll_out
+from kilnline.physics.sources.files import Raw, read_file
+from kilnline.project.params import load_params
+from tests.project import ROOT
+from tests.scenes import simulated
+
+_JSON_PIECES = [b"", b"-", b"1e999", b"null", b'"', b"[", b"}", b"\n", b"\xff", b"\0", b"Infinity"]
+_YAML_PIECES = [
+    *(b"", b"\t", b": ", b"[", b"{}", b"\n", b"- ", b"&a ", b"*a", b"!!int ", b"? ", b"\0", b"~"),
+    *(b"9" * 400, b"[" * 2000, b"\xff", b"<<: ", b"!!set ", b"!!binary ", b"2020-01-01", b"${a}"),
+]
+_ODD_VALUES = [None, True, -1, 10**400, 0.5, float("nan"), "", "\ud800", [], [[]], {}]
+_EXTREMES = [0, 0, 1e-6, 1e-300, -1, 1, 2, 1e9, -1e9, "static"]
+_ACTION = Action("A1", "FLAG", "SAN-1")
+
+
+def spliced(content, pieces, rng):
+    at = rng.randrange(len(content))
+    return content[:at] + rng.choice(pieces) + content[at + rng.choice((0, 1, 3, 40)) :]
+
+
+def mutated(value, rng, leaves=_ODD_VALUES, depth=0.8):
+    if isinstance(value, dict) and value and rng.random() < depth:
+        key = rng.choice(list(value))
+        return value | {key: mutated(value[key], rng, leaves, depth)}
+    if isinstance(value, list) and value and rng.random() < depth:
+        at = rng.randrange(len(value))
+        return [*value[:at], mutated(value[at], rng, leaves, depth), *value[at + 1 :]]
+    return rng.choice(leaves)
+
+
+@functools.cache
+def _scenes():
+    names = ("pendulum", "wrecking_ball", "seesaw", "pinball", "chain")
+    return [scene_text(simulated(name, frames=5)).encode() for name in names]
+
+
+def scene_reader(rng, folder):
+    content = spliced(rng.choice(_scenes()), _JSON_PIECES, rng)
+    assert np.isfinite(Raw("", content).parse().states).all()
+    return True
+
+
+def archive_reader(rng, folder):
+    content, packed = _scenes()[0], io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for name in ("a.jsonl", "é" * 60 + ".jsonl"):
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    whole = gzip.compress(packed.getvalue(), mtime=0)
+    (folder / "a.tar.gz").write_bytes(spliced(whole, [b"", b"\0", b"\xff", whole[:20]], rng))
+    if rng.random() < 0.1:
+        (folder / "a.tar.gz").write_bytes(whole + bytes(rng.randrange(9)))
+    assert [raw.content for raw in read_file(folder / "a.tar.gz", "a")] == [content] * 2
+    return True
+
+
+def codec(rng, folder):
+    """Scenes that may be valid but are absurd, from the file through to a rollout."""
+    lines = [json.loads(line) for line in rng.choice(_scenes()).splitlines()]
+    for at in rng.choices((0, 0, 0, 1, 2, 3), k=rng.randint(1, 3)):
+        lines[at] = mutated(lines[at], rng, _EXTREMES, depth=1)
+    content = "\n".join(map(json.dumps, lines[: rng.randint(2, 6)])).encode()
+    scene = unpack_scene(pack_scene(Raw("", content).parse()).content)
+    fields = {"neighbours": rng.randint(1, 6), "steps_per_scene": 50}
+    stored = CODEC.stamp(fields)
+    (folder / CODEC_FILE).write_text(
+        json.dumps(mutated(stored, rng) if rng.random() < 0.1 else stored)
+    )
+    loaded = Codec.load(folder)
+    for words in loaded.documents(scene)[:2]:
+        assert ((words >= NO_WORD) & (words < len(WORDS))).all()
+
+    def answer(prompts):
+        return np.full(len(prompts.words), KICK), np.ones((len(prompts.words), 6))
+
+    assert np.isfinite(roll_out([scene], 2, loaded.neighbours, answer)).all()
+    return True
+
+
+def params(rng, folder):
+    if not (folder / "presets").exists():
+        shutil.copytree(ROOT / "presets", folder / "presets")
+    content = spliced((ROOT / "params.yaml").read_bytes(), _YAML_PIECES, rng)
+    (folder / "params.yaml").write_bytes(content)
+    return bool(load_params(folder).branches)
+
+
+def actions(rng, folder):
+    text = spliced(_ACTION.text(), ["", *'{}[]",: 1\\\0é'], rng)
+    action = parse_action(text, "A1")
+    assert action is None or action._asdict() == json.loads(text)
+    return action is not None
+
+
+def protocol(rng, folder):
+    session = Session()
+    reset = {"type": "reset", "data": {"seed": 7, "episode_id": "e"}}
+    session.reply(json.dumps(reset))
+    message = rng.choice([reset, {"type": "step", "data": _ACTION._asdict()}])
+    whole = json.dumps(message).encode()
+    text = rng.choice([json.dumps(mutated(message, rng)), spliced(whole, _JSON_PIECES, rng)])
+    return json.loads(json.dumps(session.reply(text), allow_nan=False))["type"] != "error"
+
+
+TARGETS = (scene_reader, archive_reader, codec, params, actions, protocol)
+
+
+def count_accepted(target, seeds):
+    accepted = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in seeds:
+            try:
+                with contextlib.suppress(KilnlineError):
+                    accepted += target(random.Random(seed), Path(folder))
+            except Exception as error:
+                error.add_note(f"{target.__name__}, seed {seed}")
+                raise
+    return accepted
+
+
+if __name__ == "__main__":
+    inputs = int(sys.argv[1]) if sys.argv[1:] else 5000
+    for one in TARGETS:
+        print(f"{one.__name__}: {count_accepted(one, range(inputs))} of {inputs} accepted")
