@@ -12,9 +12,15 @@ import pytest
 
 from kilnline import api
 from kilnline.cli.main import build_parser, main
+from kilnline.diff.compare import DIFF
 from kilnline.engine.checkpoints import unpack
+from kilnline.export.checks import read_checks
 from kilnline.export.folder import read_export
+from kilnline.project.layout import Layout
 from kilnline.project.params import BRANCHES, load_params
+from kilnline.report.rollouts import packed_rollouts
+from kilnline.runs.records import read_record
+from kilnline.runs.sweep import SWEEP, Result
 from kilnline.scoring.evaluation import read_evaluation
 from tests.project import ROOT, Project
 
@@ -32,6 +38,7 @@ COMMANDS = (
     "init d",
     "predict m a b --context 1 --frames 1 --out d --gif",
     "reconstruct m a --out d --mask f --nodata 0",
+    "repair d",
     "run --set a=b --target t --force --name n",
     "runs",
     "score m d --json",
@@ -79,6 +86,53 @@ def test_stored_params_and_checkpoints_open(stored):
     assert record["history"]["steps"] == 10 and tensors["weight/lm_head.weight"].shape == (280, 16)
 
 
+def includes(now, then):
+    """Every stored key still has its value, and new keys may have come."""
+    if isinstance(then, dict):
+        return all(key in now and includes(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(includes, now, then))
+    return now == (pytest.approx(then, rel=1e-4) if isinstance(then, float) else then)
+
+
+@every_release
+def test_a_stored_run_opens_and_differs_as_it_did(stored, monkeypatch, capsys):
+    monkeypatch.chdir(stored)
+    assert read_record(stored / "run").overrides == ["physics.train.seed=1"]
+    assert main(["diff", "physics/export", "run", "--json"]) == 0
+    assert includes(json.loads(capsys.readouterr().out), DIFF.read(stored / "diff.json"))
+    outputs = Layout(stored / "run", "physics")
+    assert [check.file for check in read_checks(outputs.export)][:1] == ["model.onnx"]
+    assert packed_rollouts(outputs.evaluation)[0]["type"] == "pinball"
+    (result,) = (Result(**one) for one in SWEEP.read(stored / "sweep.json")["results"])
+    assert result.value == read_evaluation(outputs.evaluation).headline.value
+
+
+@every_release
+def test_a_stored_export_embeds_as_it_did(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(stored)
+    assert main(["embed", "mae/export", "chips.npz", "--out", str(tmp_path / "now.npz")]) == 0
+    with np.load(tmp_path / "now.npz") as now, np.load("embeddings.npz") as then:
+        assert includes(
+            *({key: one[key].tolist() for key in one if key != "embeddings"} for one in (now, then))
+        )
+        np.testing.assert_allclose(now["embeddings"], then["embeddings"], atol=1e-4)
+
+
+def test_every_format_has_a_stored_sample():
+    files = (one for one in Path(__file__).with_name("stored").rglob("*") if one.is_file())
+    stored = b"".join(map(Path.read_bytes, files))
+    stored += b"".join(
+        np.load(one)["format"].item().encode() for one in ROOT.glob("tests/stored/*/embeddings.npz")
+    )
+    assert [name for name in format_names() if name.encode() not in stored] == []
+
+
+def format_names():
+    source = "".join(path.read_text() for path in (ROOT / "kilnline").rglob("*.py"))
+    return set(re.findall(r'Format\("([a-z-]+)"', source))
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_public_commands_and_flags(command):
     name, *rest = command.split()
@@ -100,8 +154,7 @@ def test_public_functions():
 
 
 def test_the_docs_list_every_format_and_every_key():
-    source = "".join(path.read_text() for path in (ROOT / "kilnline").rglob("*.py"))
     listed = set(re.findall(r"`(kilnline-[a-z-]+)`", (ROOT / "docs/compatibility.md").read_text()))
-    assert set(re.findall(r'Format\("([a-z-]+)"', source)) == listed
+    assert format_names() == listed
     reference = runpy.run_path(str(ROOT / "docs/write_params.py"))["reference"]()
     assert (ROOT / "docs/params.md").read_text() == reference, "run python docs/write_params.py"

@@ -10,7 +10,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.lm import loss
 from kilnline.lm.decoding import Decoder
 from kilnline.lm.forward import hidden_states
-from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder
+from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder, can_fold
 from kilnline.lm.models import hidden_matrices, load_model, save_model
 from kilnline.tokens.bpe import save_tokenizer
 from kilnline.tokens.packed import IGNORED, START, TARGET, Run, write_token_files
@@ -51,6 +51,7 @@ def test_the_folded_llama_decodes_as_transformers_does(layers):
     model, tokens = perturbed_model("llama", layers=layers), torch.randint(3, 250, (3, 12))
     mask = torch.arange(9) >= torch.tensor([0, 4, 8])[:, None]
     ours = LlamaDecoder(FoldedLlama(model), tokens[:, :9], mask, advances=3)
+    assert can_fold(model) and not can_fold(tiny_model("moe"))
     theirs = Decoder(model, tokens[:, :9], mask)
     for move in (
         lambda decoder: None,

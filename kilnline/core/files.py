@@ -96,6 +96,9 @@ def list_files(path: Path) -> list[Path]:
     found: list[Path] = []
     for folder, subfolders, names in os.walk(path, followlinks=True):
         subfolders[:] = [name for name in subfolders if not is_clutter(PurePath(name))]
+        for name in subfolders:
+            if Path(folder).resolve().is_relative_to(Path(folder, name).resolve()):
+                raise KilnlineError(f"{Path(folder, name)} links to a folder above it. Remove it.")
         found += [Path(folder, name) for name in names if not is_clutter(PurePath(name))]
     return sorted(found)
 

@@ -26,6 +26,14 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         yield from stream_lines(stream, str(path))
 
 
+def split_lines(content: bytes, place: str) -> Iterator[tuple[int, str]]:
+    """As `stream_lines`, and several times quicker on the plain files that programs write."""
+    is_plain = content.isascii() and b"\r" not in content and b"\0" not in content[:4]
+    if is_plain and len(content) <= MAX_LINE_CHARACTERS:
+        return enumerate(content.decode("ascii").split("\n"), 1)
+    return stream_lines(io.BytesIO(content), place)
+
+
 def stream_lines(stream: IO[bytes], place: str) -> Iterator[tuple[int, str]]:
     """Yield (line number, line without its ending) from a seekable stream."""
     number = 0

@@ -4,6 +4,7 @@ PyYAML follows YAML 1.1, where `1e-3` is text, `no` is false, `010` is eight and
 wins silently. A stage must see the values that DVC hashed, on machines that lack DVC's parser.
 """
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import yaml
 
 from kilnline.core.errors import KilnlineError
 
+MAX_VALUES = 10**6
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -24,6 +26,18 @@ _SCALARS = {
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 - drops PyYAML's 1.1 rules
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        @functools.cache
+        def size(node: yaml.Node) -> int:
+            if isinstance(node, yaml.MappingNode):
+                return 1 + sum(size(key) + size(value) for key, value in node.value)
+            return 1 + (sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else 0)
+
+        # A few lines of aliases can stand for more values than any memory holds.
+        if size(node) > MAX_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"it expands to more than {MAX_VALUES:,} values")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -21,6 +21,19 @@ class _Layer(NamedTuple):
     down: Tensor
 
 
+def can_fold(model: Any) -> bool:
+    """Whether this is a llama as we build them, on a device that has complex numbers."""
+    config = model.config
+    return (
+        config.model_type == "llama"
+        and config.num_key_value_heads == config.num_attention_heads
+        and config.head_dim * config.num_attention_heads == config.hidden_size
+        and (config.hidden_act, config.rope_parameters["rope_type"]) == ("silu", "default")
+        and not (config.attention_bias or config.mlp_bias)
+        and model.device.type != "mps"
+    )
+
+
 class FoldedLlama:
     """A copy of a model's weights, arranged for `LlamaDecoder`."""
 

@@ -1,30 +1,35 @@
 """The train stage of a language model, on either engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from kilnline.core.files import atomic_folder
+from kilnline.core.folders import Folders
 from kilnline.core.settings import LmSettings, LmTrainSettings, Runtime
 from kilnline.engine.history import TRAINING, TRAINING_FILE, params_record, write_history
 from kilnline.engine.loop import train
 from kilnline.engine.ranks import is_main_rank
 from kilnline.lm.models import save_model
 from kilnline.lm.objective import LanguageObjective
+from kilnline.tokens.bpe import load_tokenizer
+from kilnline.tokens.packed import TokenFile
 
 
 def train_and_save(
-    model: Any,
+    build: Callable[[LmSettings, Tokenizer, int, int], Any],
     shape: LmSettings,
     settings: LmTrainSettings,
     runtime: Runtime,
-    *,
-    tokens: Path,
-    checkpoints: Path,
-    output: Path,
-    reports: Path,
+    folders: Folders,
 ) -> None:
-    objective = LanguageObjective(model, tokens, settings)
+    """`build` takes what `build_model` does."""
+    block_size = TokenFile(folders.tokens, "train").block_size
+    model = build(shape, load_tokenizer(folders.tokenizer), block_size, settings.seed)
+    objective = LanguageObjective(model, folders.tokens, settings)
+    checkpoints = folders.checkpoints(shape, settings)
     if settings.engine == "hf":
         from kilnline.lm.hf_engine import train_with_trainer
 
@@ -34,9 +39,9 @@ def train_and_save(
     if not is_main_rank():
         return
     params = params_record(shape, settings)
-    with atomic_folder(output) as folder:
+    with atomic_folder(folders.output) as folder:
         save_model(model, folder)
-        write_history(history, params, model.num_parameters(), folder, reports)
+        write_history(history, params, model.num_parameters(), folder, folders.reports)
 
 
 def trained_with(model_folder: Path) -> tuple[LmSettings, Mapping[str, Any]]:

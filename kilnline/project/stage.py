@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 from kilnline.core.files import content_hash
+from kilnline.core.folders import Folders
 from kilnline.core.locations import origin
 from kilnline.core.settings import Runtime
 from kilnline.project.declared import Declared
@@ -24,7 +25,12 @@ class Stage(Generic[S]):
     paths: Layout
     declared: Declared
 
-    def checkpoint_folder(self, *settings: Any) -> Path:
+    @property
+    def train_folders(self) -> Folders:
+        paths = self.paths
+        return Folders(paths.tokenizer, paths.tokens, paths.model, paths.reports, self._checkpoints)
+
+    def _checkpoints(self, *settings: Any) -> Path:
         """An untracked folder, named after the stage's code, data and the given settings.
 
         DVC deletes a stage's outputs before running it, so checkpoints cannot be among them.

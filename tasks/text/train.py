@@ -4,20 +4,8 @@ from kilnline.lm.models import build_model
 from kilnline.lm.training import train_and_save
 from kilnline.project.stage import Stage
 from kilnline.text.settings import Settings
-from kilnline.tokens.bpe import load_tokenizer
-from kilnline.tokens.packed import TokenFile
 
 
 def run(stage: Stage[Settings]) -> None:
-    shape, settings, paths = stage.settings.model, stage.settings.train, stage.paths
-    block_size = TokenFile(paths.tokens, "train").block_size
-    train_and_save(
-        build_model(shape, load_tokenizer(paths.tokenizer), block_size, settings.seed),
-        shape,
-        settings,
-        stage.runtime,
-        tokens=paths.tokens,
-        checkpoints=stage.checkpoint_folder(shape, settings),
-        output=paths.model,
-        reports=paths.reports,
-    )
+    shape, settings = stage.settings.model, stage.settings.train
+    train_and_save(build_model, shape, settings, stage.runtime, stage.train_folders)

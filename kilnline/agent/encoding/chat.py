@@ -10,7 +10,7 @@ import transformers
 
 from kilnline.agent.data.cases import Case, actions_on
 from kilnline.agent.encoding.prompts import SYSTEM, describe
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 
 Tokens = tuple[int, ...]
 _USER, _ASSISTANT = "@user-text@", "@assistant-text@"
@@ -36,6 +36,12 @@ def load_chat_tokenizer(folder: Path) -> Any:
             f"{folder}: the tokenizer has no chat template or no end token. Choose a chat or "
             "instruct model."
         )
+    try:
+        asked = tokenizer.apply_chat_template([{"role": "user", "content": _USER}], tokenize=False)
+    except jinja2.TemplateError:
+        asked = ""
+    if _USER not in asked:
+        raise KilnlineError(f"{folder}: the chat template is damaged. {RESTORE}")
     return tokenizer
 
 

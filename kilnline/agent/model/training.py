@@ -1,10 +1,8 @@
 """The train stage: a starting policy, and then REINFORCE."""
 
 import shutil
-from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from kilnline.agent.data.environment import open_environment
 from kilnline.agent.data.store import read_task
@@ -16,6 +14,7 @@ from kilnline.agent.model.saved import BEFORE
 from kilnline.agent.settings import ModelSettings, ReinforceSettings
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_folder, list_files
+from kilnline.core.folders import Folders
 from kilnline.core.settings import Runtime
 from kilnline.engine.history import params_record, write_history
 from kilnline.engine.loop import train
@@ -25,14 +24,6 @@ from kilnline.lm.objective import LanguageObjective
 from kilnline.tokens.bpe import load_tokenizer
 
 _SMALL_CONTEXT = 2048
-
-
-class Folders(NamedTuple):
-    tokenizer: Path
-    tokens: Path
-    output: Path
-    reports: Path
-    checkpoints: Callable[..., Path]  # a folder for the settings that it is given
 
 
 def train_policy(

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.hub import pin, stream_rows
 from kilnline.core.lines import read_lines
 from kilnline.core.locations import hub_dataset, local_path
+from kilnline.core.records import file_kind, find_header, json_records, require_whole_characters
 
 _COLUMNS = ("question", "answer")
 Rows = Iterator[tuple[str, Any]]  # each with its place
@@ -49,37 +49,30 @@ def _pair(row: Any, place: str) -> list[str]:
             raise KilnlineError(
                 f"{place}: no text under {column!r}. Give each row a question and an answer."
             )
-        if any("\ud800" <= character <= "\udfff" for character in text):
-            raise KilnlineError(f"{place}: the text holds half a surrogate pair. Remove it.")
+        require_whole_characters(text, place)
         texts.append(" ".join(text.split()))  # one line, so that it cannot pose as evidence
     return texts
 
 
 def _name(column: str) -> str:
-    return column.strip().lower()
+    return column.strip().strip('"').strip().lower()
 
 
 def _file_rows(path: Path) -> Rows:
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    kind = file_kind(path)
     if path.is_dir() or kind not in (".jsonl", ".csv", ".tsv"):
         raise KilnlineError(f"agent.data.questions: {path} is no .jsonl or .csv file. Give one.")
-    return _json_rows(path) if kind == ".jsonl" else _table_rows(path)
-
-
-def _json_rows(path: Path) -> Rows:
-    for number, line in read_lines(path):
-        if line.strip():
-            try:
-                yield f"{path}, line {number}", json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise KilnlineError(
-                    f"{path}, line {number}: not JSON ({error}). Put one object a line."
-                ) from None
+    return json_records(path) if kind == ".jsonl" else _table_rows(path)
 
 
 def _table_rows(path: Path) -> Rows:
     lines = read_lines(path)
-    start, separator, header = _find_header(lines, path)
+    found = find_header(lines, _name, _COLUMNS)
+    if found is None or any(found.columns.count(column) > 1 for column in _COLUMNS):
+        raise KilnlineError(
+            f"{path}: no line names the columns question and answer once each. Add such a header."
+        )
+    start, separator, header = found
     reader = csv.reader(
         (f"{line}\n" for _, line in lines), delimiter=separator, skipinitialspace=True, strict=True
     )
@@ -94,13 +87,3 @@ def _table_rows(path: Path) -> Rows:
         raise KilnlineError(
             f"{path}, line {start + reader.line_num}: {error}. Put text in double quotes."
         ) from None
-
-
-def _find_header(lines: Iterator[tuple[int, str]], path: Path) -> tuple[int, str, list[str]]:
-    """The first line that names both columns; a title may stand above it."""
-    for number, line in lines:
-        for separator in ",;\t|":
-            header = [_name(cell.strip().strip('"')) for cell in line.split(separator)]
-            if all(header.count(column) == 1 for column in _COLUMNS):
-                return number, separator, header
-    raise KilnlineError(f"{path}: no line names the columns question and answer. Add a header.")

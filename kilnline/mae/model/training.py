@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 from kilnline.core.files import atomic_folder
+from kilnline.core.folders import Folders
 from kilnline.core.settings import Runtime
 from kilnline.engine.history import params_record, write_history
 from kilnline.engine.loop import train
@@ -19,15 +19,9 @@ _LEAST_STEPS_BETWEEN_VALIDATIONS = 5
 
 
 def train_and_save(
-    shape: ModelSettings,
-    settings: MaeTrainSettings,
-    runtime: Runtime,
-    *,
-    tokens: Path,
-    checkpoints: Path,
-    output: Path,
-    reports: Path,
+    shape: ModelSettings, settings: MaeTrainSettings, runtime: Runtime, folders: Folders
 ) -> None:
+    tokens, checkpoints = folders.tokens, folders.checkpoints(shape, settings)
     model = build_model(shape, Chips(tokens, "train").geometry, settings.seed)
     objective = MaskedObjective(model, tokens, settings)
     steps = total_steps(settings, objective)
@@ -38,6 +32,6 @@ def train_and_save(
         return
     params = params_record(shape, settings)
     weights = sum(weight.numel() for weight in model.parameters())
-    with atomic_folder(output) as folder:
+    with atomic_folder(folders.output) as folder:
         save_model(model, folder)
-        write_history(history, params, weights, folder, reports)
+        write_history(history, params, weights, folder, folders.reports)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
 from kilnline.core.lines import read_lines
+from kilnline.core.records import Header, find_header
 from kilnline.mae.sources.dates import date_in_name, read_dates
 
 TIFF_SUFFIXES = (".tif", ".tiff")
@@ -128,7 +129,7 @@ def _rows(manifest: Path) -> Iterator[tuple[str, dict[str, str]]]:
         for cells in reader:
             place = f"{manifest}, line {number + reader.line_num}"
             cells = [cell.strip() for cell in cells]
-            if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
+            if not any(cells) or cells[0].startswith("#") or [*map(_name, cells)] == header:
                 continue
             if any(cells[len(header) :]):
                 raise KilnlineError(
@@ -143,22 +144,20 @@ def _rows(manifest: Path) -> Iterator[tuple[str, dict[str, str]]]:
         ) from None
 
 
-def _header(manifest: Path, lines: Iterator[tuple[int, str]]) -> tuple[int, str, list[str]]:
-    for number, line in lines:
-        for delimiter in ",;\t|":
-            header = _names(line.split(delimiter))
-            if {"path", "date"} <= set(header):
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise KilnlineError(
-                        f"{manifest}, line {number}: two columns give the {twice[0]}. Keep one."
-                    )
-                return number, delimiter, header
-    raise KilnlineError(
-        f"{manifest}: no line names the columns path and date. Add that header, or move the file "
-        "away to take dates from the images' names."
-    )
+def _header(manifest: Path, lines: Iterator[tuple[int, str]]) -> Header:
+    found = find_header(lines, _name, ("path", "date"))
+    if found is None:
+        raise KilnlineError(
+            f"{manifest}: no line names the columns path and date. Add that header, or move the "
+            "file away to take dates from the images' names."
+        )
+    if twice := [name for name in found.columns if name and found.columns.count(name) > 1]:
+        raise KilnlineError(
+            f"{manifest}, line {found.line}: two columns give the {twice[0]}. Keep one."
+        )
+    return found
 
 
-def _names(cells: list[str]) -> list[str]:
-    """Our name for each column, or nothing for a column that we do not read."""
-    return [_COLUMNS.get("".join(filter(str.isalnum, cell.lower())), "") for cell in cells]
+def _name(cell: str) -> str:
+    """Our name for a column, or nothing for one that we do not read."""
+    return _COLUMNS.get("".join(filter(str.isalnum, cell.lower())), "")

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from kilnline.core.errors import KilnlineError
 from kilnline.engine.devices import map_on_cores, pick_device
 from kilnline.lm.decoding import Decoder
-from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder
+from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder, can_fold
 from kilnline.lm.models import load_with_tokenizer
 from kilnline.lm.training import trained_with
 from kilnline.physics.data.scene import Scene
@@ -33,7 +33,7 @@ class Predictor:
     def __init__(self, model: Any, tokenizer: Tokenizer, codec: Codec) -> None:
         self.model, self._codec = model.eval(), codec
         self._start: Callable[..., Decoder | LlamaDecoder] = partial(Decoder, model)
-        if model.config.model_type == "llama" and model.device.type != "mps":  # no complex numbers
+        if can_fold(model):
             self._start = partial(LlamaDecoder, FoldedLlama(model), advances=SPEEDS)
         tokens = torch.from_numpy(word_tokens(tokenizer)).to(model.device)
         self._tokens = tokens

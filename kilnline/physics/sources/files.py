@@ -1,22 +1,22 @@
 """Unparsed scenes from folders, archives and the Hub."""
 
 import gzip
-import io
 import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import is_clutter, list_files
 from kilnline.core.hub import stream_rows
-from kilnline.core.lines import open_unpacked, stream_lines
+from kilnline.core.lines import open_unpacked, split_lines
 from kilnline.core.locations import HubDataset
 from kilnline.physics.data.scene import Scene
 from kilnline.physics.sources.jsonl import parse_scene
 
 MAX_SCENE_BYTES = 2**29
+_BLOCK = 2**22
 SCENE_ENDINGS = (".jsonl", ".jsonl.gz")
 ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
 _UNPACKING_ERRORS = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error)
@@ -27,8 +27,20 @@ class Raw(NamedTuple):
     content: bytes
 
     def parse(self, frames: int | None = None) -> Scene:
-        lines = stream_lines(io.BytesIO(self.content), self.place)
+        lines = split_lines(self.content, self.place)
         return parse_scene(lines, self.place, frames).scene
+
+
+class _SmallReads:
+    """tarfile reads a member's long name whole, however long its header says that it is."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _BLOCK:
+            raise tarfile.ReadError("a member's header is too long")
+        return self._stream.read(size)
 
 
 def scene_files(source: Path) -> list[Path]:
@@ -47,7 +59,7 @@ def read_file(path: Path, place: str) -> Iterator[Raw]:
             if not path.name.lower().endswith(ARCHIVE_ENDINGS):
                 yield Raw(place, _limited(stream, place))
                 return
-            with tarfile.open(fileobj=stream, mode="r:") as archive:
+            with tarfile.open(fileobj=cast(Any, _SmallReads(stream)), mode="r:") as archive:
                 while member := archive.next():
                     archive.members.clear()  # type: ignore[attr-defined]  # else it grows
                     where = f"{place}, member {member.name}"
@@ -85,9 +97,9 @@ def _member_content(archive: tarfile.TarFile, member: tarfile.TarInfo, place: st
 
 def _limited(stream: IO[bytes], place: str) -> bytes:
     blocks: list[bytes] = []
-    while block := stream.read(2**22):
+    while block := stream.read(_BLOCK):
         blocks.append(block)
-        if len(blocks) * 2**22 > MAX_SCENE_BYTES:
+        if len(blocks) * _BLOCK > MAX_SCENE_BYTES:
             raise KilnlineError(
                 f"{place}: unpacks to more than the limit of {MAX_SCENE_BYTES >> 20} MiB. "
                 "Split the scene."

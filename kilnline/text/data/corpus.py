@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from kilnline.core.dataset import MANIFEST_FILE
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import Format
 
 CORPUS = Format("kilnline-corpus", 1)
@@ -23,6 +25,13 @@ def write_documents(folder: Path, documents: Iterable[tuple[str, str]]) -> dict[
 
 
 def read_documents(folder: Path, split: str) -> Iterator[str]:
-    CORPUS.read(folder / MANIFEST_FILE)
-    with (folder / f"{split}.jsonl").open("rb") as lines:
-        yield from map(json.loads, lines)
+    left, path = (
+        CORPUS.read(folder / MANIFEST_FILE)["counts"][split]["documents"],
+        folder / f"{split}.jsonl",
+    )
+    with path.open("rb") as lines, suppress(ValueError):
+        for line in lines:
+            yield json.loads(line)
+            left -= 1
+    if left:
+        raise KilnlineError(f"{path} is damaged. {RESTORE}")

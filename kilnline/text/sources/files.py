@@ -1,7 +1,6 @@
 """Documents from .txt, .jsonl and .parquet files, gzipped or not."""
 
 import itertools
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
 from kilnline.core.lines import MAX_LINE_CHARACTERS, open_unpacked, read_lines
+from kilnline.core.records import file_kind, json_records, require_whole_characters
 from kilnline.text.settings import DataSettings
 
 _KINDS = (".txt", ".jsonl", ".parquet")
@@ -19,16 +19,16 @@ def file_documents(source: Path, settings: DataSettings, but: Path | None = None
     """Every document in a file or folder, except those in the file or folder `but`."""
     excluded = {path.resolve() for path in list_files(but)} if but else set()
     files = [path for path in list_files(source) if path.resolve() not in excluded]
-    if not any(_kind(path) in _KINDS for path in files):
+    if not any(file_kind(path) in _KINDS for path in files):
         raise KilnlineError(
             f"{source} holds no {', '.join(_KINDS)} file to read. Check the path and the endings."
         )
     for path in files:
-        match _kind(path):
+        match file_kind(path):
             case ".txt":
                 yield from _plain(path, settings.document)
             case ".jsonl":
-                yield from _json_lines(path, settings.field)
+                yield from (text_in(one, settings.field, at) for at, one in json_records(path))
             case ".parquet":
                 yield from _parquet(path, settings.field)
             case _:
@@ -43,15 +43,7 @@ def text_in(record: Any, field: str, place: str) -> str:
         raise KilnlineError(
             f"{place}: no text under {field!r} ({found}). Correct it, or set text.data.field."
         )
-    try:
-        text.encode()
-    except UnicodeError:
-        raise KilnlineError(f"{place}: the text holds half a surrogate pair. Remove it.") from None
-    return text
-
-
-def _kind(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return require_whole_characters(text, place)
 
 
 def _plain(path: Path, document: str) -> Iterator[str]:
@@ -74,18 +66,6 @@ def _paragraph(lines: Iterator[tuple[int, str]], path: Path) -> str:
                 f"{MAX_LINE_CHARACTERS:,} characters. Set text.data.document to line."
             )
     return "\n".join(kept)
-
-
-def _json_lines(path: Path, field: str) -> Iterator[str]:
-    for number, line in read_lines(path):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise KilnlineError(f"{place}: not JSON ({error}). Put one object a line.") from None
-        yield text_in(record, field, place)
 
 
 def _parquet(path: Path, field: str) -> Iterator[str]:

@@ -1,0 +1,92 @@
+"""The docs' `kilnline` commands: quick ones are run, and those that train are validated."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from kilnline.bench.shards import scene_text
+from kilnline.cli.main import build_parser, main
+from kilnline.project.params import BRANCHES, load_params
+from kilnline.runs.sweep import expand
+from tests.imagery import DATES, write_site
+from tests.odd_files import STORED
+from tests.project import ROOT, Project
+from tests.scenes import simulated
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_ENDLESS_OR_LONG = ("serve", "env-server", "bench")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands():
+    for page in PAGES:
+        for block in blocks(page, "sh"):
+            joined = block.replace("\\\n", " ").replace("\n    ", " ")
+            for line in joined.splitlines():
+                if line.startswith("kilnline "):
+                    yield shlex.split(line, comments=True)[1:]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """With stored models, and a file for each name that the docs use."""
+    root = Project(tmp_path / "project").root
+    monkeypatch.chdir(root)
+    for branch in BRANCHES:
+        shutil.copytree(STORED / branch, root / "data" / branch)
+    for side in ("old", "new"):
+        shutil.copytree(STORED / "text/export", root / side / "export")
+    shutil.copytree(ROOT / "docs", root / "docs")
+    (root / "SCENES").mkdir()
+    for name in ("SCENE.jsonl", "scene.jsonl", "SCENES/a.jsonl"):
+        (root / name).write_text(scene_text(simulated("pinball")))
+    write_site(root / "PATH/SITE", size=16)
+    for name in ("CLOUDY", "IMAGE"):
+        shutil.copy(root / f"PATH/SITE/{DATES[0]}.tif", root / f"{name}_2020-06-01.tif")
+    shutil.copy(root / f"PATH/SITE/masks/{DATES[1]}.tif", root / "GAPS.tif")
+    for name in ("corpus.txt", "WIKITEXT"):
+        (root / name).touch()
+    return root
+
+
+def test_the_commands(project, capsys):
+    (project / ".git/refs/tags/v1").write_text((project / ".git/refs/heads/main").read_text())
+    ran = set()
+    for words in sorted(commands(), key=lambda words: words[0] not in ("run", "sweep")):
+        words = [re.sub(r"(CLOUDY|IMAGE)\.tif", r"\1_2020-06-01.tif", word) for word in words]
+        arguments = build_parser().parse_args(words)
+        if words[0] in ("run", "sweep"):
+            for point in expand(arguments.grid) if words[0] == "sweep" else [{}]:
+                load_params(project, [*arguments.set, *map("=".join, point.items())])
+            if not arguments.name:
+                continue
+            words += ["--target", "link"]  # enough for later commands to find it
+        if words[0] == "generate":
+            shutil.copytree(STORED / "text/export", arguments.model, dirs_exist_ok=True)
+        if words[0] not in _ENDLESS_OR_LONG:
+            assert main(words) == 0, (words, capsys.readouterr().err)
+            ran.add(words[0])
+    assert ran >= {"predict", "score", "generate", "embed", "reconstruct", "diff", "run", "repair"}
+
+
+def test_the_python_example(project):
+    (example,) = blocks(ROOT / "docs/physics.md", "python")
+    exec(example, {})
+    assert len((project / "next.jsonl").read_text().splitlines()) == 31
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
+            ]

@@ -1,0 +1,13 @@
+import pytest
+
+from tests.odd_files import BROKEN, try_broken_files, try_saved_files
+
+
+def test_inputs_as_people_save_them_give_the_same_result(tmp_path):
+    refused = set(try_saved_files(tmp_path)) - {"same result"}
+    assert all("params.yaml, UTF-16" in one for one in refused), refused  # DVC reads only UTF-8
+
+
+@pytest.mark.parametrize("branch", ["physics", "text"])
+def test_a_stored_file_that_is_cut_short_is_named_or_not_needed(branch, tmp_path):
+    assert try_broken_files(tmp_path, branch, {"cut": BROKEN["cut in half"]})["refused"] > 10
