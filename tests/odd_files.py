@@ -152,6 +152,6 @@ def try_broken_files(top, branch, ways=BROKEN):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
+        for branch in BRANCHES:
+            print(f"broken, {branch}:", dict(try_broken_files(Path(name, branch), branch)))
         print("as people save them:", dict(try_saved_files(Path(name))))
-        counts = (try_broken_files(Path(name, branch), branch) for branch in BRANCHES)
-        print("broken:", dict(sum(counts, Counter())))

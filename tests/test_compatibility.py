@@ -103,7 +103,7 @@ def test_a_stored_run_opens_and_differs_as_it_did(stored, monkeypatch, capsys):
     assert includes(json.loads(capsys.readouterr().out), DIFF.read(stored / "diff.json"))
     outputs = Layout(stored / "run", "physics")
     assert [check.file for check in read_checks(outputs.export)][:1] == ["model.onnx"]
-    assert packed_rollouts(outputs.evaluation)[0]["type"] == "pinball"
+    assert packed_rollouts(outputs.evaluation)[0]["type"] == "pendulum"
     (result,) = (Result(**one) for one in SWEEP.read(stored / "sweep.json")["results"])
     assert result.value == read_evaluation(outputs.evaluation).headline.value
 

@@ -35,7 +35,7 @@ def test_a_named_run_takes_nothing_damaged_from_the_cache(tmp_path):
     stored.write_text("rot")
     stored.chmod(0o444)
     (tmp_path / "out/fetch").unlink()
-    (tmp_path / "dvc.lock").write_text("stages: {cut")
+    (tmp_path / "dvc.lock").write_text("")
     output = project.kilnline("run", "--target", "fetch").stdout
     assert "dvc.lock was damaged" in output and "fetch was damaged" in output
     assert (tmp_path / "out/fetch").read_text() == stored.read_text() == sound

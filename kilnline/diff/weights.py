@@ -67,6 +67,8 @@ def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
             raise KilnlineError(f"{file} is damaged ({error}). {RESTORE}") from None
         prefix = "".join(f"{part}/" for part in file.parent.relative_to(folder).parts)
         tensors |= {prefix + name: opened.get_slice(name) for name in names}
+    if not tensors:
+        raise KilnlineError(f"{folder} holds no weights. {RESTORE}")
     return tensors
 
 

@@ -26,8 +26,8 @@ def repair_records(root: Path) -> None:
             busy_paths.unlink()
         lock, kept = root / "dvc.lock", STATE / "damaged.dvc.lock"
         try:
-            if lock.exists() and (content := read_yaml(lock)):
-                COMPILED_LOCKFILE_SCHEMA(content)
+            if lock.exists():
+                COMPILED_LOCKFILE_SCHEMA(read_yaml(lock))
         except (KilnlineError, Invalid):
             (root / STATE).mkdir(exist_ok=True)
             lock.replace(root / kept)
