@@ -1,0 +1,27 @@
+smoke:
+  data: {held_out_cases: 150, warm_cases: 1000}
+  tokenizer: {}
+  tokenize: {}
+  model: {}
+  train:
+    {steps: 100, batch_size: 32, lr: 0.004, entropy: 0.5, warm_steps: 150, precision: float32,
+     validations: 2, validation_cases: 60}
+  evaluate: {unconstrained_cases: 30}
+laptop:
+  data: {}
+  tokenizer: {}
+  tokenize: {}
+  model: {}
+  train:
+    {steps: 800, batch_size: 48, lr: 0.004, schedule: wsd, decay: 0.5, entropy: 0.7,
+     precision: float32}
+  evaluate: {}
+gpu:  # needs pip install ".[lora]"
+  data: {warm_cases: 1000}
+  tokenizer: {}
+  tokenize: {}
+  model: {chat_model: Qwen/Qwen2.5-0.5B-Instruct, lora_rank: 16}
+  train:
+    {steps: 2000, batch_size: 64, accumulation: 2, optimizer: adamw, lr: 0.0001, entropy: 0.7,
+     kl: 0.01}
+  evaluate: {}

@@ -1,0 +1,21 @@
+smoke:
+  data: {train_per_type: 4, val_per_type: 1, random_scenes: 60}
+  tokenizer: {}
+  tokenize: {}
+  model: {size: tiny, hidden: 64, mlp: 192, layers: 2}
+  train: {steps: 400, batch_size: 32, validations: 2, compile: false}
+  evaluate: {scenes_per_type: 1}
+laptop:
+  data: {train_per_type: 100, val_per_type: 4, random_scenes: 1500}
+  tokenizer: {max_scenes: 500}
+  tokenize: {}
+  model: {size: tiny}
+  train: {steps: 4000, batch_size: 48, lr: 0.006}
+  evaluate: {scenes_per_type: 4}
+gpu:
+  data: {train_per_type: 6000, val_per_type: 50, random_scenes: 100000}
+  tokenizer: {max_scenes: 2000}
+  tokenize: {}
+  model: {size: current}
+  train: {steps: 20000, batch_size: 2048, lr: 0.002}
+  evaluate: {scenes_per_type: 50}
