@@ -4,8 +4,8 @@ smoke:
   tokenize: {}
   model: {}
   train:
-    {steps: 100, batch_size: 32, lr: 0.004, entropy: 0.5, warm_steps: 150, precision: float32,
-     validations: 2, validation_cases: 60}
+    {steps: 220, batch_size: 32, lr: 0.004, schedule: wsd, decay: 0.5, entropy: 0.5,
+     warm_steps: 150, precision: float32, validations: 4, validation_cases: 60}
   evaluate: {unconstrained_cases: 30}
 laptop:
   data: {}
