@@ -77,7 +77,9 @@ def lose_checkpoints(trial):
     for fault in ("damaged checkpoint", "deleted checkpoint"):
         shutil.rmtree(trial.checkpoints)
         shutil.rmtree(cache_folder(trial.root) / "runs", ignore_errors=True)
-        _cached(trial, stage)[1][0].unlink()  # or DVC would restore the model
+        max(
+            _cached(trial, stage)[1], key=os.path.getsize
+        ).unlink()  # or DVC would restore the model
         kill(trial, stage, "writing")
         newest = max(trial.checkpoints.glob("*/*/*.safetensors"), key=os.path.getmtime)
         damage(newest, trial.rng) if fault.startswith("damaged") else newest.unlink()
