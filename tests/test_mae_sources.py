@@ -238,7 +238,7 @@ def test_a_damaged_npz_or_store_is_named(tmp_path):
     write_npz(file)
     ingested(file, tmp_path / "out")
     (tmp_path / "out" / "val.pixels.bin").write_bytes(b"short")
-    with pytest.raises(KilnlineError, match="val chips are damaged"):
+    with pytest.raises(KilnlineError, match="val split is damaged"):
         Chips(tmp_path / "out", "val")
     clean = file.read_bytes()
     for at, content in enumerate([clean[:9000], clean[:9000] + bytes(4) + clean[9004:]]):

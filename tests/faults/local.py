@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 
 import psutil
@@ -29,7 +30,8 @@ def fill_disk(trial, stage):
             file.write(bytes(2**22))
     ballast.unlink()
     trial.too_late[FULL] += not trial.status
-    assert not trial.status or "space" in trial.output, trial.output
+    # The second is how DVC words it when it cannot write its trial link.
+    assert not trial.status or re.search("space|No possible cache link", trial.output), trial.output
 
 
 def _records(trial):
