@@ -18,7 +18,7 @@ def _write_dataset(branch, folder):
     if branch == "physics":
         write_packed(folder, {"train": {"orbit": [0, 1]}, "val": {"orbit": [2]}})
     elif branch == "mae":
-        write_npz(folder / "chips.npz")
+        write_npz(folder / "train.npz")
     else:
         rows = (json.dumps({"text": f"{at} {one}"}) for at, one in enumerate(sentences(200)))
         (folder / "train.jsonl").write_text("\n".join(rows))
