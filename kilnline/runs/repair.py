@@ -36,6 +36,7 @@ def repair_records(root: Path) -> None:
 
 def repair(root: Path) -> None:
     repair_records(root)
+    cache = cache_folder(root)
     with open_repository(root):
         for outputs in locked_outputs(root).values():
-            mend(root, cache_folder(root), outputs)
+            mend(root, cache, outputs)

@@ -119,7 +119,7 @@ def parse_scene(
     number, first = next(filled, (0, ""))
     if not number:
         raise KilnlineError(f"{place}, line 1: the file is empty. It needs a header and frames.")
-    header = _decode(_HEADER, first, place, number, "scene header")
+    header = _decode(_HEADER, first, f"{place}, line {number}", "scene header")
     bodies, statics, joints = _layout(header, f"{place}, line {number}")
     ids = [body.id for body in header.objects]
     states = _states(itertools.islice(filled, frames), ids, place)
@@ -133,16 +133,15 @@ def parse_scene(
     return SceneFile(first.strip(), scene)
 
 
-def _decode(decoder: msgspec.json.Decoder[T], line: str, place: str, number: int, kind: str) -> T:
+def _decode(decoder: msgspec.json.Decoder[T], line: str, place: str, kind: str) -> T:
     try:
         return decoder.decode(line)
     except (msgspec.DecodeError, RecursionError) as error:
         if _INFINITE_MASS.search(line):  # how Python writes the mass of an immovable body
-            return _decode(decoder, _INFINITE_MASS.sub(r"\g<1>0", line), place, number, kind)
+            return _decode(decoder, _INFINITE_MASS.sub(r"\g<1>0", line), place, kind)
         reason = "NaN or Infinity is no number" if re.search("NaN|Infinity", line) else error
         raise KilnlineError(
-            f"{place}, line {number}: not a {kind} ({reason}). "
-            "Correct the line, or copy the file again."
+            f"{place}: not a {kind} ({reason}). Correct the line, or copy the file again."
         ) from None
 
 
@@ -183,7 +182,7 @@ def _states(lines: Iterable[tuple[int, str]], ids: list[int], place: str) -> np.
     packed, pack = bytearray(), struct.Struct(f"{6 * len(ids)}d").pack
     for expected, (number, line) in enumerate(lines, 1):
         where = f"{place}, line {number}"
-        frame = _decode(_FRAME, line, place, number, "frame")
+        frame = _decode(_FRAME, line, where, "frame")
         if frame.frame != expected:
             raise KilnlineError(
                 f"{where}: expected frame {expected} but found {frame.frame}. "

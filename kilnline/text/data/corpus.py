@@ -25,10 +25,8 @@ def write_documents(folder: Path, documents: Iterable[tuple[str, str]]) -> dict[
 
 
 def read_documents(folder: Path, split: str) -> Iterator[str]:
-    left, path = (
-        CORPUS.read(folder / MANIFEST_FILE)["counts"][split]["documents"],
-        folder / f"{split}.jsonl",
-    )
+    left = CORPUS.read(folder / MANIFEST_FILE)["counts"][split]["documents"]
+    path = folder / f"{split}.jsonl"
     with path.open("rb") as lines, suppress(ValueError):
         for line in lines:
             yield json.loads(line)
