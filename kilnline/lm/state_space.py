@@ -15,25 +15,34 @@ Tensor = torch.Tensor
 
 
 def mix(mixer: Any, x: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
-    width, state = mixer.intermediate_size, mixer.ssm_state_size
-    gate, signal, step = mixer.in_proj(x).split([width, mixer.conv_dim, mixer.num_heads], dim=-1)
-    signal = F.silu(_convolved(mixer.conv1d, signal, positions)).to(gate.dtype)
-    values, write, read = signal.split([width, state, state], dim=-1)
+    # Weights are split, not their products, whose wide gradients would have to be joined again.
+    width, convolution = mixer.intermediate_size, mixer.conv1d
+    sizes = [width, 2 * mixer.ssm_state_size]
+    projections = mixer.in_proj.weight.split([width, *sizes, mixer.num_heads])
+    gate, *signals, step = (F.linear(x, weight) for weight in projections)
+    filters = zip(convolution.weight.split(sizes), convolution.bias.split(sizes), strict=True)
+    values, access = (
+        F.silu(_convolved(signal, weight, bias, positions)).to(gate.dtype)
+        for signal, (weight, bias) in zip(signals, filters, strict=True)
+    )
+    write, read = access.chunk(2, dim=-1)
     values = values.unflatten(-1, (mixer.num_heads, -1)).transpose(1, 2)
     step = F.softplus(step.float() + mixer.dt_bias).transpose(1, 2)
     log_decay = (step * -mixer.A_log.exp()[:, None]).cumsum(-1)
     # Clamped, since a very small decay is a denormal number, which CPUs handle slowly.
     decay = (log_decay[..., :, None] - log_decay[..., None, :]).clamp(-30, 0).exp() * visible
-    weights = (read @ write.mT)[:, None] * decay * step[..., None, :]
-    scanned = weights.to(values.dtype) @ values + values * mixer.D[:, None, None]
-    return mixer.out_proj(rms_norm(mixer.norm, scanned.transpose(1, 2).flatten(2) * F.silu(gate)))
+    skip = torch.eye(x.shape[1], device=x.device) * mixer.D[:, None, None]
+    weights = (read @ write.mT)[:, None] * decay * step[..., None, :] + skip
+    scanned = (weights.to(values.dtype) @ values).transpose(1, 2).flatten(2)
+    return mixer.out_proj(rms_norm(mixer.norm, scanned * F.silu(gate)))
 
 
-def _convolved(convolution: Any, signal: Tensor, positions: Tensor) -> Tensor:
+def _convolved(signal: Tensor, weight: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
     """The causal depthwise convolution, blind to earlier documents."""
-    taps = convolution.weight[:, 0].flip(-1).T.contiguous()
-    total = signal * taps[0] + convolution.bias
+    # Stacked, since the compiler would inline a transpose and load each tap with a stride.
+    taps = torch.stack(weight[:, 0].unbind(1)[::-1])
+    total = signal * taps[0] + bias
     for lag in range(1, len(taps)):
         earlier = F.pad(signal, (0, 0, lag, 0))[:, : signal.shape[1]]
-        total = total + earlier * (positions >= lag)[..., None] * taps[lag]
+        total = total + earlier * (positions >= lag)[..., None].to(signal.dtype) * taps[lag]
     return total
