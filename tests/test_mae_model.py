@@ -128,6 +128,20 @@ def test_unusable_pixels_stay_out_of_the_loss(norm_pix_loss):
     torch.testing.assert_close(clear.error, cloudy.error)
 
 
+@pytest.mark.parametrize("norm_pix_loss", [False, True])
+def test_decoding_only_hidden_patches_gives_the_same_loss_and_gradients(tokens, norm_pix_loss):
+    model = perturbed(small_model(norm_pix_loss=norm_pix_loss, decoder_depth=2))
+    batch = fixed_batch(model, objective(tokens).val_windows, range(8))
+    batch["usable"][::2, 1, :3] = False
+    whole, part = (model(**batch, hidden_only=only) for only in (False, True))
+    assert part.patches.shape[1] == 0.75 * whole.patches.shape[1]
+    found, expected = (
+        (output.loss, *torch.autograd.grad(output.loss, [*model.parameters()]))
+        for output in (part, whole)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_batch_does_not_depend_on_how_it_is_split(tokens):
     one = objective(tokens, jitter=0.1, coordinate_dropout=0.5)
     whole, pieces = one.batch(3, range(6)), [one.batch(3, range(2)), one.batch(3, range(2, 6))]

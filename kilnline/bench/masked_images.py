@@ -35,7 +35,7 @@ class _RandomImages(Objective):
         return {"pixels": self._pixels[list(rows)], **coordinates}
 
     def forward(self, batch: Batch) -> Loss:
-        output = self.model(**batch)
+        output = self.model(**batch, hidden_only=True)
         return Loss(output.error, output.scored)
 
     def validate(self) -> dict[str, float]:

@@ -58,9 +58,8 @@ class MaskedObjective(Objective):
         # Pixels travel to the device as float16, and are widened and jittered there.
         gain, offset = batch["jitter"].unbind(1)
         pixels = (batch["pixels"].float() * gain.exp() + offset) * batch["usable"][:, None]
-        output = self.model(
-            pixels, batch["time"], batch["location"], batch["visible"], batch["usable"]
-        )
+        given = (batch[name] for name in ("time", "location", "visible", "usable"))
+        output = self.model(pixels, *given, hidden_only=True)
         return Loss(output.error, output.scored)
 
     def validate(self) -> dict[str, float]:

@@ -147,9 +147,14 @@ class Block(nn.Module):
         )
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
 
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.attn["qkv"](self.norm1(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+    def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """Outputs for the tokens numbered in `wanted`; by default, for all."""
+        query, key, value = self.attn["qkv"](self.norm1(x)).chunk(3, dim=-1)
+        if wanted is not None:
+            x, query = _rows(x, wanted), _rows(query, wanted)
+        query, key, value = (
+            part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (query, key, value)
+        )
         mixed = attention(query, key, value)
         x = x + self.attn["proj"](mixed.transpose(1, 2).flatten(2))
         return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
@@ -158,9 +163,14 @@ class Block(nn.Module):
 class Blocks(nn.ModuleList):
     recompute = False  # activation checkpointing
 
-    def forward(self, x: Tensor) -> Tensor:
-        for block in self:
-            x = checkpoint(block, x, use_reentrant=False) if self.recompute else block(x)
+    def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
+        for number, block in enumerate(self, 1):
+            inputs = (x, wanted if number == len(self) else None)
+            x = (
+                checkpoint(block, *inputs, use_reentrant=False)
+                if self.recompute
+                else block(*inputs)
+            )
         return x
 
 
@@ -238,8 +248,9 @@ class Decoder(nn.Module):
         visible: Tensor,
         time: Tensor | None,
         location: Tensor | None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        """Every patch's predicted values. `visible` holds the patch number of each latent."""
+        """The values of the `wanted` patches, or of all. `visible` numbers each latent's patch."""
         seen = self.decoder_embed(latent).to(self.mask_token.dtype)
         x = self.mask_token.expand(seen.shape[0], math.prod(grid), -1)
         x = x.scatter(1, visible[..., None].expand(-1, -1, x.shape[-1]), seen[:, 1:])
@@ -249,8 +260,9 @@ class Decoder(nn.Module):
             (self.temporal_embed_dec, time),
             (self.location_embed_dec, location),
         )
-        x = self.decoder_blocks(torch.cat([seen[:, :1], x], 1))
-        return self.decoder_pred(self.decoder_norm(x[:, 1:]))
+        x = torch.cat([seen[:, :1], x], 1)
+        x = self.decoder_blocks(x)[:, 1:] if wanted is None else self.decoder_blocks(x, wanted + 1)
+        return self.decoder_pred(self.decoder_norm(x))
 
 
 class Output(NamedTuple):
@@ -287,22 +299,28 @@ class PrithviMAE(nn.Module):
         location: Tensor | None = None,
         visible: Tensor | None = None,
         usable: Tensor | None = None,
+        hidden_only: bool = False,
     ) -> Output:
         """Predict all patches from those numbered in `visible` (by default, a random draw).
 
         The loss leaves out pixels where `usable` (batch, frames, height, width) is false.
+        With `hidden_only` the loss is the same and costs less, but `patches` lacks the visible.
         """
         config = self.config
         grid, patches = config.grid(pixels.shape), patchify(pixels, config.patch_size)
         if visible is None:
             visible = self.visible_patches(torch.rand(patches.shape[:2], device=pixels.device))
         latent = self.encoder.encode(patches, grid, visible, time, location)
-        predicted = self.decoder(latent, grid, visible, time, location).float()
         hidden = patches.new_ones(patches.shape[:2]).scatter(1, visible, 0.0)
-        target = patches.unflatten(2, (-1, config.in_chans))
-        weights = hidden[:, :, None, None].expand(-1, -1, target.shape[2], 1)
+        weights = hidden[:, :, None].expand(-1, -1, math.prod(config.patch_size))
         if usable is not None:
-            weights = weights * patchify(usable[:, None], config.patch_size)[..., None]
+            weights = weights * patchify(usable[:, None], config.patch_size)
+        wanted = None
+        if hidden_only:
+            wanted = hidden.argsort(dim=1, stable=True)[:, visible.shape[1] :]
+            patches, weights = _rows(patches, wanted), _rows(weights, wanted)
+        predicted = self.decoder(latent, grid, visible, time, location, wanted).float()
+        target, weights = patches.unflatten(2, (-1, config.in_chans)), weights[..., None]
         if config.norm_pix_loss:
             target = _normalised(target, weights)
         error = ((predicted.view_as(target) - target).square() * weights).sum() / config.in_chans
