@@ -10,7 +10,7 @@ from kilnline.physics.data.scene import JOINT, POSE, SHAPE, VELOCITY, Scene, box
 from kilnline.physics.encoding import words
 from kilnline.physics.encoding.anchors import locate_joints
 from kilnline.physics.encoding.answers import STILL, apply_answers, measure_speeds, write_answers
-from kilnline.physics.encoding.codec import Codec, word_tokens
+from kilnline.physics.encoding.codec import Codec, in_groups, word_tokens
 from kilnline.physics.encoding.corpus import pack
 from kilnline.physics.encoding.proximity import REACH, find_touches
 from kilnline.physics.encoding.world import build_world
@@ -179,3 +179,18 @@ def test_speeds_beyond_the_scale_are_counted():
     scene = simulated("explosion")
     assert CODEC.documents(scene).too_fast == 0
     assert CODEC.documents(replace(scene, states=scene.states * [1, 1, 1, 99, 99, 1])).too_fast > 0
+
+
+def test_scenes_encoded_together_give_the_documents_of_each_alone():
+    scenes = [simulated(name) for name in [*RECIPES, "random"] * 2]
+    scenes[3] = replace(scenes[3], timestep=0.01, gravity=(40.0, -300.0))
+    scenes[5] = scenes[5].first(2)  # too short to hold a step
+    groups = list(in_groups(scenes))
+    assert 1 < len(groups) < len(scenes) / 2
+    together = [CODEC.documents(*group) for group in groups]
+    alone = [CODEC.documents(scene) for scene in scenes]
+    for column in ("prompts", "answers"):
+        found, expected = (
+            np.concatenate([getattr(one, column) for one in parts]) for parts in (together, alone)
+        )
+        assert np.array_equal(found, expected)

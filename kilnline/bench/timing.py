@@ -11,7 +11,7 @@ from kilnline.engine.learner import Learner
 from kilnline.engine.objective import Objective
 from kilnline.engine.ranks import Ranks
 
-ROUNDS = 5
+ROUNDS = 11
 Burst = Callable[[], float]  # does some work, and returns its rate
 
 

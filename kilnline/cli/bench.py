@@ -17,7 +17,7 @@ _GROUPS = {
     "peak": ("throughput", "share_of_peak", []),
     "architectures": ("throughput", "other_architectures", []),
     "mae": ("masked_images", "images_per_second", ["accelerate"]),
-    "ingest": ("ingest", "scenes_per_second", ["datasets", "pymunk", "msgspec"]),
+    "ingest": ("ingest", "scenes_per_second", ["datasets", "pymunk", "msgspec", "isal"]),
     "rollout": ("rollouts", "body_frames_per_second", []),
     "time-to-loss-text": ("time_to_loss", "on_text", ["accelerate"]),
     "time-to-loss-scenes": ("time_to_loss", "on_scenes", ["accelerate"]),

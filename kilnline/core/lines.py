@@ -4,9 +4,9 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from kilnline.core.errors import KilnlineError
 
@@ -14,11 +14,11 @@ MAX_LINE_CHARACTERS = 16 * 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-def open_unpacked(path: Path) -> IO[bytes]:
+def open_unpacked(path: Path, open_gzip: Callable[..., Any] = gzip.open) -> IO[bytes]:
     """Open a file, through gzip if its first bytes say so."""
     with path.open("rb") as stream:
         is_gzip = stream.read(2) == _GZIP_MAGIC
-    return gzip.open(path, "rb") if is_gzip else path.open("rb")  # type: ignore[return-value]
+    return open_gzip(path, "rb") if is_gzip else path.open("rb")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -30,7 +30,7 @@ def split_lines(content: bytes, place: str) -> Iterator[tuple[int, str]]:
     """As `stream_lines`, and several times quicker on the plain files that programs write."""
     is_plain = content.isascii() and b"\r" not in content and b"\0" not in content[:4]
     if is_plain and len(content) <= MAX_LINE_CHARACTERS:
-        return enumerate(content.decode("ascii").split("\n"), 1)
+        return enumerate((line.decode().removesuffix("\n") for line in io.BytesIO(content)), 1)
     return stream_lines(io.BytesIO(content), place)
 
 

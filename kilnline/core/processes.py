@@ -1,8 +1,10 @@
 """Worker processes that stay ordered, bounded and tied to their parent."""
 
+import ctypes
 import itertools
 import multiprocessing
 import os
+import platform
 import threading
 import time
 from collections import deque
@@ -30,6 +32,20 @@ def exit_with_parent(parent: int | None = None) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc returning each large array to the kernel, only to fault it in again soon after."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's parameter numbers
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
+
+
+def _start_worker(parent: int) -> None:
+    exit_with_parent(parent)
+    keep_freed_memory()
+
+
 def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -47,26 +63,24 @@ def parallel_map(
     jobs = iter(jobs)
     first = list(itertools.islice(jobs, 2))
     is_worth_workers = workers > 1 and len(first) > 1
+    # Popped, since a list in the chain would hold its two jobs' bytes to the end.
     jobs = itertools.chain((first.pop(0) for _ in range(len(first))), jobs)
     if not is_worth_workers:
         yield from map(work, jobs)
         return
     # Spawned, since forking a process that has threads can deadlock.
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(workers, context, exit_with_parent, (os.getpid(),))
-    pending: deque[Future[Result]] = deque()
-    sizes: deque[int] = deque()
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (os.getpid(),))
+    pending: deque[tuple[Future[Result], int]] = deque()
     try:
         for job in jobs:
-            pending.append(pool.submit(work, job))
-            sizes.append(bytes_of(job))
+            pending.append((pool.submit(work, job), bytes_of(job)))
             while len(pending) > 2 * workers or (
-                len(pending) > 1 and sum(sizes) > workers * _BYTES_IN_FLIGHT
+                len(pending) > 1 and sum(size for _, size in pending) > workers * _BYTES_IN_FLIGHT
             ):
-                sizes.popleft()
-                yield pending.popleft().result()
+                yield pending.popleft()[0].result()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()
     except BrokenProcessPool:
         raise KilnlineError(
             "a worker process died, perhaps out of memory. Lower runtime.workers and run again."

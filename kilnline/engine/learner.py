@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from kilnline.core.processes import keep_freed_memory
 from kilnline.core.settings import TrainSettings, peak_lr
 from kilnline.engine.checkpoints import Tensors
 from kilnline.engine.devices import compiled_or_eager, uses_bfloat16
 from kilnline.engine.ema import WeightAverage
-from kilnline.engine.memory import keep_freed_memory
 from kilnline.engine.objective import Loss, Objective
 from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.ranks import Ranks

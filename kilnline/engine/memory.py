@@ -1,7 +1,5 @@
-"""How a process takes and keeps memory on Linux."""
+"""How much memory a process may take on Linux."""
 
-import ctypes
-import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -11,15 +9,6 @@ from pathlib import Path
 import torch
 
 _GROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")  # a container's
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc returning each large tensor to the kernel, only to fault it in again next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # mallopt's parameter numbers
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
 
 
 @contextmanager

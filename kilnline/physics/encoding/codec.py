@@ -1,6 +1,7 @@
 """Scenes to documents: one prompt and answer for each chosen body and frame."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
@@ -25,12 +26,36 @@ from kilnline.physics.settings import TokenizerSettings
 CODEC = Format("kilnline-codec", 1)
 CODEC_FILE = "codec.json"
 _MOST_BODY_FRAMES = 50_000  # looked at in one scene
+_BODY_FRAMES_AT_ONCE = 32_000
 
 
 class Documents(NamedTuple):
     prompts: np.ndarray
     answers: np.ndarray
     too_fast: int  # documents with a speed beyond the scale, spelt as its last word
+
+
+class _Frames(NamedTuple):
+    """The frames of one scene that are looked at."""
+
+    scene: Scene
+    numbers: np.ndarray
+    rng: np.random.Generator
+
+    @property
+    def size(self) -> int:
+        return len(self.numbers) * len(self.scene.bodies)
+
+    def arrived(self) -> np.ndarray:
+        """A body first moves at its old velocity; what it then touches changes that velocity."""
+        states = self.scene.states[self.numbers]
+        states[..., VELOCITY] = self.scene.states[self.numbers - 1, :, VELOCITY]
+        return states
+
+    def around(self, chosen: np.ndarray) -> np.ndarray:
+        """(3, chosen, 6): the states before, at and after these body-frames."""
+        frame, body = np.divmod(chosen, len(self.scene.bodies))
+        return self.scene.states[self.numbers[frame] + np.array([[-1], [0], [1]]), body]
 
 
 @dataclass(frozen=True)
@@ -48,27 +73,45 @@ class Codec:
         checked = build(TokenizerSettings, values, str(folder / CODEC_FILE))
         return cls(checked.neighbours, checked.steps_per_scene)
 
-    def documents(self, scene: Scene) -> Documents:
-        """A sample of the scene's steps, which depends on the scene alone."""
-        rng = np.random.default_rng(int(scene.motion_id(), 16))
-        frames = np.arange(1, len(scene.states) - 1)
-        frames = np.sort(rng.permutation(frames)[: max(1, _MOST_BODY_FRAMES // len(scene.bodies))])
-        # A body first moves at its old velocity; what it then touches changes that velocity.
-        arrived = scene.states[frames]
-        arrived[..., VELOCITY] = scene.states[frames - 1, :, VELOCITY]
-        world = build_world([(scene, locate_joints(scene), arrived)])
+    def documents(self, *scenes: Scene) -> Documents:
+        """A sample of each scene's steps, which depends on that scene alone."""
+        parts = [*map(_choose_frames, scenes)]
+        world = build_world([(one.scene, locate_joints(one.scene), one.arrived()) for one in parts])
         contacts = find_contacts(world, self.neighbours)
-        bodies = _sample(_interest(world, contacts), self.steps_per_scene, rng)
+        starts = np.cumsum([0, *(one.size for one in parts[:-1])])
+        interests = np.split(_interest(world, contacts), starts[1:])
+        chosen = [
+            _sample(interest, self.steps_per_scene, one.rng)
+            for one, interest in zip(parts, interests, strict=True)
+        ]
+        bodies = np.concatenate([*map(np.add, chosen, starts)])
         prompts = write_prompts(world, contacts, bodies)
 
-        frame, body = np.divmod(bodies, len(scene.bodies))
-        before, now, after = (scene.states[frames[frame] + shift, body] for shift in (-1, 0, 1))
+        before, now, after = np.concatenate([*map(_Frames.around, parts, chosen)], axis=1)
         kick = now[:, VELOCITY] - before[:, VELOCITY] - world.fall[bodies]
-        push = (after[:, POSE] - now[:, POSE]) / scene.timestep - now[:, VELOCITY]
+        push = (after[:, POSE] - now[:, POSE]) / world.timesteps[bodies] - now[:, VELOCITY]
         speeds = measure_speeds(prompts.axes, kick, push)
         fastest = np.maximum(np.abs(speeds).max(1), length(before[:, 3:5]))
         answers = write_answers(prompts.axes, speeds, now[:, VELOCITY])
         return Documents(prompts.words, answers, int((fastest > FASTEST).sum()))
+
+
+def in_groups(scenes: Iterable[Scene]) -> Iterator[list[Scene]]:
+    """To encode together: small scenes then share the cost of each call to numpy."""
+    group: list[Scene] = []
+    for scene in scenes:
+        group.append(scene)
+        if sum(len(one.states) * len(one.bodies) for one in group) >= _BODY_FRAMES_AT_ONCE:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _choose_frames(scene: Scene) -> _Frames:
+    rng = np.random.default_rng(int(scene.motion_id(), 16))
+    numbers = rng.permutation(np.arange(1, len(scene.states) - 1))
+    return _Frames(scene, np.sort(numbers[: max(1, _MOST_BODY_FRAMES // len(scene.bodies))]), rng)
 
 
 def _interest(world: World, contacts: Contacts) -> np.ndarray:

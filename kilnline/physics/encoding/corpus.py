@@ -1,6 +1,6 @@
 """A whole split as text or as packed rows, worked out on all cores."""
 
-from collections import defaultdict
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from kilnline.core.processes import parallel_map
 from kilnline.core.progress import Progress
 from kilnline.core.settings import Runtime
 from kilnline.physics.data.store import SPLITS, SceneStore
-from kilnline.physics.encoding.codec import Codec, Documents, word_tokens
+from kilnline.physics.encoding.codec import Codec, Documents, in_groups, word_tokens
 from kilnline.physics.encoding.words import NO_WORD, WORDS, spell
 from kilnline.physics.settings import TokenizerSettings
 from kilnline.tokens.bpe import load_tokenizer, save_tokenizer, special_ids, train_bpe
@@ -100,7 +100,7 @@ def _packed_rows(
 def _rows(
     store: SceneStore, codec: Codec, block_size: int, span: range
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    parts = [codec.documents(scene) for scene in store.read(span)]
+    parts = [codec.documents(*group) for group in in_groups(store.read(span))]
     prompts = np.concatenate([part.prompts for part in parts])
     answers = np.concatenate([part.answers for part in parts])
     documents = Documents(prompts, answers, sum(part.too_fast for part in parts))
@@ -131,15 +131,15 @@ def _place(
 ) -> tuple[np.ndarray, int]:
     """Best fit, longest first: each document goes to the fullest row that has room for it."""
     shuffled = rng.permutation(len(lengths))
-    rows_with_room: dict[int, list[int]] = defaultdict(list)
-    starts, rows = np.zeros(len(lengths), np.int64), 0
-    for document in shuffled[np.argsort(-lengths[shuffled], kind="stable")].tolist():
-        size = int(lengths[document])
-        room = next((room for room in range(size, block_size) if rows_with_room[room]), block_size)
-        if room == block_size:
-            row, rows = rows, rows + 1
+    order = shuffled[np.argsort(-lengths[shuffled], kind="stable")]
+    open_rows: list[tuple[int, int, int]] = []  # sorted by room, then the latest filled first
+    places, rows = [], 0
+    for turn, size in enumerate(lengths[order].tolist()):
+        at = bisect_left(open_rows, (size,))
+        if at < len(open_rows):
+            room, _, row = open_rows.pop(at)
         else:
-            row = rows_with_room[room].pop()
-        starts[document] = (row + 1) * block_size - room
-        rows_with_room[room - size].append(row)
-    return starts, rows
+            room, row, rows = block_size, rows, rows + 1
+        places.append((row + 1) * block_size - room)
+        insort(open_rows, (room - size, -turn, row))
+    return np.array(places, np.int64)[order.argsort()], rows

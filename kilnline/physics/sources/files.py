@@ -1,11 +1,11 @@
 """Unparsed scenes from folders, archives and the Hub."""
 
-import gzip
 import tarfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple, cast
+
+from isal import igzip, isal_zlib  # unpacks more than twice as fast as zlib
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import is_clutter, list_files
@@ -19,7 +19,7 @@ MAX_SCENE_BYTES = 2**29
 _BLOCK = 2**22
 SCENE_ENDINGS = (".jsonl", ".jsonl.gz")
 ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
-_UNPACKING_ERRORS = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error)
+_UNPACKING_ERRORS = (tarfile.TarError, EOFError, igzip.BadGzipFile, isal_zlib.error)
 
 
 class Raw(NamedTuple):
@@ -55,7 +55,7 @@ def read_file(path: Path, place: str) -> Iterator[Raw]:
     """A loose scene, or an archive's scenes. Nothing is unpacked to disk."""
     where = place
     try:
-        with open_unpacked(path) as stream:
+        with open_unpacked(path, igzip.open) as stream:
             if not path.name.lower().endswith(ARCHIVE_ENDINGS):
                 yield Raw(place, _limited(stream, place))
                 return
@@ -91,7 +91,7 @@ def _member_content(archive: tarfile.TarFile, member: tarfile.TarInfo, place: st
     stream = archive.extractfile(member)
     assert stream is not None  # only regular files get here
     if member.name.lower().endswith(".gz"):
-        stream = gzip.GzipFile(fileobj=stream)  # type: ignore[assignment]
+        stream = igzip.open(stream, "rb")
     return _limited(stream, place)  # type: ignore[arg-type]
 
 
