@@ -2,6 +2,7 @@
 
 import tarfile
 from collections.abc import Iterator
+from gzip import BadGzipFile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple, cast
 
@@ -19,7 +20,7 @@ MAX_SCENE_BYTES = 2**29
 _BLOCK = 2**22
 SCENE_ENDINGS = (".jsonl", ".jsonl.gz")
 ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
-_UNPACKING_ERRORS = (tarfile.TarError, EOFError, igzip.BadGzipFile, isal_zlib.error)
+_UNPACKING_ERRORS: tuple[Any, ...] = (tarfile.TarError, EOFError, BadGzipFile, isal_zlib.error)
 
 
 class Raw(NamedTuple):
