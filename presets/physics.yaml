@@ -10,7 +10,8 @@ laptop:
   tokenizer: {max_scenes: 500}
   tokenize: {}
   model: {size: tiny}
-  train: {steps: 4000, batch_size: 48, lr: 0.006}
+  # As many steps as keep the whole run under 15 minutes on two cores without bfloat16.
+  train: {steps: 2800, batch_size: 48, lr: 0.006}
   evaluate: {scenes_per_type: 4}
 gpu:
   data: {train_per_type: 6000, val_per_type: 50, random_scenes: 100000}
