@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from tests.tiny import (
     BLOCK,
     OPTIMIZERS,
     QUIET,
+    perturbed_model,
     tiny_model,
     tiny_objective,
     write_tiny_tokens,
@@ -243,3 +245,20 @@ def test_without_a_compiler_training_is_not_compiled(tmp_path, monkeypatch, caps
     with inductor.patch({"cpp.cxx": (str(tmp_path / "no-compiler"),)}):
         assert devices.compiled_or_eager(abs, torch.device("cpu")) is abs
     assert "training without it" in capsys.readouterr().err
+
+
+def test_compiled_runs_on_two_threads_repeat_their_bits_and_match_eager(tokens, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    results = []
+    for is_compiled in (False, True, True, True):
+        model = perturbed_model("llama", layers=1)
+        objective, settings = tiny_objective(
+            tokens, model, optimizer="adamw", batch_size=256, compile=is_compiled
+        )
+        learner = Learner(objective, settings, ALONE)
+        results.append(([learner.step(step) for step in range(6)], weights(objective)))
+    (eager_figures, _), (figures, first), *repeats = results
+    torch.testing.assert_close(figures, eager_figures, rtol=1e-3, atol=0)
+    assert all(torch.equal(first, other) for _, other in repeats)
+    assert not torch.are_deterministic_algorithms_enabled()

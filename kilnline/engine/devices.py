@@ -66,6 +66,23 @@ def _use_one_thread() -> None:
     torch.set_num_threads(1)
 
 
+@contextmanager
+def ordered_sums() -> Iterator[None]:
+    """Otherwise compiled threads race to add up a lookup's gradients, and rounding varies."""
+    filling: Any = torch.utils.deterministic
+    was_ordered, was_filling = (
+        torch.are_deterministic_algorithms_enabled(),
+        filling.fill_uninitialized_memory,
+    )
+    torch.use_deterministic_algorithms(True)
+    filling.fill_uninitialized_memory = False  # a debugging aid that costs a pass over each tensor
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_ordered)
+        filling.fill_uninitialized_memory = was_filling
+
+
 def compiled_or_eager(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """`torch.compile`, unless this machine cannot build a kernel (as without a C++ compiler)."""
     try:

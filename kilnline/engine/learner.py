@@ -10,15 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 from kilnline.core.processes import keep_freed_memory
 from kilnline.core.settings import TrainSettings, peak_lr
 from kilnline.engine.checkpoints import Tensors
-from kilnline.engine.devices import compiled_or_eager, uses_bfloat16
+from kilnline.engine.devices import compiled_or_eager, ordered_sums, uses_bfloat16
 from kilnline.engine.ema import WeightAverage
 from kilnline.engine.objective import Loss, Objective
 from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.ranks import Ranks
 from kilnline.engine.schedules import lr_share, total_steps
 
-# Weights times tokens beyond which compiling, which takes up to a minute on a CPU, pays for itself.
-_WORK_WORTH_COMPILING = {"cpu": 1.5e13, "cuda": 3e15}
+# Weights times tokens beyond which compiling pays: on a CPU it takes a minute and saves a sixth.
+_WORK_WORTH_COMPILING = {"cpu": 5e12, "cuda": 3e15}
 
 
 class Learner:
@@ -37,7 +37,9 @@ class Learner:
         self.bfloat16 = uses_bfloat16(settings.precision, ranks.device)
         self._ddp = DistributedDataParallel(objective) if ranks.size > 1 else None
         self._forward: Any = self._ddp or objective
-        if self._should_compile():
+        is_compiled = self._should_compile()
+        self._sums = ordered_sums if is_compiled and ranks.device.type == "cpu" else nullcontext
+        if is_compiled:
             self._forward = compiled_or_eager(self._forward, ranks.device)
 
     def _should_compile(self) -> bool:
@@ -52,7 +54,8 @@ class Learner:
         self.objective.train()
         # For dropout and sampling, so that a resumed run draws the same numbers.
         torch.manual_seed(hash((self.settings.seed, step, self.ranks.rank)) % 2**63)
-        sums = self._accumulate_gradients(step)
+        with self._sums():
+            sums = self._accumulate_gradients(step)
         terms = sums.pop("terms").clamp_min(1e-12)
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         scale = self.ranks.size / terms  # DDP averages over ranks; we want the mean over terms
