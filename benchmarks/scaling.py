@@ -98,6 +98,7 @@ def main(names: list[str]) -> None:
             (folder / ".git/info/exclude").write_text("/source*\n")
             project = Project(folder, "runtime.workers=auto", "runtime.progress=false", *changes)
             sizes.append(list(measure(project, branch)))
+            print(f"{name} x{factor}: {np.round(sizes[-1], 1).tolist()}", file=sys.stderr)
             shutil.rmtree(folder)
         for stage, small, large in zip(_FIRST_STAGES, *sizes, strict=True):
             rows.append([name, stage])

@@ -1,11 +1,13 @@
 import re
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._inductor import config as inductor
 
+from kilnline.core import progress
 from kilnline.core.errors import KilnlineError
 from kilnline.core.settings import TrainSettings
 from kilnline.engine import devices
@@ -262,3 +264,13 @@ def test_compiled_runs_on_two_threads_repeat_their_bits_and_match_eager(tokens, 
     torch.testing.assert_close(figures, eager_figures, rtol=1e-3, atol=0)
     assert all(torch.equal(first, other) for _, other in repeats)
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_slow_first_step_does_not_count_towards_the_time_left(monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=iter([0, 60, 70]).__next__)
+    monkeypatch.setattr(progress, "time", clock)
+    with progress.Progress("train", 50, "step", shown=True) as shown:
+        shown.advance(10)
+        shown.advance(10)
+    lines = capsys.readouterr().err.splitlines()
+    assert lines == ["train: step 10/50", "train: step 20/50, 00:30 left"]

@@ -14,8 +14,9 @@ class Progress:
         self, label: str, total: int | None, unit: str, *, shown: bool, done: int = 0
     ) -> None:
         self._label, self._total, self._unit = label, total, unit
-        self._initial = self._done = done
-        self._started = self._logged = time.monotonic()
+        self._done, self._logged = done, time.monotonic()
+        # The pace counts from the first advance, since compiling or starting workers delays it.
+        self._first: tuple[float, int] | None = None
         self._logs = shown and not sys.stderr.isatty()
         self._bar = None
         if shown and not self._logs:
@@ -24,6 +25,7 @@ class Progress:
     def advance(self, amount: int = 1, note: str = "") -> None:
         self._done += amount
         now = time.monotonic()
+        self._first = started, initial = self._first or (now, self._done)
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(amount)
@@ -31,9 +33,10 @@ class Progress:
             self._logged = now
             line = f"{self._label}: {self._unit} {self._done}"
             if self._total:
-                pace = (now - self._started) / max(self._done - self._initial, 1)
-                left = tqdm.format_interval(pace * (self._total - self._done))
-                line += f"/{self._total}, {left} left"
+                line += f"/{self._total}"
+            if self._total and self._done > initial:
+                pace = (now - started) / (self._done - initial)
+                line += f", {tqdm.format_interval(pace * (self._total - self._done))} left"
             print(f"{line}, {note}" if note else line, file=sys.stderr, flush=True)
 
     def __enter__(self) -> Self:

@@ -17,7 +17,7 @@ from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.ranks import Ranks
 from kilnline.engine.schedules import lr_share, total_steps
 
-# Weights times tokens beyond which compiling pays: on a CPU it takes a minute and saves a sixth.
+# Hidden weights times tokens beyond which compiling pays. A CPU spends a minute to save a sixth.
 _WORK_WORTH_COMPILING = {"cpu": 5e12, "cuda": 3e15}
 
 
@@ -45,7 +45,7 @@ class Learner:
     def _should_compile(self) -> bool:
         if self.settings.compile is not None:
             return self.settings.compile
-        size = sum(weight.numel() for weight in self.weights.values())
+        size = sum(weight.numel() for weight in self.objective.hidden_matrices())
         threshold = _WORK_WORTH_COMPILING.get(self.ranks.device.type, float("inf"))
         return self.objective.compiles and size * self.steps * self.tokens_per_step > threshold
 
