@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from kilnline.core.batches import batches_by_size
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
 from kilnline.core.schema import build
@@ -98,14 +99,9 @@ class Codec:
 
 def in_groups(scenes: Iterable[Scene]) -> Iterator[list[Scene]]:
     """To encode together: small scenes then share the cost of each call to numpy."""
-    group: list[Scene] = []
-    for scene in scenes:
-        group.append(scene)
-        if sum(len(one.states) * len(one.bodies) for one in group) >= _BODY_FRAMES_AT_ONCE:
-            yield group
-            group = []
-    if group:
-        yield group
+    return batches_by_size(
+        scenes, lambda one: len(one.states) * len(one.bodies), _BODY_FRAMES_AT_ONCE
+    )
 
 
 def _choose_frames(scene: Scene) -> _Frames:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from kilnline.core.batches import batches_by_size
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import HubDataset
 from kilnline.physics.data.scene import HELD_OUT
@@ -34,14 +35,7 @@ def held_bytes(jobs: list[Job]) -> int:
 
 
 def batched(jobs: Iterable[Job]) -> Iterator[list[Job]]:
-    batch: list[Job] = []
-    for job in jobs:
-        batch.append(job)
-        if len(batch) == _BATCH_JOBS or held_bytes(batch) >= _BATCH_BYTES:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+    return batches_by_size(jobs, lambda job: held_bytes([job]), _BATCH_BYTES, _BATCH_JOBS)
 
 
 def run_jobs(jobs: list[Job], frames: int) -> list[tuple[str | None, Record | Fault]]:

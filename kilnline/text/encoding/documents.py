@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from kilnline.core.batches import batches_by_size
 from kilnline.core.errors import KilnlineError
 from kilnline.text.data.corpus import SPLITS, read_documents
 from kilnline.tokens.bpe import special_ids
@@ -29,21 +30,9 @@ def write_tokens(corpus: Path, tokenizer: Tokenizer, block_size: int, folder: Pa
 
 def encode_documents(tokenizer: Tokenizer, documents: Iterable[str]) -> Iterator[Run]:
     _, bos, eos = special_ids(tokenizer)
-    for batch in _batches(documents):
+    for batch in batches_by_size(documents, len, _BATCH_CHARACTERS):
         for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False):
             tokens = np.array([bos, *encoding.ids, eos])
             flags = np.full(len(tokens), TARGET, np.uint8)
             flags[0] = START
             yield Run(tokens, flags)
-
-
-def _batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    size = 0
-    for document in documents:
-        batch.append(document)
-        size += len(document)
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    yield batch
