@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from kilnline.project.params import load_params, with_overrides
-from kilnline.runs.warm import with_warm_process
+from kilnline.runs.warm import warm_variables
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -96,7 +96,7 @@ class Project:
         return subprocess.Popen(
             [str(part) for part in command],
             cwd=self.root,
-            env=(with_warm_process(ENVIRONMENT) if is_shared else ENVIRONMENT) | (env or {}),
+            env=ENVIRONMENT | (warm_variables(ENVIRONMENT) if is_shared else {}) | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

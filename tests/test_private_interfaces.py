@@ -24,7 +24,10 @@ SIGNATURES = {
     "dvc.config:Config": ["dvc_dir"],
     "dvc.schema:COMPILED_LOCKFILE_SCHEMA": [],
     "dvc.stage.serialize:to_lockfile": ["stage"],
-    "dvc.utils.serialize:modify_yaml": ["path"],
+    "dvc.utils.serialize:load_yaml": ["path"],
+    "dvc.utils.serialize:dump_yaml": ["path", "data"],
+    "dvc.utils.serialize._yaml:parse_yaml": ["text", "path", "typ"],
+    "dvc.utils.strictyaml:parse_yaml": ["text", "path", "typ"],
     "dvc.stage:Stage.run": ["no_commit", "force"],
     "dvc.stage.cache:StageCache.restore": ["stage"],
     "dvc.stage.cache:StageCache.save": ["stage"],
@@ -33,6 +36,7 @@ SIGNATURES = {
     "torch.distributed.run:parse_args": ["args"],
     "torch.distributed.run:run": ["args"],
     "transformers:Trainer._get_train_sampler": [],
+    "transformers.conversion_mapping:get_checkpoint_conversion_mapping": ["model_type"],
     "pymunk.batch:get_space_bodies": ["space", "fields", "buffers"],
 }
 

@@ -6,17 +6,20 @@ import shutil
 import signal
 import sys
 
+import psutil
 import pytest
 import yaml
+from dvc.utils.serialize import YAMLFileCorruptedError, load_yaml
 
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash, list_files
 from kilnline.core.yaml12 import parse_yaml
 from kilnline.runs.records import list_records
+from kilnline.runs.repository import open_repository
 from kilnline.runs.sweep import expand
 from tests.pipelines import TOY_STAGES, Background, ToyProject, is_gone
-from tests.project import wait_for
+from tests.project import Project, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -158,6 +161,40 @@ def test_no_stage_outlives_its_run(toy, how):
     toy.release()
     assert ran(toy, *arguments) == ["fetch"]
     assert not list((toy.root / ".kilnline/snapshots").iterdir())
+
+
+@pytest.mark.parametrize("kills_the_run", [True, False])
+def test_a_waiting_worker_ends_with_its_run_and_is_replaced_if_it_dies(toy, kills_the_run):
+    toy.hold("fetch")
+    with Background(toy, *KILNLINE, "run", "--target", "side") as run:
+        busy = toy.process_of("fetch").parents()
+        (spare,) = set(psutil.Process(run.process.pid).children()) - set(busy)
+        (run.process if kills_the_run else spare).kill()
+        wait_for(lambda: is_gone(spare))
+        toy.release()
+        assert run.wait() == (-signal.SIGKILL if kills_the_run else 0)
+    assert toy.started() == (["fetch"] if kills_the_run else ["fetch", "side"])
+
+
+def test_a_run_records_link_as_dvc_repro_does_and_runs_one_that_was_edited(tmp_path):
+    project, lock = Project(tmp_path, "branches=[text]"), tmp_path / "dvc.lock"
+    project.repro("link")
+    expected = lock.read_text()
+    lock.unlink()
+    assert "link@text: done" in project.kilnline("run", "--target", "link").stdout
+    assert lock.read_text() == expected
+    graph = tmp_path / "dvc.yaml"
+    graph.write_text(graph.read_text().replace("link ${item}", "link ${item} && echo mine"))
+    assert "link@text | mine" in project.kilnline("run", "--target", "link").stdout
+
+
+def test_yaml_that_dvc_has_parsed_before_is_its_own_copy_and_errors_name_the_file(toy):
+    with open_repository(toy.root):
+        load_yaml("params.yaml")["text"].clear()
+        assert load_yaml("params.yaml")["text"]
+        (toy.root / "broken.yaml").write_text("a: [")
+        with pytest.raises(YAMLFileCorruptedError, match=r"broken\.yaml"):
+            load_yaml("broken.yaml")
 
 
 def test_a_run_waits_for_dvc_repro(toy):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kilnline.core.files import content_hash
-from kilnline.runs.warm import with_warm_process
+from kilnline.runs.warm import warm_variables
 from tests.pipelines import TINY_TEXT, Background, is_gone
 from tests.project import ENVIRONMENT, STAGES, Project, wait_for
 
@@ -26,7 +26,7 @@ def build(model, lr):
     return torch.optim.AdamW(model.parameters(), lr)
 """
 STAND_IN = """
-import os, subprocess, sys, time
+import atexit, os, subprocess, sys, time
 from kilnline.runs.warm import run_in_fork
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -38,6 +38,11 @@ if sys.argv[1] == "stay":
         time.sleep(600)
     except KeyboardInterrupt:
         sys.exit(130)
+if sys.argv[1] == "tidy":
+    atexit.register(print, "goodbye", end="")
+if sys.argv[1] == "careless":
+    sys.left_open = open("log", "w")
+    sys.left_open.write("unflushed")
 sys.exit(7)
 """
 
@@ -66,7 +71,7 @@ def stage(tmp_path):
     (tmp_path / "tasks/__main__.py").write_text(STAND_IN)
 
     def start(argument, **changes):
-        variables = with_warm_process(ENVIRONMENT) | {"DVC_STAGE": "é"} | changes
+        variables = ENVIRONMENT | warm_variables(ENVIRONMENT) | {"DVC_STAGE": "é"} | changes
         return Background(project, sys.executable, "-m", "tasks", argument, env=variables)
 
     return start
@@ -80,6 +85,13 @@ def test_a_stage_is_forked_only_where_nothing_could_differ(stage, tmp_path, chan
     with stage("leave", **changes) as run:
         assert run.wait() == 7
     assert run.output == f"{is_forked} ['leave'] {tmp_path} é\n"
+
+
+def test_a_fork_loses_nothing_as_it_ends(stage, tmp_path):
+    with stage("tidy") as tidy, stage("careless") as careless:
+        assert tidy.wait() == careless.wait() == 7
+    assert tidy.output.startswith("True") and tidy.output.endswith("goodbye")
+    assert careless.output.startswith("True") and (tmp_path / "log").read_text() == "unflushed"
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])

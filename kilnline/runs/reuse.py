@@ -1,6 +1,5 @@
 """Takes stages from DVC's cache without running anything."""
 
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,22 @@ def reuse(repo: Any, waits: Mapping[str, Iterable[str]], done: Iterable[str] = (
     if restored:
         write_lock_file(repo, restored)
     return reused
+
+
+def record_links(repo: Any, names: Iterable[str]) -> list[str]:
+    """A run has just done these stages' work. Record and return those whose result is new."""
+    stages = pipeline_stages(repo)
+    new = [
+        stages[name]
+        for name in names
+        if stages[name].cmd == f"python -m kilnline.project.link {name.partition('@')[2]}"
+        and not _is_current(stages[name])
+    ]
+    for stage in new:
+        stage.save()
+    if new:
+        write_lock_file(repo, new)
+    return [stage.name for stage in new]
 
 
 def _is_current(stage: Any) -> bool:
@@ -68,15 +83,13 @@ def _repair(repo: Any, outs: Iterable[Any]) -> list[Path]:
 def write_lock_file(repo: Any, stages: Iterable[Any]) -> None:
     """DVC rewrites dvc.lock in place, so a cancel at that moment would cut it short."""
     from dvc.stage.serialize import to_lockfile
-    from dvc.utils.serialize import modify_yaml
+    from dvc.utils.serialize import dump_yaml, load_yaml
 
     path = Path(repo.root_dir, "dvc.lock")
+    content: dict[str, Any] = {"schema": "2.0", "stages": {}}
+    content |= load_yaml(path) if path.exists() else {}
+    for stage in stages:
+        content["stages"].update(to_lockfile(stage))
     with atomic_file(path) as scratch:
-        if path.exists():
-            shutil.copyfile(path, scratch)
-        with modify_yaml(scratch) as content:
-            content.setdefault("schema", "2.0")
-            content.setdefault("stages", {})
-            for stage in stages:
-                content["stages"].update(to_lockfile(stage))
+        dump_yaml(scratch, content)
     repo.scm_context.track_file(str(path))

@@ -29,13 +29,18 @@ class Run:
     request: Request
     params: Params
     graph: Graph
+    executor: Executor
 
     def execute(self, scheduler: Scheduler) -> Path:
         """Bring the stages up to date, and return the folder that keeps the result."""
-        name, force = self.request.name, self.request.force
-        executor = Executor(self.root, self.folder, self.graph, name, force=force)
+        executor = self.executor
+        links = [  # `prepare` has done all that they do, unless there is a checkpoint to inspect
+            f"link@{branch}"
+            for branch, settings in self.params.branches.items()
+            if f"link@{branch}" in self.graph and not getattr(settings.model, "checkpoint", None)
+        ]
         try:
-            executor.reuse_cached()
+            executor.reuse_cached(links)
             scheduler(executor)
         finally:
             executor.stop()
@@ -86,4 +91,6 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
             write_fingerprints(Layout(folder, branch), params.branches[branch])
             for note in absence_notes(folder, params, [branch]):
                 log(note)
-        yield Run(root, folder, request, params, graph)
+        executor = Executor(root, folder, graph, request.name, force=request.force)
+        stack.callback(executor.stop)
+        yield Run(root, folder, request, params, graph, executor)

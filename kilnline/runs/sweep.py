@@ -11,7 +11,7 @@ import yaml
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
 from kilnline.project.params import load_params
-from kilnline.runs.executor import Log
+from kilnline.runs.executor import Log, warm_up
 from kilnline.runs.records import SWEEPS, check_name, check_spelling
 from kilnline.runs.request import Request, check
 from kilnline.runs.results import (
@@ -88,6 +88,7 @@ def run_sweep(
 ) -> Sweep:
     """One run at a time, so that their speeds can be compared. The point {} only repeats `base`."""
     plan = _plan(root, base, points, seeds)
+    warm_up()
     for planned in plan:
         check(root, planned.request)
     _check_name(root, base.name)
@@ -99,6 +100,8 @@ def run_sweep(
             own.enter_context(prepare(root, planned.request, log))
             for own, planned in zip(stacks, plan, strict=True)
         ]
+        for run, following in itertools.pairwise(runs):
+            run.executor.successor = following.executor
         (root / SWEEPS / base.name / SWEEP_PAGE).unlink(missing_ok=True)
         for number, (planned, run, own) in enumerate(zip(plan, runs, stacks, strict=True), 1):
             name = run.request.name

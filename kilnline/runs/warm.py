@@ -5,8 +5,10 @@ streams, then passes signals on and ends as the fork does. The warm process hold
 so each fork imports its own project's, and this file imports only the standard library.
 """
 
+import atexit
 import contextlib
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -23,6 +25,7 @@ from typing import Any
 WARM_VARIABLE = "KILNLINE_WARM"  # the socket's name; if empty, every stage starts afresh
 WARM_STAGES = ("train", "evaluate", "export")  # the others need no torch
 _CLASSES = ("AutoModelForCausalLM", "AutoTokenizer", "LlamaForCausalLM")
+_DVC_MODULES = ("config", "config_schema", "fs")  # with which a stage finds the cache
 _RELAYED = (signal.SIGINT, signal.SIGTERM)
 # Libraries read other variables as they are imported, so a stage with other values is not forked.
 _FREE_PREFIXES = ("DVC_", "KILNLINE_", "PYTEST_")
@@ -31,14 +34,14 @@ _STATUS = struct.Struct("i")
 _started: list[tuple[str, subprocess.Popen[bytes]]] = []
 
 
-def with_warm_process(environment: dict[str, str]) -> dict[str, str]:
-    """With the way to a warm process, which the first call starts and which ends with this one."""
+def warm_variables(environment: dict[str, str]) -> dict[str, str]:
+    """The way to a warm process, which the first call starts and which ends with this one."""
     # macOS's own libraries do not survive a fork.
     if WARM_VARIABLE in environment or sys.platform != "linux":
-        return environment
+        return {}
     if not _started:
         _started.append(_start(environment))
-    return environment | {WARM_VARIABLE: _started[0][0]}
+    return {WARM_VARIABLE: _started[0][0]}
 
 
 def _start(environment: dict[str, str]) -> tuple[str, subprocess.Popen[bytes]]:
@@ -110,9 +113,13 @@ def _serve(listener: socket.socket) -> dict[str, Any]:
     if torch.cuda.is_available():  # its driver does not survive a fork either
         os._exit(0)
     import transformers
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     for name in _CLASSES:
         getattr(transformers, name)
+    get_checkpoint_conversion_mapping("llama")  # the first call compiles a thousand patterns
+    for name in _DVC_MODULES:
+        importlib.import_module(f"dvc.{name}")
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the watchers leave no zombies
@@ -175,5 +182,24 @@ def _become(job: dict[str, Any]) -> None:
     runpy.run_module("tasks", run_name="__main__", alter_sys=True)
 
 
+def _skip_teardown(statuses: list[int]) -> None:
+    """Freeing torch's objects takes long, and matters only to a file that was left open."""
+    descriptors = set(os.listdir("/proc/self/fd")) - {"0", "1", "2"}
+    if statuses and not any(os.path.isfile(f"/proc/self/fd/{one}") for one in descriptors):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(statuses[0])
+
+
+def main() -> None:
+    statuses: list[int] = []
+    atexit.register(_skip_teardown, statuses)  # the first to be registered runs last
+    try:
+        _become(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    except SystemExit as stop:
+        statuses += [stop.code] if isinstance(stop.code, int) else []
+        raise
+
+
 if __name__ == "__main__":
-    _become(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    main()

@@ -1,7 +1,7 @@
-"""The process that runs one stage through DVC: `python -m kilnline.runs.worker RESULT_FILE`.
+"""The process that runs one stage through DVC: `python -m kilnline.runs.worker`.
 
-It reads one `StageOrder` from stdin, and ends itself and the stage when stdin closes. That happens
-however the parent goes, `kill -9` included.
+It loads DVC, waits for one `StageOrder` on stdin, and ends itself and the stage when stdin closes.
+That happens however the parent goes, `kill -9` included.
 """
 
 import copy
@@ -24,8 +24,8 @@ from kilnline.core.locations import origin
 from kilnline.project.checkpoints import list_trainings, remove
 from kilnline.project.inputs import unchanged
 from kilnline.project.layout import SHARDS
-from kilnline.runs.locks import project_lock
-from kilnline.runs.repository import open_repository, pipeline_stages
+from kilnline.runs.locks import is_held, project_lock
+from kilnline.runs.repository import open_repository, pipeline_stages, preload
 from kilnline.runs.reuse import reuse, write_lock_file
 
 T = TypeVar("T")
@@ -41,17 +41,18 @@ class StageOrder:
     # Stages to take from the cache afterwards where possible, in order, each with the stages that
     # it still waits for. This saves a process for each cached stage.
     followers: dict[str, list[str]]
+    variables: dict[str, str]  # for the stage, beyond those that the worker started with
+    result_file: str  # for the stages that came from the cache
 
 
 def do(order: StageOrder) -> list[str]:
     """Return the stages that came from the cache."""
-    if reused := _when_free(lambda repo: _reuse(repo, order)):
-        return reused
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     # Two runs that need the same stage take turns too, so that the second finds it cached.
-    with project_lock(
-        origin(), f"the device {devices}".strip() if order.uses_device else order.stage, print
-    ):
+    resource = f"the device {devices}".strip() if order.uses_device else order.stage
+    if is_held(origin(), resource) and (reused := _when_free(lambda repo: _reuse(repo, order))):
+        return reused
+    with project_lock(origin(), resource, print):
         return _when_free(lambda repo: _bring_up_to_date(repo, order))
 
 
@@ -139,10 +140,14 @@ def _end_with_stdin() -> None:
 
 
 def main() -> None:
-    order = StageOrder(**json.loads(sys.stdin.readline()))
+    preload(Path.cwd())
+    if not (line := sys.stdin.readline()):
+        return
+    order = StageOrder(**json.loads(line))
+    os.environ.update(order.variables)
     _end_with_stdin()
     try:
-        Path(sys.argv[1]).write_text(json.dumps(do(order)))
+        Path(order.result_file).write_text(json.dumps(do(order)))
     except KeyboardInterrupt:
         os.killpg(os.getpid(), signal.SIGKILL)  # whatever ignored SIGTERM
 
