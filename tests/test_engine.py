@@ -22,6 +22,7 @@ from kilnline.engine.schedules import lr_share, total_steps
 from kilnline.engine.settings import TrainSettings
 from kilnline.engine.snapshots import Stored
 from kilnline.lm.hf_engine import train_with_trainer
+from kilnline.tokens.packed import START
 from tests.tiny import (
     ALONE,
     ARCHITECTURES,
@@ -254,7 +255,8 @@ def test_without_a_compiler_training_is_not_compiled(tmp_path, monkeypatch, caps
 
 
 @pytest.mark.exhaustive
-def test_compiled_runs_on_two_threads_repeat_their_bits_and_match_eager(tokens, request):
+@pytest.mark.parametrize("is_banded", [False, True])
+def test_compiled_runs_on_two_threads_repeat_their_bits_and_match_eager(tokens, request, is_banded):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     results = []
@@ -263,6 +265,10 @@ def test_compiled_runs_on_two_threads_repeat_their_bits_and_match_eager(tokens, 
         objective, settings = tiny_objective(
             tokens, model, optimizer="adamw", batch_size=256, compile=is_compiled
         )
+        if is_banded:
+            flags = objective.train_file.flags = objective.train_file.flags.copy()
+            flags[::5] |= START
+            assert "band" in objective.batch(0, range(2))
         learner = Learner(objective, settings, ALONE)
         results.append(([learner.step(step) for step in range(6)], weights(objective)))
     (eager_figures, _), (figures, first), *repeats = results

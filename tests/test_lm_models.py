@@ -238,3 +238,28 @@ def test_a_fused_pass_that_is_wrong_is_not_used_although_blocks_start_at_zero(mo
 def test_an_option_that_cannot_work_is_refused(options, said):
     with pytest.raises(KilnlineError, match=said):
         tiny_model(options=options)
+
+
+@pytest.mark.parametrize("longest", [1, 2, 5, 8, 9])
+@pytest.mark.parametrize("scores_few", [False, True])
+def test_the_forms_for_a_compiler_give_the_same_loss_and_gradients(
+    tmp_path, monkeypatch, longest, scores_few
+):
+    objective, _ = tiny_objective(write_tiny_tokens(tmp_path), perturbed_model("llama"))
+    objective.scores_few, batch = scores_few, objective.batch(0, range(3))
+    lengths = torch.tensor([longest, *torch.randint(1, longest + 1, (200,))])
+    positions = torch.cat([torch.arange(length) for length in lengths])[: batch["labels"].numel()]
+    positions = positions.view_as(batch["labels"]).minimum(torch.arange(batch["labels"].shape[1]))
+    batch |= {"positions": positions} | llama.ARCHITECTURE.prepare(positions)
+    batch["labels"][:, ::3] = IGNORED
+    assert ("band" in batch) == (longest <= 8)
+
+    def outcome():
+        total = objective(batch).total
+        return total, torch.autograd.grad(total, [*objective.model.parameters()])
+
+    expected = outcome()
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    if "band" in batch:
+        monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    torch.testing.assert_close(outcome(), expected, rtol=1e-4, atol=1e-4)

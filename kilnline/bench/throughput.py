@@ -12,6 +12,7 @@ from kilnline.bench.peer import PEER, PeerRows, alternate_with_trainer
 from kilnline.bench.rows import Row, rate_row
 from kilnline.bench.timing import Burst, alternate, burst, training_burst
 from kilnline.engine.precision import has_native_bfloat16
+from kilnline.lm.cost import dimensions_of
 from kilnline.lm.models import build_model, construct_model, hidden_matrices
 from kilnline.lm.objective import LanguageObjective
 from kilnline.lm.settings import LmSettings, LmTrainSettings
@@ -86,8 +87,9 @@ def share_of_peak(inputs: Inputs) -> Iterator[Row]:
         settings = replace(train, compile=True)
         built = build_model(model, load_tokenizer(tokens), block, seed=0)
         objective = LanguageObjective(built, tokens, settings)
-        work = (objective.cost(dtype.itemsize).row_flops / block - _spared(objective)) / 1e9
-        rates = alternate({"ours": training_burst(objective, settings, inputs.device), PEER: peak})
+        burst_of_steps = training_burst(objective, settings, inputs.device)
+        work = (objective.cost(dtype.itemsize).row_flops / block - _spared(objective, dtype)) / 1e9
+        rates = alternate({"ours": burst_of_steps, PEER: peak})
         achieved = [rate * work for rate in rates["ours"]]
         note = f"{model.architecture} of width {model.shape.hidden}, {train.optimizer}"
         target = 0.65 if is_cpu else 0.4
@@ -95,13 +97,19 @@ def share_of_peak(inputs: Inputs) -> Iterator[Row]:
         torch.compiler.reset()
 
 
-def _spared(objective: LanguageObjective) -> float:
-    """FLOPs a token that are not done, where only scored tokens pass the last MLP and the head."""
-    model, file = objective.model, objective.train_file
-    if not (objective.scores_few and model.config.model_type == "llama"):
-        return 0.0
-    weights = (*model.model.layers[-1].mlp.parameters(), model.lm_head.weight)
-    return 6 * sum(map(torch.numel, weights)) * (1 - file.targets / file.rows / file.block_size)
+def _spared(objective: LanguageObjective, dtype: torch.dtype) -> float:
+    """FLOPs a token that a CPU does not do: outside attention's band, and for unscored tokens."""
+    model, file, spared = objective.model, objective.train_file, 0.0
+    if model.device.type != "cpu" or model.config.model_type != "llama":
+        return spared
+    band = objective.batch(0, range(objective.settings.batch_size)).get("band")
+    if band is not None and dtype == torch.float32:
+        spared += dimensions_of(model.config.to_dict()).mixing_flops(file.block_size - len(band))
+    if objective.scores_few:
+        weights = (*model.model.layers[-1].mlp.parameters(), model.lm_head.weight)
+        unscored = 1 - file.targets / file.rows / file.block_size
+        spared += 6 * sum(map(torch.numel, weights)) * unscored
+    return spared
 
 
 def other_architectures(inputs: Inputs) -> Iterator[Row]:

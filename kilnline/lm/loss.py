@@ -19,6 +19,9 @@ _LOGITS_AT_ONCE = 2**22  # about what a CPU's last cache holds
 def label_losses(logits: Tensor, labels: Tensor) -> Tensor:
     """Nats for each label, flat. An ignored label costs 0."""
     flat = logits.flatten(0, -2).float()
+    if torch.compiler.is_compiling() and is_on_host(flat):  # cross_entropy's kernel is slow there
+        own = flat.gather(1, labels.flatten().clamp_min(0)[:, None])[:, 0]
+        return (flat.logsumexp(-1) - own).where(labels.flatten() != IGNORED, 0)
     return F.cross_entropy(flat, labels.flatten(), ignore_index=IGNORED, reduction="none")
 
 

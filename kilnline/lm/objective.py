@@ -72,7 +72,8 @@ class LanguageObjective(Objective):
         # Elsewhere, picking the scored tokens would make the host wait for the device.
         elif fused.halves and self.scores_few and is_on_host(labels):
             first, second = fused.halves
-            return Loss(_total_of_scored(self.model, second, first(*inputs), labels), terms)
+            hidden = first(*inputs, **prepared)
+            return Loss(_total_of_scored(self.model, second, hidden, labels), terms)
         else:
             apply = recomputed if self.settings.activation_checkpointing else gathered
             hidden, routings = fused.hidden_states(*inputs, apply, **prepared)

@@ -22,19 +22,31 @@ Tensor = torch.Tensor
 # In bfloat16 on a CPU the fused kernel is several times slower than two matrix products, until
 # rows are so long that their scores take much memory. In float32 it is a fifth faster.
 _LONGEST_PLAIN_ROW = 1024
+_WIDEST_BAND = 8  # compiled for a CPU, a band of so many keys is quicker than a row's products
 
 
 class AttentionContext(NamedTuple):
     cos: Tensor
     sin: Tensor
     visible: Tensor
+    band: Tensor | None
 
 
-def attention_context(rotary: Any, positions: Tensor) -> AttentionContext:
+def short_documents(positions: Tensor) -> dict[str, Any]:
+    """If all are short, as a scene's are: for each distance back, the tokens that see so far."""
+    width = 2 * (int(positions.max()) // 2 + 1)  # each new width is compiled again
+    if width > _WIDEST_BAND:
+        return {}
+    return {"band": torch.arange(width)[:, None] <= positions.flatten()}
+
+
+def attention_context(
+    rotary: Any, positions: Tensor, band: Tensor | None = None
+) -> AttentionContext:
     # Rotary attention sees only distances, so a document need not restart its angles.
     index = torch.arange(positions.shape[1], device=positions.device)
     angles = (index[:, None] * rotary.inv_freq.float())[:, None]
-    return AttentionContext(angles.cos(), angles.sin(), same_document_past(positions))
+    return AttentionContext(angles.cos(), angles.sin(), same_document_past(positions), band)
 
 
 def attention_config(settings: LmSettings, block_size: int) -> dict[str, Any]:
@@ -62,6 +74,9 @@ def _attend(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
     if hasattr(layer, "q_norm"):
         q, k = rms_norm(layer.q_norm, q), rms_norm(layer.k_norm, k)
     q, k = (_rotated(one, context).to(v.dtype) for one in (q, k))
+    is_fused_on_host = is_on_host(x) and torch.compiler.is_compiling()
+    if context.band is not None and is_fused_on_host and v.dtype == torch.float32:
+        return layer.o_proj(banded_attention(q, k, v, context.band).flatten(2))
     q, k, v = (one.transpose(1, 2) for one in (q, k, v))
     if is_on_host(x) and v.dtype == torch.bfloat16 and x.shape[1] <= _LONGEST_PLAIN_ROW:
         mixed = _plain_attention(q, k, v, context.visible)
@@ -73,6 +88,20 @@ def _attend(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
     return torch.where(visible, scores.float(), -1e30).softmax(-1).to(v.dtype) @ v
+
+
+def banded_attention(q: Tensor, k: Tensor, v: Tensor, band: Tensor) -> Tensor:
+    """(batch, length, heads, size) in and out."""
+    width, tokens = band.shape
+
+    def earlier(x: Tensor) -> list[Tensor]:
+        padded = F.pad(x.flatten(0, 1), (0, 0, 0, 0, width - 1, 0))
+        return [padded[width - 1 - back :][:tokens] for back in range(width)]
+
+    scores = torch.stack([(q.flatten(0, 1) * one).sum(-1) for one in earlier(k)])
+    weights = (scores * q.shape[-1] ** -0.5).where(band[..., None], -1e30).softmax(0)
+    parts = [weights[back, ..., None] * one for back, one in enumerate(earlier(v))]
+    return sum(parts[1:], parts[0]).view(q.shape)
 
 
 def _rotated(x: Tensor, context: AttentionContext) -> Tensor:

@@ -16,24 +16,27 @@ from kilnline.lm.architectures.attention import (
     attended,
     attention_config,
     attention_context,
+    short_documents,
     traced_attention,
 )
 
 
 def hidden_states(
-    model: Any, input_ids: Tensor, positions: Tensor, apply: Apply
+    model: Any, input_ids: Tensor, positions: Tensor, apply: Apply, band: Tensor | None = None
 ) -> tuple[Tensor, list[Routing]]:
     x = model.get_input_embeddings()(input_ids)
-    context = attention_context(model.model.rotary_emb, positions)
+    context = attention_context(model.model.rotary_emb, positions, band)
     for layer in model.model.layers:
         x = apply(_block, layer, x, context)
     return rms_norm(model.model.norm, x), []
 
 
-def before_last_mlp(model: Any, input_ids: Tensor, positions: Tensor) -> Tensor:
+def before_last_mlp(
+    model: Any, input_ids: Tensor, positions: Tensor, band: Tensor | None = None
+) -> Tensor:
     """As far as tokens see each other."""
     x = model.get_input_embeddings()(input_ids)
-    context = attention_context(model.model.rotary_emb, positions)
+    context = attention_context(model.model.rotary_emb, positions, band)
     *earlier, last = model.model.layers
     for layer in earlier:
         x = _block(layer, x, context)
@@ -57,5 +60,6 @@ ARCHITECTURE = Architecture(
     attention_config,
     hidden_states,
     traced=lambda model: traced_attention(model, lambda mlp, x: mlp(x)),
+    prepare=short_documents,
     halves=(before_last_mlp, from_last_mlp),
 )
