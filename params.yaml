@@ -1,5 +1,5 @@
 version: 1
-preset: laptop       # smoke (under 2 minutes a branch), laptop (under 15) or gpu
+preset: laptop       # smoke (under 2 minutes a branch), laptop (about 15) or gpu
 branches: [physics]  # any of physics, text, mae, agent
 
 # A value here beats the preset's (presets/BRANCH.yaml); `auto` or no key leaves it to the preset.
