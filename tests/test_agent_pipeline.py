@@ -1,7 +1,6 @@
 import contextlib
 import io
 import json
-import os
 import shutil
 import sys
 
@@ -29,6 +28,7 @@ from kilnline.scoring.evaluation import read_evaluation
 from kilnline.tokens.packed import IGNORED, TokenFile
 from tests.audit import audit_of, audit_server, audit_tokenizer, random_model, training_cases
 from tests.browser import check_report
+from tests.downloads import CHAT_MODEL, downloads, skip_unless_served
 from tests.project import STAGES, Project
 
 pytestmark = pytest.mark.slow
@@ -193,9 +193,10 @@ def test_lora_names_its_extra(monkeypatch):
         with_lora(None, 2, 0, "lora_rank")
 
 
-@pytest.mark.skipif(not os.environ.get("KILNLINE_TEST_DOWNLOADS"), reason="downloads a model")
+@downloads
 def test_smollm2_takes_a_step_through_its_own_template():
-    folder, commit = find_model("HuggingFaceTB/SmolLM2-135M-Instruct", "text", "chat_model")
+    skip_unless_served(CHAT_MODEL)
+    folder, commit = find_model(CHAT_MODEL, "text", "chat_model")
     assert len(commit) == 40
     tokenizer, [case] = load_chat_tokenizer(folder), training_cases(1)
     encoder, asked = ChatEncoder(tokenizer), prompt_of(case)

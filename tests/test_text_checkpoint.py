@@ -1,7 +1,6 @@
 """Starting from weights."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -23,6 +22,7 @@ from kilnline.tokens.chat import ChatFormat, Turn
 from kilnline.tokens.packed import TokenFile
 from kilnline.tokens.pretrained import open_tokenizer
 from tests.corpora import DOCUMENTS, PARAGRAPHS
+from tests.downloads import CHAT_MODEL, downloads, skip_unless_served
 from tests.odd_files import STORED
 from tests.project import STAGES, Project
 from tests.tuning import END, TINY, due_after, foreign_tokenizer, named_run, write_foreign
@@ -201,9 +201,17 @@ def test_physics_starts_only_from_a_model_with_its_codec(root):
         checkpoint_tokenizer(str(STORED / "physics/export"), "frames")
 
 
-@pytest.mark.skipif(not os.environ.get("KILNLINE_TEST_DOWNLOADS"), reason="asks the Hub")
+@downloads
+def test_a_hub_models_tokenizer_is_fetched_at_a_commit():
+    folder, commit = find_model("distilbert/distilgpt2", "text", "", weights=())
+    assert len(commit) == 40
+    assert transformers.AutoTokenizer.from_pretrained(folder).encode("Hello world") == [15496, 995]
+
+
+@downloads
 def test_smollm2s_own_template_is_followed_token_for_token():
-    folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct", "text", "", weights=()).folder
+    skip_unless_served(CHAT_MODEL)
+    folder = find_model(CHAT_MODEL, "text", "", weights=()).folder
     turns = [Turn("user", "2 + 2?"), Turn("assistant", "4."), Turn("user", "Sure?")]
     turns.append(Turn("assistant", "Yes,\nquite."))
     ids, is_scored = ChatFormat(open_tokenizer(folder, "")).encode(turns)
