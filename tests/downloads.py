@@ -3,8 +3,8 @@
 import os
 
 import pytest
-from huggingface_hub import HfApi
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -15,10 +15,10 @@ downloads = pytest.mark.skipif(
 
 def skip_unless_served(name):
     """A mirror may lack a model. Asked without our code, so that our own faults still fail."""
-    hub = HfApi()
-    try:  # the two requests that start a download
-        list(hub.list_repo_tree(name, revision=hub.model_info(name).sha, recursive=True))
-    except HfHubHTTPError as error:
-        if error.response.status_code not in (403, 404):
+    try:
+        snapshot_download(name, allow_patterns=["config.json"])
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if not isinstance(answer, HfHubHTTPError) or answer.response.status_code not in (403, 404):
             raise
-        pytest.skip(f"the Hub answers {error.response.status_code} for {name}")
+        pytest.skip(f"the Hub answers {answer.response.status_code} for {name}")
