@@ -1,5 +1,6 @@
 """Reads files of a git revision."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -21,12 +22,25 @@ def _find_experiment(root: Path, name: str) -> str | None:
 
 
 def read_at(root: Path, commit: str, path: str) -> str | None:
-    return _git(root, "cat-file", "blob", f"{commit}:./{path}")
+    content = _git_bytes(root, "cat-file", "blob", f"{commit}:./{path}")
+    try:
+        return None if content is None else content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise KilnlineError(
+            f"{path} of commit {commit[:7]} is damaged: byte {error.start} is not UTF-8. Compare "
+            "another revision."
+        ) from None
 
 
 def _git(root: Path, *arguments: str) -> str | None:
+    """Names of refs, which are decoded as the command line's arguments are."""
+    output = _git_bytes(root, *arguments)
+    return None if output is None else os.fsdecode(output)
+
+
+def _git_bytes(root: Path, *arguments: str) -> bytes | None:
     try:
         done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, check=False)
     except FileNotFoundError:
         raise KilnlineError("comparing revisions needs git. Install it.") from None
-    return None if done.returncode else done.stdout.decode("utf-8-sig", "replace")
+    return None if done.returncode else done.stdout

@@ -33,18 +33,19 @@ class History:
     @property
     def best_step(self) -> int | None:
         """By each validation's first score, for which lower is better."""
-        best = min(self.validation[::-1], key=_first_score, default=None)
+        best = min(self.validation[::-1], key=first_score, default=None)
         return int(best["step"]) if best else None
 
 
-def _first_score(entry: Mapping[str, float]) -> float:
+def first_score(entry: Mapping[str, float]) -> float:
+    """The score by which validations are compared, whatever its objective calls it."""
     return next(value for name, value in entry.items() if name != "step")
 
 
 def write_curves(history: History, reports: Path) -> None:
     losses = [(entry["step"], entry["loss"]) for entry in history.train]
     write_csv(reports / "loss.csv", ("step", "loss"), losses)
-    scores = [(entry["step"], _first_score(entry)) for entry in history.validation]
+    scores = [(entry["step"], first_score(entry)) for entry in history.validation]
     write_csv(reports / "validation.csv", ("step", "loss"), scores)
 
 

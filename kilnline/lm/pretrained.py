@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from kilnline.core.errors import KilnlineError
 from kilnline.core.packages import install_advice
 from kilnline.lm.models import load_model, require_vocabulary
-from kilnline.lm.plugin_models import is_causal
+from kilnline.lm.plugin_models import is_causal, logits_of
 from kilnline.lm.settings import ARCHITECTURES
 from kilnline.tokens.bpe import special_ids
 
@@ -25,6 +25,13 @@ def load_pretrained(
     """Anyone's causal language model, in float32."""
     model = load_model(folder, trust_remote_code=trust_remote_code, dtype=torch.float32)
     require_vocabulary(model, tokenizer, place)
+    with torch.no_grad():
+        logits = logits_of(model, torch.zeros(1, 1, dtype=torch.long))
+    if not logits.max().isfinite():  # the largest is NaN if any is
+        raise KilnlineError(
+            f"{place}: its logits are not finite, so it is damaged or its training "
+            "diverged. Copy it again, or choose another model."
+        )
     if not is_causal(model, min(8, context_length(model) or 8)):
         raise KilnlineError(
             f"{place}: this {model.config.model_type} model sees later tokens, so its scores "

@@ -33,6 +33,7 @@ from kilnline.mae.prithvi import PrithviMAE
 from kilnline.mae.settings import EvaluateSettings
 from kilnline.mae.windows import Windows
 from kilnline.scoring.evaluation import Chart, Evaluation, Headline, Item, Picture, Table
+from kilnline.scoring.finite import require_finite_scores
 from kilnline.scoring.metrics import with_extra_metrics
 
 MSE = "masked_patch_mse"
@@ -62,6 +63,7 @@ def evaluate(
             "lower mae.data.frames or mae.data.image_size to what the images hold."
         )
     scores = {name: _scores(one.sum(0) / counts.sum(), settings.peak) for name, one in sums.items()}
+    require_finite_scores(scores)
     best = min(sorted(_BASELINE_KEYS), key=lambda name: scores[name][MSE])
     weights = counts[scored]
     by_chip = {name: one[scored, SQUARED] / weights for name, one in sums.items()}
@@ -137,7 +139,7 @@ def _batches(model: PrithviMAE, windows: Windows) -> Iterator[Batch]:
 def _scores(means: np.ndarray, peak: float) -> dict[str, float]:
     return {
         MSE: float(means[SQUARED]),
-        "psnr": 10 * math.log10(peak**2 / max(means[RAW_SQUARED], TINY)),
+        "psnr": 20 * math.log10(peak) - 10 * math.log10(max(means[RAW_SQUARED], TINY)),
         "spectral_angle": float(means[ANGLE]),
     }
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from kilnline.core.files import read_json, write_text
 from kilnline.core.packages import spelt_versions
 from kilnline.core.runtime import RUN_MARK, RUN_VARIABLE
-from kilnline.engine.history import TRAINING, TRAINING_FILE
+from kilnline.engine.history import TRAINING, TRAINING_FILE, first_score
 from kilnline.export.checks import checks_table, read_checks
 from kilnline.export.folder import EXPORT, EXPORT_FILE, flattened
 from kilnline.report.page import render_page
@@ -105,16 +105,18 @@ _NOTABLE_RISE = 0.005  # of the best validation loss; a flat curve wobbles by le
 
 def overfitting_note(branch: str, training: Mapping[str, Any]) -> str | None:
     """What to say if validation ended worse than it once was, or an earlier step was kept."""
-    measured = [entry for entry in training["validation"] if "loss" in entry]
+    measured = training["validation"]
     if not measured:
         return None
-    best, last = min(measured, key=lambda entry: entry["loss"]), measured[-1]
+    best = min(measured, key=first_score)
+    last = measured[-1]
     kept = training.get("kept_step") or last["step"]
-    if kept == last["step"] and last["loss"] - best["loss"] <= _NOTABLE_RISE * abs(best["loss"]):
+    rise = first_score(last) - first_score(best)
+    if kept == last["step"] and rise <= _NOTABLE_RISE * abs(first_score(best)):
         return None
     found = (
-        f"Validation got worse towards the end: its loss was {best['loss']:.4g} at step "
-        f"{best['step']:,}, and {last['loss']:.4g} at step {last['step']:,}."
+        f"Validation got worse towards the end: its loss was {first_score(best):.4g} at step "
+        f"{best['step']:,}, and {first_score(last):.4g} at step {last['step']:,}."
     )
     if kept != last["step"]:
         return (

@@ -8,6 +8,7 @@ from typing import Any
 from kilnline.core.files import write_csv, write_json
 from kilnline.core.formats import Format
 from kilnline.core.packages import versions
+from kilnline.scoring.finite import require_finite_scores
 
 EVALUATION = Format("kilnline-evaluation", 1)
 EVALUATION_FILE = "evaluation.json"
@@ -82,7 +83,10 @@ class Evaluation:
 def write_evaluation(
     evaluation: Evaluation, metrics: Mapping[str, Any], folder: Path, reports: Path
 ) -> None:
-    EVALUATION.write(folder / EVALUATION_FILE, {"versions": versions(), **asdict(evaluation)})
+    fields = asdict(evaluation)
+    require_finite_scores(metrics)
+    require_finite_scores(fields)
+    EVALUATION.write(folder / EVALUATION_FILE, {"versions": versions(), **fields})
     write_json(reports / "metrics.json", metrics)
     chart = evaluation.charts[0]
     points = [

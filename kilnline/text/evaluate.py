@@ -23,6 +23,7 @@ from kilnline.lm.pretrained import starting_model
 from kilnline.lm.training import COMMIT
 from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Sample, Table
+from kilnline.scoring.finite import perplexity, require_finite_scores
 from kilnline.scoring.metrics import with_extra_metrics
 from kilnline.text.baselines import unigram_losses, xz_bits
 from kilnline.text.choices import accuracy_table, against_chance, group_tables, score_questions
@@ -63,10 +64,10 @@ class _HeldOut:
         chosen = [self.sources == name for name in sources]
         return float(np.mean([totals[own].sum() / amounts[own].sum() for own in chosen]))
 
-    def scores(self, bits: np.ndarray, sources: list[str]) -> dict[str, float]:
+    def scores(self, bits: np.ndarray, sources: list[str]) -> dict[str, Any]:
         loss = self.mean(bits, self.targets, sources) * math.log(2)
         bits_per_byte = self.mean(bits, self.sizes, sources)
-        return {"bits_per_byte": bits_per_byte, "loss": loss, "perplexity": math.exp(loss)}
+        return {"bits_per_byte": bits_per_byte, "loss": loss, "perplexity": perplexity(loss)}
 
     def interval(self, bits: np.ndarray, sources: list[str]) -> tuple[float, float]:
         chosen = enumerate(self.sources == name for name in sources)
@@ -96,6 +97,7 @@ def evaluate(
     losses["unigram"] = unigram_losses(train, val)
     bits = {name: np.bincount(owners, one) / math.log(2) for name, one in losses.items()}
     scores = {name: held.scores(one, held.headed) for name, one in bits.items()}
+    require_finite_scores(scores)  # before sampling, which such a model cannot do
     scores["xz"] = {"bits_per_byte": _xz(data / "dataset", held)}
     low, high = held.interval(bits[MODEL], held.headed)
     own = scores[MODEL]["bits_per_byte"]

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 
+from kilnline.core.errors import KilnlineError
 from kilnline.core.progress import Progress
 from kilnline.lm.plugin_models import logits_of
 from kilnline.lm.pretrained import context_length
+from kilnline.scoring.finite import DIVERGED
 from kilnline.tokens.bpe import special_ids
 from kilnline.tokens.chat import Encoded
 
@@ -65,6 +67,8 @@ def total_losses(
             np.add.at(totals, [*owners], losses.cpu().double().sum(1).numpy())
             done += len(rows)
             progress.advance(sum(len(one.ids) for one in rows))
+    if not np.isfinite(totals).all():
+        raise KilnlineError(f"{label}: a loss is not finite. {DIVERGED}")
     return totals
 
 

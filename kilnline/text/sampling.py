@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
+from kilnline.core.errors import KilnlineError
 from kilnline.core.schema import setting
 from kilnline.lm.decoding import decoder_for
 from kilnline.lm.pretrained import context_length
+from kilnline.scoring.finite import DIVERGED
 from kilnline.tokens.bpe import special_ids
 from kilnline.tokens.chat import SYSTEM, USER, ChatFormat, Turn
 
@@ -68,6 +70,8 @@ def _continued(
             decoder.advance(torch.tensor(ids[-1:], device=model.device))
             cached += 1
         logits = decoder.logits[0, :size].cpu()  # a table may have rows that no token has
+        if not logits.max().isfinite():  # the largest is NaN if any is
+            raise KilnlineError(f"the next token's logits are not finite. {DIVERGED}")
         logits[barred] = -torch.inf
         if (token := draw(logits, sampling, generator)) in ends:
             break

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from kilnline.core.errors import KilnlineError
 from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Table
+from kilnline.scoring.finite import perplexity
 from kilnline.text.data.corpus import Conversation, scored_text
 from kilnline.text.data.settings import DataSettings
 from kilnline.text.likelihood import altered_texts, continuations, total_losses
@@ -87,7 +88,7 @@ def summarise(costs: Mapping[str, Costs]) -> tuple[dict[str, dict[str, Any]], Ta
     for name, (bits, sizes, tokens) in costs.items():
         loss = float(bits.sum() * math.log(2) / max(tokens, 1))
         scores[name] = one = _estimate("bits_per_byte", bits, sizes)
-        one |= {"loss": loss, "perplexity": math.exp(loss), "tokens": tokens}
+        one |= {"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}
         one |= {"bytes": int(sizes.sum()), "documents": len(sizes)}
         rows.append([name, one["bits_per_byte"], _spelt(one, "bits_per_byte"), loss, tokens])
         if bits is not first.bits:

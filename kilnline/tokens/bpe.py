@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import write_text
 from kilnline.core.formats import Format
 
@@ -97,9 +97,18 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     tokenizer = read_tokenizer_file(folder / TOKENIZER_FILE)
     options = {key: config[key] for key in (*_USUAL_OPTIONS, FOREIGN) if key in config}
     if (folder / TEMPLATE_FILE).is_file():
-        options["chat_template"] = (folder / TEMPLATE_FILE).read_text("utf-8-sig", "replace")
+        options["chat_template"] = _read_template(folder / TEMPLATE_FILE)
     set_options(tokenizer, **options)
     return tokenizer
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise KilnlineError(
+            f"{path} is damaged: byte {error.start} is not UTF-8. {RESTORE}"
+        ) from None
 
 
 def read_tokenizer_file(path: Path) -> Tokenizer:

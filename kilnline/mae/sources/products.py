@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -148,15 +149,24 @@ def sentinel_offsets(scene: Scene) -> dict[str, float] | None:
     From baseline 04.00 on, 1,000 is added to every number. That holds for all scenes taken since
     25 January 2022, and for older ones that were processed again.
     """
-    if file := scene.metadata:
-        text = file.read_text(errors="replace")
-        if "BOA_QUANTIFICATION_VALUE" not in text:
-            raise KilnlineError(f"{file} is damaged: it gives no scale. Copy it again.")
-        given = dict(re.findall(r"<BOA_ADD_OFFSET band_id=.(\d+).>\s*(-?[\d.]+)", text))
-        return {name: float(given.get(str(at), 0)) / 10_000 for at, name in enumerate(_MSI)}
+    if scene.metadata:
+        return _stated_offsets(scene.metadata)
     if baseline := re.search(
         r"_N(\d{4})_", f"{_product_folder(scene.path).name}/{scene.path.name}"
     ):
         return dict.fromkeys(_MSI, -0.1 if baseline[1] >= "0400" else 0.0)
     taken = re.findall(r"(\d{8})T\d{6}", scene.path.name, re.IGNORECASE)[-1]
     return dict.fromkeys(_MSI, -0.1) if taken >= "20220125" else None
+
+
+def _stated_offsets(file: Path) -> dict[str, float]:
+    """Older products state none. So the file is parsed whole, or a cut one would pass for old."""
+    try:
+        root = ElementTree.parse(file).getroot()
+        stated = root.iterfind(".//{*}BOA_ADD_OFFSET")
+        offsets = {int(tag.get("band_id", "")): float(tag.text or "") for tag in stated}
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise KilnlineError(f"{file} is damaged ({error}). Copy it again.") from None
+    if root.find(".//{*}BOA_QUANTIFICATION_VALUE") is None:
+        raise KilnlineError(f"{file} is damaged: it gives no scale. Copy it again.")
+    return {name: offsets.get(at, 0.0) / 10_000 for at, name in enumerate(_MSI)}
