@@ -183,13 +183,15 @@ def test_a_diff_opens_with_its_answer_in_every_form(say, tmp_path):
         ("base", "rates-2", "rates-2 is better than base: error went from 3.02 to 2.02."),
         ("rates-2", "base", "base is worse than rates-2: error went from 2.02 to 3.02."),
         ("rates-2", "rates-3", "rates-3 is within noise of rates-2: error went from 2.02 to 2.03."),
-        ("base-seed0", "rates-2", "rates-2 scored lower than base-seed0, but that may be luck"),
+        ("base-seed0", "rates-2", "rates-2 looks better than base-seed0, but that may be luck"),
+        ("rates-2", "base-seed0", "base-seed0 looks worse than rates-2, but that may be luck"),
         ("base", "lucky", "lucky differs from base only by the luck of the seed"),
     ]:
         assert say("diff", a, b, "--html", tmp_path / "page.html").startswith(answer)
         assert say("diff", a, b, "--markdown").split("\n\n")[1].startswith(f"**{answer}")
         page = (tmp_path / "page.html").read_text()
         assert page.index(answer) < page.index("<h2>")
+    assert "If anything, rates-3 looks worse." in say("diff", "rates-2", "rates-3")
 
 
 def test_sides_that_differ_only_in_seeds_get_no_verdict_however_far_apart(say):

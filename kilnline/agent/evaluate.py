@@ -1,5 +1,6 @@
 """The evaluate stage: the task's own scores, and then the user's."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ def evaluate(
     score = evaluate_cases if task.task == AUDIT else evaluate_episodes
     with open_environment(task, runtime) as environment:
         evaluation, metrics, observed, said = score(environment, dataset, model, settings, device)
+    if task.task != AUDIT:  # an episode that may go on for longer can earn more
+        evaluation = replace(evaluation, conditions={"turn limit": task.max_turns})
     return with_extra_metrics(
         evaluation,
         metrics,

@@ -88,6 +88,7 @@ def _lifecycle(branch: str, root: Path, device: torch.device) -> Iterator[Row]:
     project.set("runtime.device=cpu")
     project.run("evaluate")
     on_cpu = read_evaluation(project.paths.evaluation).headline.value
+    assert headline.value is not None and on_cpu is not None, "no baseline is exact on builtin data"
     scores, note = (headline.value, on_cpu), "beside the same weights on the CPU"
     yield _agreement(f"gpu:{branch}:score", headline.name, scores, _AGREEMENT, note)
     for name in VARIANTS if branch == "text" else ():

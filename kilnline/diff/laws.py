@@ -61,6 +61,11 @@ def fit_scalings(
         if len({one.weights for one in points}) < 2 or len({one.tokens for one in points}) < 2:
             continue
         try:
+            if len({group.held_out for group in members if group.held_out}) > 1:
+                raise KilnlineError(
+                    "A scaling law needs runs that were scored on the same held-out data in the "
+                    "same way, and these were not."
+                )
             if not first.lower_is_better or min(one.loss for one in points) <= 0:
                 raise KilnlineError(f"A scaling law needs a loss, which {first.metric} is not.")
             law = fit_law(points)
@@ -72,13 +77,19 @@ def fit_scalings(
         plans = [law.plan(budget) for budget in wanted] if law.has_best_size else []
         checks = []
         for one in checked:
-            if (one.branch, one.metric) == (first.branch, first.metric) and one.weights:
+            if _is_scored_alike(one, first) and one.weights:
                 point = _point(Group(one.run, one.branch, {}, [one]), guesses)
                 checks.append(Check(one.run, point, law.predict(point.weights, point.tokens)))
         scalings.append(
             Scaling(first.branch, dict(family), str(first.metric), law, plans, checks, guesses)
         )
     return scalings, notes
+
+
+def _is_scored_alike(run: Result, swept: Result) -> bool:
+    """Of a sweep from an earlier release whose runs are gone, the held-out data is unknown."""
+    has_score = run.value is not None and (run.branch, run.metric) == (swept.branch, swept.metric)
+    return has_score and swept.held_out in (None, run.held_out)
 
 
 def _families(groups: Sequence[Group]) -> dict[_Values, list[Group]]:

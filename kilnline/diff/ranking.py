@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import csv_text
 from kilnline.diff.laws import Scaling, advice_tables, as_data, fit_scalings, law_notes
 from kilnline.diff.scores import UNMEASURED, compare_scores
-from kilnline.project.layout import Layout
+from kilnline.diff.standings import Standings, kept_evaluation, standings, with_held_out
 from kilnline.runs.records import RUN_FILE, RUNS
 from kilnline.runs.results import Group, kept_folder, mean_of, run_results, varied_settings
 from kilnline.runs.sweep import SWEEP, Sweep
-from kilnline.scoring.evaluation import Cell, Evaluation, Table, read_evaluation
+from kilnline.scoring.evaluation import Cell, Evaluation, Table
 from kilnline.scoring.seeds import FEWEST_SEEDS
 from kilnline.scoring.tables import escape_markdown, format_cell, plain_table, titled_markdown
 
@@ -58,24 +58,45 @@ def rank(
         if not (root / RUNS / name / RUN_FILE).is_file():
             raise KilnlineError(f"--check: there is no run named {name}. See `kilnline runs`.")
     checked = [result for name in checks for result in run_results(root / RUNS / name)]
-    ranking, lawless = Ranking(sweep, notes=_notes(root, sweep)), []
+    sweep = replace(sweep, results=[with_held_out(root, result) for result in sweep.results])
+    ranking = Ranking(sweep)
+    lawless = []
     for branch in sweep.branches:
-        ranking.rows[branch] = _rows(root, sweep.groups(branch))
+        found = standings(root, sweep, branch)
+        ranking.rows[branch] = _rows(root, found)
+        if found.note:
+            ranking.notes.append(found.note)
+            ranking.sweep = _without_ranks(ranking.sweep, branch)
         scalings, reasons = fit_scalings(sweep.groups(branch), budgets, checked)
         ranking.scalings += scalings
         lawless += reasons
-    ranking.notes += lawless
+    ranking.notes += _notes(root, sweep) + lawless
     if (budgets or checks) and not ranking.scalings:
         reason = lawless[0] if lawless else "Sweep the model's size and train.tokens together."
         raise KilnlineError(f"{sweep.name} has no scaling law. {reason}")
     if lost := set(checks) - {one.run for scaling in ranking.scalings for one in scaling.checks}:
         metric = ranking.scalings[0].metric
-        raise KilnlineError(f"--check: {min(lost)} has no {metric}. Name a run that has.")
+        raise KilnlineError(
+            f"--check: {min(lost)} has no {metric} on the held-out data of {sweep.name}, so its "
+            "score does not compare with the law. Name a run with the sweep's source and data."
+        )
     return ranking
 
 
-def _rows(root: Path, groups: list[Group]) -> list[Row]:
+def _without_ranks(sweep: Sweep, branch: str) -> Sweep:
+    """A sweep of an earlier release stored a rank for each run, whatever it was scored on."""
+    results = [
+        replace(result, rank=None) if result.branch == branch else result
+        for result in sweep.results
+    ]
+    return replace(sweep, results=results)
+
+
+def _rows(root: Path, found: Standings) -> list[Row]:
+    groups = found.groups
     settings = varied_settings(groups)
+    if not found.is_ranked:
+        return [Row(group, None, own, None) for group, own in zip(groups, settings, strict=True)]
     best = _evaluations(root, groups[0])
     rows = []
     for at, (group, own) in enumerate(zip(groups, settings, strict=True)):
@@ -96,8 +117,7 @@ def _rows(root: Path, groups: list[Group]) -> list[Row]:
 
 
 def _evaluations(root: Path, group: Group) -> list[Evaluation]:
-    folders = (kept_folder(root, result) for result in group.scored)
-    return [read_evaluation(Layout(one, group.branch).evaluation) for one in folders if one]
+    return list(filter(None, (kept_evaluation(root, result) for result in group.scored)))
 
 
 def _notes(root: Path, sweep: Sweep) -> list[str]:
@@ -122,6 +142,8 @@ def ranking_table(branch: str, rows: Sequence[Row]) -> Table:
     keys, extra = _columns(rows)
     has_seeds = any(len(row.group.results) > 1 for row in rows)
     spread = ["sd", "seeds", "against the best"][: (2 + (len(rows) > 1)) * has_seeds]
+    is_unranked = any(row.group.scored and row.rank is None for row in rows)
+    held_out = ["held-out data"] if is_unranked else []
     cells: list[list[Cell]] = []
     for row in rows:
         group = row.group
@@ -130,6 +152,7 @@ def ranking_table(branch: str, rows: Sequence[Row]) -> Table:
             [
                 *(row.rank, group.name, *map(row.settings.get, keys)),
                 "failed" if has_failed else group.mean("value"),
+                *(group.held_out for _ in held_out),
                 *[group.sd, len(group.scored), row.against_best][: len(spread)],
                 *map(row.extra.get, extra),
                 *map(group.mean, _COSTS),
@@ -137,7 +160,10 @@ def ranking_table(branch: str, rows: Sequence[Row]) -> Table:
         )
     direction = "lower" if best.lower_is_better else "higher"
     title = f"{branch}: {direction} is better" if best.metric else f"{branch}: no scores"
-    columns = ["rank", "run", *keys, best.metric or "score", *spread, *extra, *_COSTS.values()]
+    if is_unranked:
+        title = f"{branch}: not ranked, since these scores do not compare"
+    score = best.metric or "score"
+    columns = ["rank", "run", *keys, score, *held_out, *spread, *extra, *_COSTS.values()]
     return Table(title, columns, cells)
 
 
@@ -178,6 +204,7 @@ def _figures(row: Row) -> dict[str, Any]:
         "seeds": len(group.scored),
         "against_best": row.against_best,
         **{name: group.mean(name) for name in _COSTS},
+        "held_out": group.held_out,
     }
 
 

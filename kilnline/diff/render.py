@@ -25,7 +25,7 @@ _CLAIMS: dict[Verdict, str] = {
     "better": "{b} is better than {a}",
     "worse": "{b} is worse than {a}",
     "within noise": "{b} is within noise of {a}",
-    "unproven": "{b} scored {way} than {a}, but that may be luck",
+    "unproven": "{b} looks {looks} than {a}, but that may be luck",
     "luck of the seed": "{b} differs from {a} only by the luck of the seed",
     "same": "{b} scored the same as {a} on every example that they share",
     "too few pairs": "{a} and {b} share too few held-out examples for a verdict",
@@ -75,7 +75,10 @@ def _answers(diff: Diff) -> list[str]:
         if inside.scores:
             answers[branch] = _answer(diff.a, diff.b, inside.scores)
         elif inside.metrics:
-            answers[branch] = "Only the scores in git are here, and they allow no verdict."
+            answers[branch] = (
+                "Only the scores in git are here. They allow no verdict, and do not compare if "
+                "the held-out data changed."
+            )
     if len(answers) > 1:
         return [f"{branch}: {answer}" for branch, answer in answers.items()]
     otherwise = "No scores differ, or a side has none yet." if _tables(diff) else "Nothing differs."
@@ -84,20 +87,35 @@ def _answers(diff: Diff) -> list[str]:
 
 def _answer(a: str, b: str, scores: Scores) -> str:
     """With the figures that were judged. A headline may cover examples that one side lacks."""
+    if scores.conflict:
+        return (
+            f"{a} and {b} were scored with a different {scores.conflict}, so their scores do not "
+            "compare."
+        )
     if not scores.deltas:
-        return f"{a} and {b} share no held-out example, so their scores cannot be compared."
+        return f"{a} and {b} share no held-out example, so their scores do not compare."
     overall = scores.deltas[0]
-    way = "higher" if overall.delta > 0 else "lower"
-    claim = _CLAIMS[overall.verdict].format(a=a, b=b, way=way)
-    old, new = format_cell(overall.a), format_cell(overall.b)
-    return f"{claim}: {scores.metric} went from {old} to {new}."
+    claim = _CLAIMS[overall.verdict].format(a=a, b=b, looks=scores.looks)
+    change = f"{scores.metric} went from {format_cell(overall.a)} to {format_cell(overall.b)}"
+    if scores.unpaired:
+        change += f" on the {overall.pairs:,} held-out examples that they share"
+    answer = f"{claim}: {change}."
+    if scores.looks and overall.verdict not in ("better", "worse", "unproven"):
+        answer += f" If anything, {b} looks {scores.looks}."
+    return answer
 
 
 def _notes(diff: Diff) -> list[str]:
     notes = [
         f"{branch}: {inside.scores.note}"
         for branch, inside in diff.branches.items()
-        if inside.scores
+        if inside.scores and inside.scores.deltas
+    ]
+    notes += [
+        f"{branch}: The sides were not scored on the same held-out data in the same way, so their "
+        "headlines and validation curves do not compare."
+        for branch, inside in diff.branches.items()
+        if inside.scores and not inside.scores.same_held_out
     ]
     notes += [
         f"In {label}, {', '.join(stages)} did not yet run on the present params, code and data."
@@ -186,14 +204,15 @@ def _score_tables(branch: str, diff: BranchDiff) -> Iterator[Table]:
     direction = "lower" if scores.b.lower_is_better else "higher"
     sides = (("a", scores.a, scores.by_seed["a"]), ("b", scores.b, scores.by_seed["b"]))
     rows: list[list[Cell]] = [
-        [side, headline.name, headline.value, len(own), stdev(own) if len(own) > 1 else None]
+        [side, headline.name, headline.value, len(own), _spread(own)]
         for side, headline, own in sides
     ]
     columns = ["side", "score", "value", "seeds", "sd"]
-    yield Table(f"{branch}: headline ({direction} is better)", columns, rows)
+    caveat = "" if scores.same_held_out else "; each on its own data, so they do not compare"
+    yield Table(f"{branch}: headline ({direction} is better{caveat})", columns, rows)
     if scores.extra:
         rows = [[one.name, one.a, one.b] for one in scores.extra]
-        yield Table(f"{branch}: extra metrics", ["metric", "a", "b"], rows)
+        yield Table(f"{branch}: extra metrics{caveat}", ["metric", "a", "b"], rows)
     rows = []
     for one in scores.deltas:
         bounds = None if one.low is None else f"{one.low:+.3g} to {one.high:+.3g}"
@@ -206,6 +225,11 @@ def _score_tables(branch: str, diff: BranchDiff) -> Iterator[Table]:
         ["type", "pairs", "a", "b", "b - a", f"95% interval over {covered}", "b is"],
         rows or [["none", 0, None, None, None, None, "too few pairs"]],
     )
+
+
+def _spread(headlines: Sequence[float | None]) -> float | None:
+    defined = [value for value in headlines if value is not None]
+    return stdev(defined) if len(defined) > 1 else None
 
 
 def _as_typed(value: Any) -> str:

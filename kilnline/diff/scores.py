@@ -1,11 +1,11 @@
 """Score deltas by group. Their intervals cover the choice of examples, and that of seeds."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import NormalDist, fmean
+from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
@@ -13,7 +13,8 @@ import numpy as np
 from kilnline.diff.causes import Change
 from kilnline.runs.results import mean_of
 from kilnline.scoring.bootstrap import interval, resampled_means, strata, stratified_means
-from kilnline.scoring.evaluation import Evaluation, Headline, Item
+from kilnline.scoring.evaluation import Evaluation, Headline
+from kilnline.scoring.held_out import Shared, shared_examples
 from kilnline.scoring.seeds import FEWEST_SEEDS, seed_margin, student_quantile
 
 OVERALL = "mean of all"
@@ -48,9 +49,12 @@ class Scores:
     deltas: list[Delta]  # over the examples that both sides scored
     unpaired: int
     extra: list[Change]  # the user's own metrics, which have no interval
-    by_seed: dict[str, list[float]]  # the headlines of a and of b
+    by_seed: dict[str, list[float | None]]  # the headlines of a and of b
     luck: Luck  # of training
     note: str  # that, as sentences
+    looks: Literal["better", "worse"] | None  # b against a on the shared examples, luck or not
+    same_held_out: bool  # if not, the headlines and the extra metrics do not compare
+    conflict: str | None  # a difference in how they were scored, which leaves nothing to compare
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,10 @@ def compare_scores(
     by_group: bool = True,
 ) -> Scores:
     """A side has an evaluation for each seed. `comparisons` counts those it was picked from."""
-    groups, unpaired = _pair(a, b)
-    delta = partial(_delta, lower_is_better=b[0].headline.lower_is_better, comparisons=comparisons)
+    shared = shared_examples([*a, *b])
+    groups = _pair(shared, len(a))
+    lower_is_better = b[0].headline.lower_is_better
+    delta = partial(_delta, lower_is_better=lower_is_better, comparisons=comparisons)
     deltas = [delta(OVERALL, [*groups.values()], _resampled_change)] if len(groups) > 1 else []
     if by_group or not deltas:
         deltas += [
@@ -91,9 +97,25 @@ def compare_scores(
         for name in a[0].extra | b[0].extra
     ]
     by_seed = {"a": [one.headline.value for one in a], "b": [one.headline.value for one in b]}
-    old = replace(a[0].headline, value=fmean(by_seed["a"]))
-    new = replace(b[0].headline, value=fmean(by_seed["b"]))
-    return Scores(old, new, b[0].item_metric, deltas, unpaired, extra, by_seed, luck, note)
+    has_moved = bool(deltas) and deltas[0].delta != 0
+    return Scores(
+        a=replace(a[0].headline, value=mean_of(by_seed["a"])),
+        b=replace(b[0].headline, value=mean_of(by_seed["b"])),
+        metric=shared.metric,
+        deltas=deltas,
+        unpaired=shared.left_out,
+        extra=extra,
+        by_seed=by_seed,
+        luck=luck,
+        note=note,
+        looks=_direction(deltas[0].delta, lower_is_better) if has_moved else None,
+        same_held_out=shared.is_everything,
+        conflict=shared.conflict,
+    )
+
+
+def _direction(change: float, lower_is_better: bool) -> Literal["better", "worse"]:
+    return "better" if (change < 0) == lower_is_better else "worse"
 
 
 def _luck(a: int, b: int, only_seeds: bool) -> tuple[Luck, str]:
@@ -109,37 +131,23 @@ def _luck(a: int, b: int, only_seeds: bool) -> tuple[Luck, str]:
     return luck, note
 
 
-def _pair(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> tuple[dict[str, _Paired], int]:
-    """By group, and the count of examples that some run lacks."""
-    runs = [_by_identity(one.items) for one in (*a, *b)]
-    if len({one.item_metric for one in (*a, *b)}) > 1:
-        return {}, len(runs[0]) + len(runs[-1])
-    shared = [key for key in runs[0] if all(key in run for run in runs)]
+def _pair(shared: Shared, seeds_of_a: int) -> dict[str, _Paired]:
+    """By group. The runs of a come first in `shared`."""
     cells = defaultdict(list)
-    for key in shared:
-        cells[key[0]].append([(run[key].value, run[key].weight) for run in runs])
+    for example in zip(*shared.items, strict=True):
+        cells[example[0].group].append([(item.value, item.weight) for item in example])
+    a, b = slice(seeds_of_a), slice(seeds_of_a, None)
     groups = {}
     for name in sorted(cells):
         values, weights = np.array(cells[name], float).T  # each (runs, examples)
         scores = np.average(values, axis=1, weights=weights)
         columns = [
             column
-            for side in (slice(len(a)), slice(len(a), None))
+            for side in (a, b)
             for column in (np.average(values[side], 0, weights[side]), weights[side].mean(axis=0))
         ]
-        groups[name] = _Paired(np.stack(columns, axis=1), scores[: len(a)], scores[len(a) :])
-    return groups, len(set().union(*runs)) - len(shared)
-
-
-def _by_identity(items: list[Item]) -> dict[tuple[str, str, int], Item]:
-    """Repeats of an example pair off in order."""
-    seen: Counter[tuple[str, str]] = Counter()
-    found = {}
-    for item in items:
-        seen[item.group, item.id] += 1
-        if item.weight > 0:
-            found[item.group, item.id, seen[item.group, item.id]] = item
-    return found
+        groups[name] = _Paired(np.stack(columns, axis=1), scores[a], scores[b])
+    return groups
 
 
 def _resampled_change(rows: np.ndarray, seed: int, offset: int = 0) -> np.ndarray:
@@ -179,7 +187,7 @@ def _delta(
     has_seeds = min(len(old), len(new)) >= FEWEST_SEEDS
     margin = seed_margin(old, new, comparisons) if has_seeds else 0.0
     low, high = b - a - math.hypot(below, margin), b - a + math.hypot(above, margin)
-    verdict: Verdict = "better" if (b < a) == lower_is_better else "worse"
+    verdict: Verdict = _direction(b - a, lower_is_better)
     if low <= 0 <= high:
         verdict = "within noise"
     return Delta(name, pairs, a, b, b - a, low, high, verdict)

@@ -14,6 +14,7 @@ from kilnline.core.files import write_text
 from kilnline.core.schema import dotted, value_at
 from kilnline.core.yaml12 import parse_yaml, read_yaml
 from kilnline.diff.revisions import find_commit, read_at
+from kilnline.diff.standings import standings
 from kilnline.diff.version import MissingArtifact, StageState, Version
 from kilnline.export.folder import EXPORT, EXPORT_FILE
 from kilnline.project.cache import cache_folder, cached_files, made_with
@@ -86,7 +87,13 @@ def open_run(folder: Path) -> Version:
 
 def _best_group(root: Path, sweep: Sweep) -> Version:
     """By the score of the sweep's first branch."""
-    groups = sweep.groups(sweep.branches[0])
+    found = standings(root, sweep, sweep.branches[0])
+    groups = found.groups
+    if not found.is_ranked and len(groups) > 1:
+        raise KilnlineError(
+            f"{sweep.name} has no best row, since the scores of its rows do not compare. Name one "
+            f"of them: {listed([group.name for group in groups])}."
+        )
     folders = {one.run: kept_folder(root, one) for one in groups[0].results}
     runs = [open_run(folder) for folder in folders.values() if folder]
     if not runs:

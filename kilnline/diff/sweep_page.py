@@ -9,6 +9,7 @@ import numpy as np
 from kilnline.core.files import write_text
 from kilnline.diff.laws import Scaling, advice_tables, constants_table, law_notes
 from kilnline.diff.ranking import Ranking, Row, ranking_table
+from kilnline.diff.standings import in_number_order
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.layout import Layout
 from kilnline.report.charts import COLOURS, DASHES, Figure, Points, Series
@@ -38,15 +39,11 @@ def sweep_page(root: Path, ranking: Ranking) -> str:
         heading, notes = f"Scaling law of {scaling.label}", [" ".join(law_notes(scaling))]
         sections.append(Section(heading, notes, advice, _law_figures(scaling), constants))
     for branch, rows in ranking.rows.items():
-        in_order = sorted(rows, key=lambda row: _in_number_order(row.group.name))
+        in_order = sorted(rows, key=lambda row: in_number_order(row.group.name))
         if figures := [*overlaid_losses(_curves(root, in_order)), *_score_figures(in_order)]:
             sections.append(Section(f"Curves of {branch}", charts=figures))
     sections.append(Section("Runs", tables=_run_tables(ranking)))
     return comparison_page(sweep.name, sections, "sweep")
-
-
-def _in_number_order(name: str) -> tuple[int, str]:
-    return len(name), name
 
 
 def _curves(root: Path, rows: Sequence[Row]) -> list[Curves]:
@@ -78,7 +75,7 @@ def _legend(settings: dict[str, str]) -> str:
 
 def _score_figures(rows: Sequence[Row]) -> list[Figure]:
     """The score along each axis of numbers: a dot for each seed, and a line through the means."""
-    rows = [row for row in rows if row.group.scored]
+    rows = [row for row in rows if row.rank]  # a line would join scores that do not compare
     figures = []
     for axis in rows[0].group.values if rows else ():
         try:
@@ -144,13 +141,18 @@ def _beside_grey(at: int) -> int:
 
 
 def _run_tables(ranking: Ranking) -> list[Table]:
-    results = sorted(ranking.sweep.results, key=lambda one: _in_number_order(one.run))
+    results = sorted(ranking.sweep.results, key=lambda one: in_number_order(one.run))
     rows: list[list[Cell]] = []
     for one in results:
         own = " ".join(f"{key}={text}" for key, text in one.values.items()) or None
         score = one.error or one.value
-        rows.append([one.run, one.branch, one.seed, score, one.train_seconds, one.device, own])
-    columns = ["run", "branch", "seed", "score", "train s", "device", "its overrides"]
+        rows.append(
+            [one.run, one.branch, one.seed, score, one.held_out, one.train_seconds, one.device, own]
+        )
+    columns = [
+        *("run", "branch", "seed", "score", "held-out data"),
+        *("train s", "device", "its overrides"),
+    ]
     shared: list[list[Cell]] = [[*one.partition("=")[::2]] for one in ranking.sweep.overrides]
     tables = [Table("Overrides of every run", ["key", "value"], shared)] if shared else []
     return [*tables, Table("Each run", columns, rows)]

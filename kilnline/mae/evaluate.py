@@ -32,7 +32,7 @@ from kilnline.mae.masking import fixed_batch, windows_at_once
 from kilnline.mae.prithvi import PrithviMAE
 from kilnline.mae.settings import EvaluateSettings
 from kilnline.mae.windows import Windows
-from kilnline.scoring.evaluation import Chart, Evaluation, Headline, Item, Picture, Table
+from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Picture, Table
 from kilnline.scoring.finite import require_finite_scores
 from kilnline.scoring.metrics import with_extra_metrics
 
@@ -75,7 +75,7 @@ def evaluate(
         **{key: scores[name] for name, key in _METRIC_KEYS.items() if name in scores},
     }
     label = " (synthetic data)" if metrics["synthetic"] else ""
-    items = _items(Chips(data / "dataset", "val"), scored, by_chip[MODEL], weights)
+    items = _items(Chips(data / "dataset", "val"), scored, sums[MODEL], counts)
     pictures: list[Picture] = []
     for rank, at in _spread_over_ranks(by_chip[MODEL], settings.pictures):
         file = folder / f"place-{len(pictures) + 1}.png"
@@ -118,6 +118,8 @@ def evaluate(
         item_metric="masked MSE",
         items=items,
         pictures=pictures,
+        conditions=_conditions(model),
+        scale=bands.std,
     )
     return with_extra_metrics(
         evaluation,
@@ -169,12 +171,25 @@ def _verdict(metrics: dict[str, Any], best: str, norm_pix_loss: bool) -> str:
     return verdict + note * norm_pix_loss
 
 
-def _items(raw: Chips, numbers: np.ndarray, values: np.ndarray, weights: np.ndarray) -> list[Item]:
+def _conditions(model: PrithviMAE) -> dict[str, Cell]:
+    """What decides how much of the ground around a hidden pixel is shown."""
+    config = model.config
+    return {
+        "mask ratio": config.mask_ratio,
+        "patch size": " x ".join(map(str, config.patch_size)),
+        "window": " x ".join(map(str, (config.num_frames, *config.img_size))),
+    }
+
+
+def _items(raw: Chips, numbers: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> list[Item]:
+    """Of the chips in `numbers`. `sums` and `counts` have a row for every chip."""
     items = []
-    for number, value, weight in zip(numbers, values.tolist(), weights.tolist(), strict=True):
+    for number in numbers:
         chip = raw[number]
         name = hashlib.sha256(chip.pixels.tobytes() + chip.location.tobytes()).hexdigest()[:16]
-        items.append(Item(name, chip.site, value, weight))
+        errors = (sums[number] / counts[number]).tolist()
+        weight = float(counts[number])
+        items.append(Item(name, chip.site, errors[SQUARED], weight, errors[RAW_SQUARED]))
     return items
 
 

@@ -1,17 +1,20 @@
 """Every kept run with its score and cost, as `kilnline runs` prints them."""
 
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from kilnline.core.files import csv_text
 from kilnline.core.formats import Format
+from kilnline.project.layout import Layout
 from kilnline.runs.records import RUNS, list_records
 from kilnline.runs.results import run_results
 from kilnline.runs.sweep import list_sweeps
-from kilnline.scoring.evaluation import Table
-from kilnline.scoring.tables import plain_table, titled_markdown
+from kilnline.scoring.evaluation import Table, read_evaluation
+from kilnline.scoring.held_out import shared_examples
+from kilnline.scoring.tables import escape_markdown, plain_table, titled_markdown
 
 LISTING = Format("kilnline-runs", 1)
 _SHOWN = (
@@ -19,26 +22,61 @@ _SHOWN = (
     *("weights", "tokens", "flops", "overrides"),
 )
 _IN_DATA_ONLY = ("lower_is_better", "seed", "tokens_per_second", "train_seconds", "device")
-_HEADINGS = {"finished": "finished (UTC)", "flops": "FLOPs"}
+_COMPARING = ("held_out", "shared_score")  # shown beside the score once they tell something
+_HEADINGS = {
+    "finished": "finished (UTC)",
+    "flops": "FLOPs",
+    "held_out": "held-out data",
+    "shared_score": "on shared examples",
+}
 
 
 def listing(root: Path, form: str) -> str:
     """A row for each branch of each run, oldest first. `form` is text, markdown, csv or json."""
     rows = _rows(root)
+    notes = _compare_across_data(root, rows)
     if form == "json":
-        return json.dumps(LISTING.stamp({"runs": rows}), indent=1)
+        return json.dumps(LISTING.stamp({"runs": rows, "notes": notes}), indent=1)
     for row in rows:
         row["overrides"] = " ".join(row["overrides"])
     if form == "csv":
-        keys = (*_SHOWN, *_IN_DATA_ONLY)
+        for note in notes:
+            print(note, file=sys.stderr)
+        keys = (*_SHOWN, *_IN_DATA_ONLY, *_COMPARING)
         extra = list(dict.fromkeys(name for row in rows for name in row["extra"]))
         cells = [[*map(row.get, keys), *map(row["extra"].get, extra)] for row in rows]
         return csv_text([*keys, *extra], cells).removesuffix("\n")
     for row in rows:
         row["finished"] = row["finished"][:19].replace("T", " ")
-    columns = [_HEADINGS.get(key, key) for key in _SHOWN]
-    table = Table(f"Runs in {RUNS}", columns, [[row[key] for key in _SHOWN] for row in rows])
-    return titled_markdown(table) if form == "markdown" else plain_table(table)
+    comparing = [key for key in _COMPARING if notes and any(row[key] is not None for row in rows)]
+    after_score = _SHOWN.index("score") + 1
+    shown = [*_SHOWN[:after_score], *comparing, *_SHOWN[after_score:]]
+    columns = [_HEADINGS.get(key, key) for key in shown]
+    table = Table(f"Runs in {RUNS}", columns, [[row[key] for key in shown] for row in rows])
+    if form == "markdown":
+        return "\n\n".join([titled_markdown(table), *map(escape_markdown, notes)])
+    return "\n\n".join([plain_table(table), *notes])
+
+
+def _compare_across_data(root: Path, rows: list[dict[str, Any]]) -> list[str]:
+    """Fill in `shared_score` where a branch's runs differ in their held-out data, and say so."""
+    notes = []
+    for branch in dict.fromkeys(row["branch"] for row in rows):
+        scored = [row for row in rows if row["branch"] == branch and row["held_out"]]
+        if len({row["held_out"] for row in scored}) < 2:
+            continue
+        folders = [Layout(root / RUNS / row["name"], branch).evaluation for row in scored]
+        shared = shared_examples([read_evaluation(folder) for folder in folders])
+        advice = "`kilnline diff A B` compares two runs on the examples that they share."
+        if shared.can_rank:
+            advice = f"Compare them by their {shared.label}."
+            for row, score in zip(scored, shared.scores(), strict=True):
+                row["shared_score"] = score
+        notes.append(
+            f"{branch}: These runs differ in their held-out data or in how it was scored. Where "
+            f"they do, their scores do not compare. {advice}"
+        )
+    return notes
 
 
 def _rows(root: Path) -> list[dict[str, Any]]:
@@ -55,7 +93,9 @@ def _rows(root: Path) -> list[dict[str, Any]]:
                 "deployment": record.deployment,
                 "sweep": sweeps.get((record.name, record.finished)),
                 "score": result.value,
+                "shared_score": None,
                 "overrides": record.overrides,
             }
-            rows.append({key: known[key] for key in (*_SHOWN, *_IN_DATA_ONLY, "extra")})
+            keys = (*_SHOWN, *_IN_DATA_ONLY, *_COMPARING, "extra")
+            rows.append({key: known[key] for key in keys})
     return rows

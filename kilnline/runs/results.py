@@ -13,6 +13,7 @@ from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.layout import Layout
 from kilnline.runs.records import RUN_FILE, RUNS, read_record
 from kilnline.scoring.evaluation import EVALUATION_FILE, read_evaluation
+from kilnline.scoring.held_out import held_out_id
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Result:
     tokens: int | None = None
     flops: float | None = None
     device: str | None = None
+    held_out: str | None = None  # names the data that it was scored on
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Group:
         """A run for each seed that has a score. A repeated seed is no further evidence."""
         scored = (one for one in self.results if one.value is not None)
         return list({one.run if one.seed is None else one.seed: one for one in scored}.values())
+
+    @property
+    def held_out(self) -> str | None:
+        return next((result.held_out for result in self.scored if result.held_out), None)
 
     @property
     def sd(self) -> float | None:
@@ -106,6 +112,7 @@ def measured(result: Result, kept: Path) -> Result:
         headline = evaluation.headline
         found |= {"metric": headline.name, "value": headline.value, "extra": evaluation.extra}
         found["lower_is_better"] = headline.lower_is_better
+        found["held_out"] = held_out_id(evaluation)
     if (paths.model / TRAINING_FILE).exists():
         training = TRAINING.read(paths.model / TRAINING_FILE)
         found |= {"weights": training["weights"], "tokens": training["tokens"]}
@@ -131,7 +138,7 @@ def kept_folder(root: Path, result: Result) -> Path | None:
 
 
 def grouped(results: Sequence[Result]) -> list[Group]:
-    """Of one branch, best first."""
+    """Of one branch, in the order of their scores, whether or not those compare."""
     members: dict[str, list[Result]] = {}
     for result in results:
         members.setdefault(result.group or result.run, []).append(result)
@@ -144,9 +151,13 @@ def grouped(results: Sequence[Result]) -> list[Group]:
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
+    """Runs that were scored on different held-out data get no rank."""
     found = []
     for branch in dict.fromkeys(result.branch for result in results):
         own = [result for result in results if result.branch == branch]
+        if len({result.held_out for result in own if result.held_out}) > 1:
+            found += [replace(result, rank=None) for result in own]
+            continue
         for rank, result in enumerate(sorted(own, key=lambda one: _badness(one.value, [one])), 1):
             found.append(result if result.value is None else replace(result, rank=rank))
     return found

@@ -10,7 +10,7 @@ from kilnline.core.formats import Format
 from kilnline.core.packages import versions
 from kilnline.scoring.finite import require_finite_scores
 
-EVALUATION = Format("kilnline-evaluation", 1)
+EVALUATION = Format("kilnline-evaluation", 2)  # version 1 had no `conditions` or `scale`
 EVALUATION_FILE = "evaluation.json"
 ROLLOUTS = Format("kilnline-rollouts", 1)  # beside it, from a branch whose results move
 ROLLOUTS_FILE = "rollouts.json"
@@ -22,7 +22,7 @@ class Headline:
     """The number that ranks runs."""
 
     name: str
-    value: float
+    value: float | None  # None where it is undefined, as a ratio to an exact baseline is
     lower_is_better: bool
 
 
@@ -65,6 +65,7 @@ class Item:
     group: str
     value: float
     weight: float = 1.0
+    unscaled: float | None = None  # the value in the data's own units, if there is a `scale`
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,12 @@ class Evaluation:
     samples: list[Sample] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     extra: dict[str, float] = field(default_factory=dict)  # from the user's own metrics
+    # Settings that make the same examples easier or harder, such as the share of pixels that is
+    # hidden. Runs that differ in one are not compared. A name must read well after "a different".
+    conditions: dict[str, Cell] = field(default_factory=dict)
+    # Statistics of the training data that the items' values are in units of. Runs that differ in
+    # them are compared by their items' `unscaled` values.
+    scale: list[float] = field(default_factory=list)
 
 
 def write_evaluation(
@@ -115,4 +122,6 @@ def read_evaluation(folder: Path) -> Evaluation:
         samples=[Sample(**sample) for sample in stored["samples"]],
         pictures=[Picture(**picture) for picture in stored["pictures"]],
         extra=stored.get("extra", {}),
+        conditions=stored.get("conditions", {}),
+        scale=stored.get("scale", []),
     )

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ from kilnline.tokens.packed import TARGET, TokenFile, document_starts
 MODEL, BEFORE, NGRAM = "model", "starting model", "4-gram"
 _METRIC_KEYS = {BEFORE: "starting_model", NGRAM: "ngram"}
 _PROMPT_WORDS = 4
+_FIRST_TURN = re.compile("(system|user|assistant|tool): ")
 
 
 @dataclass(frozen=True)
@@ -275,12 +277,17 @@ def _mixture(
 def _items(held: _HeldOut, bits: np.ndarray) -> list[Item]:
     found = zip(held.documents, held.sources.tolist(), bits, held.sizes.tolist(), strict=True)
     return [
-        Item(
-            hashlib.sha256(text.encode()).hexdigest()[:16], source or "documents", cost / size, size
-        )
+        Item(_identity(text), source or "documents", cost / size, size)
         for text, source, cost, size in found
         if source in held.headed
     ]
+
+
+def _identity(document: str) -> str:
+    """A conversation that is read as plain text is another example, since all of it is scored."""
+    is_transcript = not isinstance(document, Conversation) and _FIRST_TURN.match(document)
+    text = f"as text\0{document}" if is_transcript else document
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _samples(
