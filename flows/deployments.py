@@ -1,4 +1,4 @@
-"""Registers the deployments and runs what is asked of them."""
+"""Serves the deployments: runs what is asked of them, and tidies up after an earlier server."""
 
 import asyncio
 import shlex
@@ -15,14 +15,15 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.client.schemas.sorting import FlowRunSort
-from prefect.exceptions import ObjectNotFound, TerminationSignal
+from prefect.exceptions import TerminationSignal
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed
-from prefect.types.entrypoint import EntrypointType
 
-from flows.pipeline import pipeline, sweep
+from flows.access import CLIENT_SECRET_VARIABLE
+from flows.registration import NIGHTLY, describe_nightly, register
+from flows.server import LocalServer
 from kilnline.core.errors import KilnlineError
 from kilnline.core.runtime import Runtime
 
@@ -30,43 +31,35 @@ _POLL_SECONDS = 2
 _MOST_RUNS = 4  # at once; further ones wait
 
 
-def serve(runtime: Runtime, *, owns_server: bool) -> None:
+def serve(runtime: Runtime, local: LocalServer | None) -> None:
+    """Without a `local` server, on the one that Prefect's settings name."""
     schedule = nightly_schedule(runtime)
-    api = str(get_current_settings().api.url)
+    _require_server()
     # Shutting down must not pause the deployments, or nightly would forget that it was switched on.
     runner = Runner("kilnline", _POLL_SECONDS, limit=_MOST_RUNS, pause_on_shutdown=False)
-    by_module: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH}
-    try:
-        is_paused = _is_nightly_paused()
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise KilnlineError(
-            f"PREFECT_API_URL: no Prefect server answers at {api} ({error}). Correct it in "
-            "the environment or your Prefect profile, or start a local server with "
-            "`PREFECT_API_URL= kilnline serve`."
-        ) from None
-    deployments: list[Any] = [
-        pipeline.to_deployment("default", **by_module),
-        pipeline.to_deployment("nightly", schedule=schedule, paused=is_paused, **by_module),
-        sweep.to_deployment("default", **by_module),
-    ]
-    registered: list[Any] = [runner.add_deployment(one) for one in deployments]
-    if owns_server:
+    registered = register(runner, schedule)
+    if local:
         _close_abandoned_runs(registered)
     _skip_missed_schedules(registered)
+    with suppress(KeyboardInterrupt, TerminationSignal):
+        asyncio.run(_run(runner, _banner(local)))
+    if local:
+        _close_abandoned_runs(registered)
+
+
+def _banner(local: LocalServer | None) -> str:
+    settings = get_current_settings()
+    variables = ["DO_NOT_TRACK=1", f"PREFECT_API_URL={shlex.quote(str(settings.api.url))}"]
+    if local:  # the shell reads the secret, which so stays out of its history and of any log
+        variables.append(f'{CLIENT_SECRET_VARIABLE}="$(cat {shlex.quote(str(local.secret_file))})"')
     prefect = shutil.which("prefect", path=Path(sys.executable).parent)
     command = [prefect] if prefect else [sys.executable, "-m", "prefect"]
-    banner = (
-        f"Prefect's UI is at {get_current_settings().ui_url}\n"
-        f"pipeline/nightly ({schedule.cron}, {schedule.timezone}) is "
-        f"{'paused; switch it on there' if is_paused else 'on'}.\n"
+    return (
+        f"Prefect's UI is at {local.link if local else settings.ui_url}\n"
+        f"{describe_nightly()}\n"
         "Start a run there, or in another shell:\n"
-        f"  DO_NOT_TRACK=1 PREFECT_API_URL={shlex.quote(api)} {shlex.join(command)} "
-        "deployment run pipeline/default --watch"
+        f"  {' '.join(variables)} {shlex.join(command)} deployment run pipeline/default --watch"
     )
-    with suppress(KeyboardInterrupt, TerminationSignal):
-        asyncio.run(_run(runner, banner))
-    if owns_server:
-        _close_abandoned_runs(registered)
 
 
 async def _run(runner: Runner, banner: str) -> None:
@@ -91,20 +84,29 @@ def nightly_schedule(runtime: Runtime) -> Any:
             CronSchedule.model_validate({"cron": "0 2 * * *"} | given)
         except ValueError:
             raise KilnlineError(f"runtime.{key}: cannot read {value!r}. Write {fix}.") from None
-    return Cron(cron, timezone=timezone, slug="nightly")
+    return Cron(cron, timezone=timezone, slug=NIGHTLY)
 
 
-def _is_nightly_paused() -> bool:
-    with get_client(sync_client=True) as client:
-        client.hello().raise_for_status()
-        try:
-            return client.read_deployment_by_name("pipeline/nightly").paused
-        except ObjectNotFound:
-            return True
+def _require_server() -> None:
+    api = get_current_settings().api.url
+    try:
+        with get_client(sync_client=True) as client:
+            client.hello().raise_for_status()
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 401:
+            raise KilnlineError(
+                f"the Prefect server at {api} wants a login. Set {CLIENT_SECRET_VARIABLE} to its "
+                "secret, or PREFECT_API_KEY for Prefect Cloud."
+            ) from None
+        raise KilnlineError(
+            f"PREFECT_API_URL: no Prefect server answers at {api} ({error}). Correct it in "
+            "the environment or your Prefect profile, or start a local server with "
+            "`PREFECT_API_URL= kilnline serve`."
+        ) from None
 
 
 def _skip_missed_schedules(deployments: list[UUID]) -> None:
-    """Of the times that passed while nothing was served, only the latest is made up for."""
+    """Of a schedule's times that passed while nothing was served, only the latest gets a run."""
     late = {
         "deployment_id": {"any_": deployments},
         "state": {"type": {"any_": ["SCHEDULED"]}},
@@ -119,8 +121,12 @@ def _skip_missed_schedules(deployments: list[UUID]) -> None:
             offset=len(runs),
         ):
             runs += page
-        for run in [run for run in runs if run.auto_scheduled][1:]:
-            client.set_flow_run_state(run.id, skipped, force=True)
+        made_up_for = set()
+        for run in (run for run in runs if run.auto_scheduled):
+            schedule = (run.deployment_id, run.created_by.id if run.created_by else None)
+            if schedule in made_up_for:
+                client.set_flow_run_state(run.id, skipped, force=True)
+            made_up_for.add(schedule)
 
 
 def _close_abandoned_runs(deployments: list[UUID]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from kilnline.core.locations import STATE, origin
 
 SERVED_VARIABLE = "KILNLINE_SERVED_PAGES"  # tells a flow that its server has them
-_PREFIX = "/kilnline"
+PREFIX = "/kilnline"
 _PAGES = ("runs/{name}/reports/{branch}/index.html", "runs/{name}/reports/{branch}/loss.svg")
 _SWEEP_PAGE = "sweeps/{name}/index.html"
 
@@ -15,7 +15,7 @@ _SWEEP_PAGE = "sweeps/{name}/index.html"
 def address_of(page: Path) -> str | None:
     """Without a host, so that it still works on another port or through a tunnel."""
     inside = page.relative_to(origin() / STATE).as_posix()
-    return f"{_PREFIX}/{inside}" if os.environ.get(SERVED_VARIABLE) else None
+    return f"{PREFIX}/{inside}" if os.environ.get(SERVED_VARIABLE) else None
 
 
 def add_pages(app: Any, root: Path) -> None:
@@ -30,6 +30,6 @@ def add_pages(app: Any, root: Path) -> None:
                 return PlainTextResponse("This page was deleted or renamed with its run.", 404)
             return FileResponse(file, headers={"Cache-Control": "no-cache"})  # names are reused
 
-        return Route(f"{_PREFIX}/{pattern}", answer)
+        return Route(f"{PREFIX}/{pattern}", answer)
 
     app.router.routes[:0] = map(route, (*_PAGES, _SWEEP_PAGE))

@@ -8,10 +8,12 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from flows.access import CLIENT_SECRET_VARIABLE, SERVER_SECRET_VARIABLE, Guard, Secret
 from flows.pages import SERVED_VARIABLE, add_pages
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import STATE
@@ -21,6 +23,12 @@ _HOST = "127.0.0.1"
 _USUAL_PORT = 4200
 _START_SECONDS = 300
 _STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    link: str  # signs a browser in, and opens the UI
+    secret_file: Path  # for clients in other shells
 
 
 def named_server() -> str:
@@ -36,7 +44,7 @@ def named_server() -> str:
 
 
 @contextmanager
-def local_server(root: Path, port: int | None) -> Iterator[None]:
+def local_server(root: Path, port: int | None) -> Iterator[LocalServer]:
     """Start it and point this process at it. Prefect must not have been imported yet."""
     home = root / STATE / "prefect"
     home.mkdir(parents=True, exist_ok=True)
@@ -46,37 +54,38 @@ def local_server(root: Path, port: int | None) -> Iterator[None]:
         raise KilnlineError(
             "`kilnline serve` already runs in this project. Stop it first."
         ) from None
-    with held, (home / "server.log").open("w") as log:
-        port = _free_port(port)
-        address = f"http://{_HOST}:{port}"
+    # The server is handed this socket, so that nobody can take the port while it starts.
+    with held, (home / "server.log").open("w") as log, _listen(port) as listener:
+        address = f"http://{_HOST}:{listener.getsockname()[1]}"
+        secret_file = home / "secret"
+        secret = Secret.create(secret_file)
         os.environ |= {
             "PREFECT_HOME": str(home),
             "PREFECT_API_URL": f"{address}/api",
+            CLIENT_SECRET_VARIABLE: secret.password,
             SERVED_VARIABLE: "1",
             "NO_PROXY": ",".join(filter(None, [os.environ.get("NO_PROXY"), _HOST])),
         }
         if "no_proxy" in os.environ:
             os.environ["no_proxy"] += f",{_HOST}"
-        own = {
+        defaults = {
             "PREFECT_SERVER_UI_API_URL": "/api",
-            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(
-                home / "ui"
-            ),  # not inside the installed package
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),  # not in the installed package
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-            # Prefect's default would let any page in the user's browser start runs.
-            "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": address,
         }
         server = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(root), str(port)],
-            env=own | os.environ,
+            [sys.executable, "-m", __name__, str(root), str(listener.fileno())],
+            env=defaults | os.environ | {SERVER_SECRET_VARIABLE: secret.password},
+            pass_fds=[listener.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,  # so that it outlasts Ctrl-C, and hears how the runs ended
         )
         try:
+            listener.close()  # so that clients are refused, not kept waiting, if the server dies
             _wait_until_up(server, address, home / "server.log")
-            yield
+            yield LocalServer(secret.link(address), secret_file)
         finally:
             server.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -84,10 +93,10 @@ def local_server(root: Path, port: int | None) -> Iterator[None]:
             server.kill()
 
 
-def _free_port(chosen: int | None) -> int:
+def _listen(chosen: int | None) -> socket.socket:
     for port in (_USUAL_PORT, 0) if chosen is None else (chosen,):
-        with suppress(OSError, OverflowError), socket.create_server((_HOST, port)) as probe:
-            return probe.getsockname()[1]
+        with suppress(OSError, OverflowError):
+            return socket.create_server((_HOST, port))
     raise KilnlineError(f"port {chosen} is in use or not allowed. Give another with --port.")
 
 
@@ -100,16 +109,19 @@ def _wait_until_up(server: subprocess.Popen[bytes], address: str, log: Path) -> 
     raise KilnlineError(f"the Prefect server did not start. See {log}.")
 
 
-def _serve(root: Path, port: int) -> None:
-    """What `prefect server start` does, and the project's pages."""
+def _serve(root: Path, listener: socket.socket) -> None:
+    """What `prefect server start` does, and the project's pages, behind a guard."""
     import uvicorn
     from prefect.server.api.server import create_app
 
     app = create_app(final=True)
     add_pages(app, root)
-    uvicorn.run(app, host=_HOST, port=port, log_level="warning")
+    guarded = Guard(app, Secret(os.environ[SERVER_SECRET_VARIABLE]), listener.getsockname()[1])
+    # With proxy headers, a request could claim to come from another connection.
+    config = uvicorn.Config(guarded, log_level="warning", proxy_headers=False)
+    uvicorn.Server(config).run([listener])
 
 
 if __name__ == "__main__":
     exit_with_parent()
-    _serve(Path(sys.argv[1]), int(sys.argv[2]))
+    _serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

@@ -15,26 +15,33 @@ PHONE = {"width": 360, "height": 740}
 _FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 _PICTURES = "[...document.querySelectorAll('canvas')].map((canvas) => canvas.toDataURL())"
 
 
 @contextmanager
-def opened(path):
-    """Yield the page. On leaving, it must have logged no error and asked for nothing else."""
+def chromium():
+    """A browser that reaches only 127.0.0.1."""
     if CHROMIUM is None:
         pytest.skip("Chromium is not on PATH, nor named by CHROMIUM")
-    url, faults = path.resolve().as_uri(), []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def opened(path):
+    """Yield the page. On leaving, it must have logged no error and asked for nothing else."""
+    url, faults = path.resolve().as_uri(), []
+    with chromium() as browser:
         page = browser.new_page(viewport={"width": 1200, "height": 900}, offline=True)
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("request", lambda request: request.url != url and faults.append(request.url))
         page.goto(url)
         yield page
-        browser.close()
     assert not faults, faults
 
 

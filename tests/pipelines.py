@@ -1,5 +1,6 @@
 """Stages that cost nothing and that a test can hold up or fail, and a served project."""
 
+import base64
 import json
 import re
 import socket
@@ -145,12 +146,16 @@ class Served(Background):
         super().__init__(project, *command, "serve", "--port", free_port(), env=own)
         self.pasted = self.expect(r".* deployment run .*")[0]
         self.url = self.expect(r"PREFECT_API_URL=(\S+)")[1]
+        self.link = self.expect(r"UI is at (\S+)")[1]
+        secret_file = project.root / ".kilnline/prefect/secret"
+        self.secret = own.get("PREFECT_API_AUTH_STRING") or secret_file.read_text()
+        self.login = {"Authorization": f"Basic {base64.b64encode(self.secret.encode()).decode()}"}
         self.client = {"PREFECT_HOME": str(project.root / ".kilnline" / "second-shell")}
 
-    def api(self, path, body=None):
+    def api(self, path, body=None, method=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            self.url + path, data, {"content-type": "application/json"}
+            self.url + path, data, {"content-type": "application/json"} | self.login, method=method
         )
 
         def ask():

@@ -27,6 +27,7 @@ from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.core.runtime import Runtime
 from tests.audit import FIXED, audit_of, audit_server
+from tests.doors import WEBSOCKET, foreign_headers, needs_root, status, strangers_connection
 from tests.fuzzing import mutated
 from tests.games import BRIEF, Recall, text_of
 from tests.project import ROOT, STAGES, Project
@@ -291,3 +292,18 @@ def test_both_directions_against_the_openenv_package(url, tmp_path):
             assert metrics["turns"] == 2 and 0 < metrics["best_constant"]["reward"] < 1
         finally:
             peer.kill()
+
+
+def test_foreign_hosts_and_pages_are_refused(url):
+    port = urlsplit(url).port
+    assert status(port, "/reset", body="{}") == 200 and status(port, "/ws", WEBSOCKET) == 101
+    for headers in foreign_headers(port):
+        assert status(port, "/state", headers) == 403, headers
+        assert status(port, "/reset", headers, "{}") == 403, headers
+        assert status(port, "/ws", headers | WEBSOCKET) == 403, headers
+
+
+@needs_root
+def test_other_users_are_refused(url):
+    port = urlsplit(url).port
+    assert status(port, "/ws", WEBSOCKET, through=strangers_connection("127.0.0.1", port)) == 403

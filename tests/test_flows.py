@@ -3,14 +3,27 @@
 import re
 import signal
 import sqlite3
+import stat
 import sys
 import urllib.request
-from contextlib import closing
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
 import psutil
 import pytest
+from websockets.exceptions import ConnectionClosedError
+from websockets.sync.client import connect
 
+from tests.browser import chromium
+from tests.doors import (
+    WEBSOCKET,
+    foreign_headers,
+    listening,
+    needs_root,
+    status,
+    strangers_connection,
+)
 from tests.pipelines import TOY_STAGES, Background, Served, ToyProject, free_port, is_gone, poll
 from tests.project import STAGES, wait_for
 
@@ -81,7 +94,8 @@ def artifacts(served, run):
 
 
 def fetched(served, address):
-    with urllib.request.urlopen(served.url.removesuffix("/api") + address) as response:
+    request = urllib.request.Request(served.url.removesuffix("/api") + address, None, served.login)
+    with urllib.request.urlopen(request) as response:
         return response.read().decode()
 
 
@@ -123,6 +137,86 @@ def test_the_printed_line_runs_the_graph_of_dvc_yaml(served, project, first_run)
     for elsewhere in (f"{name}/params.yaml", "deleted/reports/text/index.html"):
         with pytest.raises(OSError, match="404"):
             fetched(served, f"/kilnline/runs/{elsewhere}")
+
+
+def report_address(served, run):
+    name = served.api(f"/flow_runs/{run}")["name"]
+    return f"/kilnline/runs/{name}/reports/text/index.html"
+
+
+def test_foreign_hosts_and_pages_are_refused_even_with_the_secret(served, first_run):
+    port = urlsplit(served.url).port
+    deployment = served.api("/deployments/name/pipeline/default")["id"]
+    runs = served.api("/flow_runs/count", {})
+    routes = ["/", "/api/health", "/api/admin/version", "/ui-settings", "/docs"]
+    routes += [report_address(served, first_run), served.link.partition(str(port))[2]]
+    for headers in foreign_headers(port):
+        headers |= served.login
+        assert {status(port, route, headers) for route in routes} == {403}, headers
+        assert status(port, f"/api/deployments/{deployment}/create_flow_run", headers, "{}") == 403
+        for route in ("/api/events/out", "/api/events/in", "/api/logs/out"):
+            assert status(port, route, headers | WEBSOCKET) == 403, headers
+    assert served.api("/flow_runs/count", {}) == runs
+
+    tunnel = {"Host": "localhost:9000", "Origin": "http://localhost:9000"} | served.login
+    assert {status(port, route, tunnel) for route in routes} == {200}
+    assert status(port, "/api/events/out", tunnel | WEBSOCKET) == 101
+
+
+def test_nothing_is_started_or_read_without_the_secret(served, project, first_run):
+    port = urlsplit(served.url).port
+    report = report_address(served, first_run)
+    for headers in ({}, {"Authorization": "Basic YTpi"}, {"Cookie": f"kilnline-{port}=0"}):
+        assert status(port, "/api/flow_runs/filter", headers, "{}") == 401
+        for route in (report, "/kilnline/sign-in", "/kilnline/sign-in?key=%C3%A9"):
+            assert status(port, route, headers) == 401
+    events = served.url.replace("http", "ws") + "/events/out"
+    with connect(events, subprotocols=["prefect"], proxy=None) as stream:
+        stream.send('{"type": "auth", "token": "a:b"}')
+        with pytest.raises(ConnectionClosedError, match="1008"):
+            stream.recv()
+
+    home = project.root / ".kilnline/prefect"
+    assert stat.S_IMODE(home.stat().st_mode) == 0o700
+    assert stat.S_IMODE((home / "secret").stat().st_mode) == 0o600
+    assert served.secret not in served.output
+    for process in psutil.Process(served.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            assert served.secret not in " ".join(process.cmdline())
+    assert {host for host, _ in listening(served.process.pid)} == {"127.0.0.1"}
+
+
+@needs_root
+def test_a_link_that_another_user_has_seen_does_not_let_them_in(served):
+    port = urlsplit(served.url).port
+    link = served.link.partition(str(port))[2]
+    assert status(port, link) == 200
+    for address in ("127.0.0.1", "::ffff:127.0.0.1"):
+        assert status(port, link, through=strangers_connection(address, port)) == 401
+
+
+@pytest.mark.slow
+def test_the_printed_link_opens_the_ui_and_its_reports_in_one_step(served, first_run):
+    name = served.api(f"/flow_runs/{first_run}")["name"]
+    address = served.url.removesuffix("/api")
+    with chromium() as browser:
+        stranger = browser.new_page()
+        assert stranger.goto(address + report_address(served, first_run)).status == 401
+        page = browser.new_page()
+        page.set_default_timeout(120_000)
+        page.goto(served.link)
+        page.get_by_role("link", name="Deployments").first.click()
+        page.get_by_text("nightly").first.wait_for()
+        assert "key=" not in page.url
+        artifact = next(
+            entry["id"]
+            for entry in served.of_run("artifacts", first_run)
+            if entry["key"] == "pipeline-default-text-report"
+        )
+        page.goto(f"{address}/v2/artifacts/artifact/{artifact}")
+        report = page.get_by_role("link", name="Open it in the browser").get_attribute("href")
+        page.goto(address + report)
+        assert page.inner_text("h1") == f"The text model of run {name}"
 
 
 @pytest.mark.slow
@@ -232,6 +326,7 @@ def test_a_cancelled_run_leaves_no_process_and_the_next_resumes(served, project)
 @pytest.mark.exhaustive
 def test_a_process_worker_runs_prefect_yaml_and_takes_its_stage_along(served, project):
     environment = served.client | {"PREFECT_API_URL": served.url}
+    environment["PREFECT_API_AUTH_STRING"] = served.secret
     project.run("prefect", "work-pool", "create", "kilnline", "--type", "process", env=environment)
     project.run("prefect", "--no-prompt", "deploy", "--all", env=environment)
     assert served.api("/deployments/name/sweep/pool")["work_pool_name"] == "kilnline"
@@ -278,6 +373,9 @@ def test_serve_uses_a_profiles_server_and_ctrl_c_ends_its_stages(own_server, tmp
     profiles.write_text(f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{served.url}"\n')
     own = served.client | {"PREFECT_PROFILES_PATH": str(profiles)}
     command = ("env", "-u", "PREFECT_API_URL", sys.executable, "-m", "kilnline")
+    refused = other.run(*command, "serve", env=own, check=False).stdout
+    assert "wants a login. Set PREFECT_API_AUTH_STRING" in refused
+    own["PREFECT_API_AUTH_STRING"] = served.secret
     nightly = served.api("/deployments/name/pipeline/nightly")["id"]
     served.api(f"/deployments/{nightly}/resume_deployment", {})
     served.process.send_signal(signal.SIGSTOP)
@@ -325,6 +423,50 @@ def test_killing_serve_ends_its_server_and_stages_and_a_restart_catches_up_once(
         ends = [again.final_state(one)["name"] for one in missed]
         assert ends == ["Skipped", "Skipped", "Completed"]
         assert again.final_state(run)["type"] == "CRASHED"
+
+
+@pytest.mark.exhaustive
+def test_a_restart_keeps_what_was_saved_in_the_ui_and_takes_a_new_cron_from_params(tmp_path):
+    project = ToyProject(tmp_path, YEARLY)
+    names = ("pipeline/default", "pipeline/nightly", "sweep/default")
+    settings = {"parameters": {"target": "fetch"}, "tags": ["mine"], "description": "Mine."}
+    settings["concurrency_limit"] = 1
+    added = {"schedule": {"cron": "0 4 2 2 *"}, "parameters": {"seeds": 2}, "active": False}
+
+    def saved(served):
+        found = {}
+        for name in names:
+            deployment = served.api(f"/deployments/name/{name}")
+            kept = ("parameters", "tags", "description", "paused")
+            found[name] = {key: deployment[key] for key in kept}
+            found[name]["limit"] = deployment["global_concurrency_limit"]["limit"]
+            found[name]["schedules"] = {
+                entry["schedule"]["cron"]: (entry["parameters"], entry["active"])
+                for entry in deployment["schedules"]
+            }
+        return found
+
+    with Served(project) as served:
+        nightly = served.api("/deployments/name/pipeline/nightly")
+        edited = {"schedule": {"cron": "0 3 3 3 *"}, "parameters": {"preset": "smoke"}}
+        schedule = f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}"
+        served.api(schedule, edited, "PATCH")
+        for name in names:
+            deployment = f"/deployments/{served.api(f'/deployments/name/{name}')['id']}"
+            served.api(deployment, settings, "PATCH")
+            served.api(f"{deployment}/schedules", [added])
+        served.api(f"{deployment}/pause_deployment", {})
+        before, first_secret = saved(served), served.secret
+    assert before["pipeline/nightly"]["parameters"] == {"target": "fetch"}
+    with Served(project) as served:
+        assert saved(served) == before
+        assert "0 3 3 3 *" in served.output and served.secret != first_secret
+
+    project.set("runtime.nightly_cron='0 5 5 5 *'")
+    schedules = before["pipeline/nightly"]["schedules"]
+    schedules["0 5 5 5 *"] = schedules.pop("0 3 3 3 *")
+    with Served(project) as served:
+        assert saved(served) == before
 
 
 @pytest.mark.parametrize(

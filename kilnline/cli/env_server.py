@@ -5,7 +5,9 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (8000)")
-    parser.add_argument("--host", default="127.0.0.1", help="there is no login (127.0.0.1)")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any other lets in all who reach it (127.0.0.1)"
+    )
     parser.add_argument(
         "--level", choices=("fixed", "varied"), default="fixed", help="of the audit (fixed)"
     )

@@ -18,8 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     root = origin()
     runtime = check_project(root).runtime
     upgrade(root)
-    owns_server = not named_server()
-    with local_server(root, arguments.port) if owns_server else nullcontext():
+    with nullcontext() if named_server() else local_server(root, arguments.port) as local:
         from flows.deployments import serve  # now that Prefect's settings are in place
 
-        serve(runtime, owns_server=owns_server)
+        serve(runtime, local)

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp.typedefs import Handler
 
 from kilnline.agent.connections import Connection, Message
 from kilnline.agent.openenv.protocol import Refusal, Session, read_object
 from kilnline.core.errors import KilnlineError
+from kilnline.core.loopback import is_from_another_user, is_from_foreign_page, is_loopback_host
 
 MAX_MESSAGE_BYTES = 2**16
 MAX_CONNECTIONS = 64
@@ -15,8 +17,9 @@ _SOCKETS = web.AppKey("sockets", set[web.WebSocketResponse])
 _GAMES = web.AppKey[Callable[[], Connection]]("games")
 
 
-def build_app(new_game: Callable[[], Connection]) -> web.Application:
-    app = web.Application(client_max_size=MAX_MESSAGE_BYTES)
+def build_app(new_game: Callable[[], Connection], *, is_local: bool) -> web.Application:
+    guards = [_refuse_pages, _refuse_strangers] if is_local else [_refuse_pages]
+    app = web.Application(client_max_size=MAX_MESSAGE_BYTES, middlewares=guards)
     app[_SOCKETS], app[_GAMES] = set(), new_game
     app.router.add_get("/health", _route(lambda _: {"status": "healthy"}))
     app.router.add_get("/state", _route(lambda _: Session(new_game()).state()))
@@ -31,7 +34,9 @@ async def serve(
     new_game: Callable[[], Connection], host: str, port: int, on_ready: Callable[[str], object]
 ) -> None:
     """Run until cancelled. `on_ready` gets the URL, which for port 0 names a free port."""
-    runner = web.AppRunner(build_app(new_game), access_log=None)
+    url_host = f"[{host}]" if ":" in host else host
+    app = build_app(new_game, is_local=is_loopback_host(url_host))
+    runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     try:
         try:
@@ -40,10 +45,29 @@ async def serve(
             raise KilnlineError(
                 f"cannot listen on {host}, port {port} ({error}). Choose another --port or --host."
             ) from None
-        on_ready(f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}")
+        on_ready(f"http://{url_host}:{runner.addresses[0][1]}")
         await asyncio.Event().wait()
     finally:
         await runner.cleanup()
+
+
+@web.middleware
+async def _refuse_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if is_from_foreign_page(request.headers):
+        raise web.HTTPForbidden(text="This server does not answer web pages.")
+    return await handler(request)
+
+
+@web.middleware
+async def _refuse_strangers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """OpenEnv has no login, so a server on loopback goes by the connection's owner."""
+    if not is_loopback_host(request.headers.get("host", "")):
+        raise web.HTTPForbidden(text="This server answers only as 127.0.0.1 or localhost.")
+    client = request.get_extra_info("peername")  # None once the client has left
+    server = request.get_extra_info("sockname")
+    if client is None or is_from_another_user(client[1], server[1]):
+        raise web.HTTPForbidden(text="This server answers only the user who started it.")
+    return await handler(request)
 
 
 def _route(
