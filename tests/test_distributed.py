@@ -18,6 +18,7 @@ from kilnline.engine.checkpoints import Checkpoints, step_of
 from kilnline.engine.torchrun import placed
 from kilnline.lm.models import load_model
 from kilnline.project.training import TENSORBOARD
+from tests.doors import listening
 from tests.pipelines import TINY_TEXT, free_port
 from tests.project import ENVIRONMENT, ROOT, Project, wait_for
 from tests.ranks import CASES, run_case
@@ -68,8 +69,10 @@ def test_a_dead_rank_fails_the_run_and_one_process_resumes_it(alone, tmp_path):
     wait_for(lambda: any(int(one.name[:9]) > 20 for one in checkpoints(project)) or process.poll())
     ranks = psutil.Process(process.pid).children()
     (second,) = [rank for rank in ranks if rank.environ().get("RANK") == "1"]
+    open_ports = listening(process.pid)
     os.kill(second.pid, signal.SIGKILL)
     output, _ = process.communicate(timeout=120)
+    assert {host for host, _ in open_ports} == {"127.0.0.1"}  # gloo's; the ranks meet in files
     assert process.returncode == 1 and "rank 1 was killed by SIGKILL" in output
     assert "Traceback" not in output and not any(rank.is_running() for rank in ranks)
     project.set("runtime.processes=1")

@@ -31,6 +31,7 @@ from kilnline.lm.models import build_model, load_model, save_model
 from kilnline.lm.settings import LmSettings
 from kilnline.text.export import _USAGE as USAGE
 from kilnline.tokens.bpe import begin_with_bos, save_tokenizer, train_bpe
+from tests.doors import listening
 from tests.outputs import write_outputs
 from tests.project import ROOT, wait_for
 from tests.tiny import (
@@ -224,7 +225,7 @@ def test_a_file_that_llama_cpp_cannot_load_is_named_with_its_reason(tmp_path):
 
 
 @needs_llama_cpp
-def test_llama_server_ends_with_a_killed_stage(exported):
+def test_llama_server_opens_no_port_and_ends_with_a_killed_stage(exported):
     code = (
         "import sys, pathlib\nfrom kilnline.export.llama_cpp import llama_server\n"
         "with llama_server(sys.argv[1], pathlib.Path(sys.argv[2]), 8):\n    input('ready\\n')"
@@ -234,7 +235,9 @@ def test_llama_server_ends_with_a_killed_stage(exported):
     with subprocess.Popen(command, cwd=ROOT, **pipes) as stage:
         assert stage.stdout.readline() == b"ready\n"
         [server] = psutil.Process(stage.pid).children()
+        open_ports = listening(stage.pid)
         stage.send_signal(signal.SIGKILL)
+    assert not open_ports
 
     def has_ended():
         try:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+MEETING_VARIABLE = "KILNLINE_MEETING"  # a URL for torch; unset, ranks meet at MASTER_ADDR
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -68,6 +70,12 @@ def join_ranks(device: torch.device, timeout_seconds: float) -> Ranks:
         return Ranks(0, 1, device)
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
+        dist.init_process_group(
+            backend,
+            init_method=os.environ.get(MEETING_VARIABLE, "env://"),
+            rank=int(os.environ["RANK"]),
+            world_size=world_size(),
+            timeout=timedelta(seconds=timeout_seconds),
+        )
         atexit.register(dist.destroy_process_group)  # a rank that fails exits without it
     return Ranks(dist.get_rank(), dist.get_world_size(), device)

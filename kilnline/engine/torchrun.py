@@ -5,14 +5,17 @@ import logging
 import os
 import re
 import signal
+import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.processes import available_cores, is_rank
 from kilnline.core.progress import say
 from kilnline.core.runtime import Runtime
 from kilnline.engine.memory import HALVINGS, NeedsSmallerPieces
-from kilnline.engine.ranks import world_size
+from kilnline.engine.ranks import MEETING_VARIABLE, world_size
 
 
 def placed(runtime: Runtime) -> Runtime:
@@ -54,12 +57,31 @@ def launch_ranks(runtime: Runtime, module_and_arguments: list[str]) -> None:
         if runtime.nodes == 1:  # other nodes' launchers could not know to start again
             os.environ[HALVINGS] = str(halvings)
         try:
-            return _launch(runtime, module_and_arguments)
+            with tempfile.TemporaryDirectory() as private:
+                return _launch(runtime, module_and_arguments, Path(private))
         except NeedsSmallerPieces:
             say("train: starting the ranks again, with each step in twice as many pieces")
 
 
-def _launch(runtime: Runtime, module_and_arguments: list[str]) -> None:
+def _meet_privately(folder: Path) -> list[str]:
+    """torchrun's options for one machine, whose ranks then meet in files that only this user sees.
+
+    torch's usual store has no login, and listens on every interface whatever address it is given.
+    """
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    os.environ[MEETING_VARIABLE] = f"file://{folder / 'ranks'}"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    return [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={folder / 'launcher'}",
+        "--local-addr=127.0.0.1",
+    ]
+
+
+def _launch(runtime: Runtime, module_and_arguments: list[str], private: Path) -> None:
     from torch.distributed import DistError, run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -67,7 +89,7 @@ def _launch(runtime: Runtime, module_and_arguments: list[str]) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // runtime.processes)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     if runtime.nodes == 1:
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        meeting = _meet_privately(private)
     else:
         host, _, port = (runtime.rendezvous or "").rpartition(":")
         meeting = [

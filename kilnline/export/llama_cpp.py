@@ -21,6 +21,7 @@ from kilnline.export.checks import Check, passed
 # Rounding grows as a model grows sure of itself. Both files share one layout, which f16 tests.
 _LIMITS = {"f16": 0.02, "q8_0": 0.25}
 _TOP_TOKENS = 20
+_SOCKET = "llama.sock"  # llama-server takes a host with this suffix for a path
 _TIMEOUT_SECONDS = 300
 _AWKWARD_TEXTS = (
     "It's 1234.50, isn't it?  Two spaces,\ta tab\r\nand\n\n\nlines.   ",
@@ -69,27 +70,31 @@ def _differences(ask: Ask, model: Any, tokenizer: Tokenizer, row: torch.Tensor) 
 
 @contextmanager
 def llama_server(program: str, path: Path, context: int) -> Iterator[Ask]:
-    """Serve one file on loopback and the CPU, and yield a function that posts to it."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    command = [program, "--model", str(path), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--ctx-size", str(context), "--parallel", "1", "--threads", "1"]
-    command += ["--device", "none", "--no-warmup", "--offline"]
+    """Serve one file on the CPU, and yield a function that posts to it.
+
+    The server has no login. Its socket is a file in a private folder, since any user or web page
+    could reach a port.
+    """
+    command = [program, "--model", str(path), "--ctx-size", str(context)]
+    command += ["--parallel", "1", "--threads", "1", "--device", "none", "--no-warmup", "--offline"]
     # llama-server also takes its options from LLAMA_* variables.
     variables = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
     with (
+        # Not under TMPDIR, since a socket's path can have only about 100 bytes.
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
-            ["sh", "-c", _TIED_TO_US, "sh", *command],
+            ["sh", "-c", _TIED_TO_US, "sh", *command, "--host", f"{folder}/{_SOCKET}"],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             env=variables,
         ) as server,
     ):
+        address = f"{folder}/{_SOCKET}"
         try:
-            _wait_until_ready(server, port)
-            yield lambda route, body: _request(port, route, body)
+            _wait_until_ready(server, address)
+            yield lambda route, body: _request(address, route, body)
         except (OSError, http.client.HTTPException) as error:
             log.seek(0)
             lines = log.read().decode(errors="replace").strip().splitlines()
@@ -100,19 +105,22 @@ def llama_server(program: str, path: Path, context: int) -> Iterator[Ask]:
             ) from None
 
 
-def _wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:
+def _wait_until_ready(server: subprocess.Popen[bytes], address: str) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with suppress(OSError, http.client.HTTPException):
-            _request(port, "/tokenize", {"content": ""})
+            _request(address, "/tokenize", {"content": ""})
             return
         time.sleep(0.05)
     raise OSError("it did not start")
 
 
-def _request(port: int, route: str, body: dict[str, Any]) -> Any:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_SECONDS)
+def _request(address: str, route: str, body: dict[str, Any]) -> Any:
+    connection = http.client.HTTPConnection("localhost")
+    connection.sock = socket.socket(socket.AF_UNIX)
     try:
+        connection.sock.settimeout(_TIMEOUT_SECONDS)
+        connection.sock.connect(address)
         connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
         reply = connection.getresponse()
         content = reply.read().decode(errors="replace")

@@ -33,7 +33,7 @@ from kilnline.engine.memory import fitting_accumulation
 from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.peak import peak_flops
 from kilnline.engine.precision import compute_type, type_name
-from kilnline.engine.ranks import Ranks, is_main_rank, world_size
+from kilnline.engine.ranks import Ranks, is_main_rank, join_ranks
 from kilnline.engine.schedules import lr_share, total_steps
 from kilnline.engine.settings import TrainSettings
 from kilnline.lm.architectures import measure_routing
@@ -68,7 +68,8 @@ def train_with_trainer(
     checkpoints = Checkpoints(checkpoints) if isinstance(checkpoints, Path) else checkpoints
     device, steps = pick_device(runtime.device), total_steps(settings, objective)
     folder, dtype = checkpoints.folder, compute_type(settings.precision, device)
-    ranks, block = Ranks(0, world_size(), device), objective.tokens_per_row
+    ranks = join_ranks(device, runtime.timeout_seconds)  # the Trainer then uses this group
+    block = objective.tokens_per_row
     recomputes, counted = settings.activation_checkpointing, objective.cost(dtype.itemsize)
     cost = model_cost(objective.model, counted, block, dtype.itemsize, recomputes, block)
     own = settings.batch_size // ranks.size
@@ -108,7 +109,7 @@ def train_with_trainer(
         checkpoints.locked() if is_main_rank() else nullcontext(),
         Progress("train", steps, "step", shown=shown) as progress,
     ):
-        watcher = _Watcher(objective, settings, runtime, progress, checkpoints)
+        watcher = _Watcher(objective, settings, runtime, progress, checkpoints, ranks)
         trainer = InOrderTrainer(
             model=objective.model,
             args=arguments,
@@ -233,11 +234,12 @@ class _Watcher(TrainerCallback):
         runtime: Runtime,
         progress: Progress,
         checkpoints: Checkpoints,
+        ranks: Ranks,
     ) -> None:
         self.history, self._checkpoints = History(), checkpoints
         self._objective, self._settings, self._progress = objective, settings, progress
         self._checkpoint_seconds = runtime.checkpoint_seconds
-        self._is_alone = world_size() == 1
+        self._ranks = ranks
         self._tokens_per_step = settings.batch_size * objective.tokens_per_row
         self._saved = self._logged = time.monotonic()
         self.average = WeightAverage(dict(objective.model.named_parameters()), settings.ema)
@@ -255,7 +257,7 @@ class _Watcher(TrainerCallback):
         control.should_log |= is_validated
         # Ranks must agree on when to save, and their clocks don't.
         is_due = time.monotonic() - self._saved >= self._checkpoint_seconds
-        control.should_save = control.should_log and (is_due if self._is_alone else is_validated)
+        control.should_save = control.should_log and self._ranks.share(is_due)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if torch.distributed.is_initialized():
