@@ -1,13 +1,9 @@
 """The branch from source to export, and the commands that use an export."""
 
-import hashlib
-import json
 import re
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -24,6 +20,7 @@ from kilnline.mae.inference import reconstruct
 from kilnline.mae.inference.inputs import load_export
 from kilnline.scoring.evaluation import read_evaluation
 from tests.browser import check_report
+from tests.hub_server import COMMIT, NAME, serve_dataset
 from tests.imagery import (
     DATES,
     NODATA,
@@ -289,35 +286,11 @@ def test_two_sharded_processes_train_the_same_model_as_one(tmp_path):
 
 
 def test_a_hub_data_set_is_read_at_one_commit(tmp_path):
-    write_npz(tmp_path / "train.npz")
-    content, commit = (tmp_path / "train.npz").read_bytes(), "c" * 40
-    listing = {"id": "lab/chips", "sha": commit, "siblings": [{"rfilename": "train.npz"}]}
-    pages = {
-        "/api/datasets/lab/chips": json.dumps(listing).encode(),
-        f"/datasets/lab/chips/resolve/{commit}/train.npz": content,
-    }
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            body = pages.get(self.path.partition("?")[0], b"")
-            self.send_response(200 if body else 404)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("X-Repo-Commit", commit)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    project = Project(tmp_path / "project", *TINY, "mae.source=hf://lab/chips")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        try:
-            project.run(sys.executable, "-m", "tasks", "mae", "ingest", env=hub)
-        finally:
-            server.shutdown()
+    (tmp_path / "hub").mkdir()
+    write_npz(tmp_path / "hub/train.npz")
+    project = Project(tmp_path / "project", *TINY, f"mae.source=hf://{NAME}")
+    with serve_dataset(tmp_path / "hub") as hub:
+        project.run(sys.executable, "-m", "tasks", "mae", "ingest", env=hub.environment)
     manifest = project.json("data/mae/dataset/dataset.json")
-    assert commit in manifest["description"]
+    assert COMMIT in manifest["description"]
     assert manifest["counts"] == {"train": {"train": 8}, "val": {"train": 2}}

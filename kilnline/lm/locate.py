@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilnline.core.errors import KilnlineError
-from kilnline.core.hub import ask_hub
-from kilnline.core.locations import hub_model, local_path, missing_model, model_location
+from kilnline.core.hub import download_model
+from kilnline.core.locations import local_path, missing_model, model_location
 
 # No pickles and no code.
 _HUB_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -28,17 +28,8 @@ def find_model(
         if not (folder / "config.json").is_file():
             raise KilnlineError(f"{key}: {missing_model(name, branch)}")
         return Found(folder, None)
-    from huggingface_hub import snapshot_download
-
-    repository, revision = hub_model(name)
     wanted = [*_HUB_SMALL_FILES, *weights]
-
-    def download() -> str:
-        return snapshot_download(
-            repository, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
-        )
-
-    folder = Path(ask_hub(download, f"{key}: no folder, so {name} on the Hub"))
+    folder = download_model(name, wanted, f"{key}: no folder, so {name} on the Hub")
     has_weights = not weights or any(any(folder.glob(pattern)) for pattern in weights)
     if not (has_weights and (folder / "config.json").is_file()):
         raise KilnlineError(

@@ -1,4 +1,4 @@
-"""A stage's fingerprint: the params, code and local data that its result depends on.
+"""A stage's fingerprint: the params, code and data that its result depends on.
 
 DVC sees one small file a stage, which changes if, and only if, one of those does.
 """
@@ -18,10 +18,12 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files, write_text
 from kilnline.core.formats import Format
 from kilnline.core.hashes import file_hashes
-from kilnline.core.locations import is_absent, local_path, model_location
+from kilnline.core.hub import DATASET, MODEL
+from kilnline.core.locations import hub_dataset, is_absent, local_path, model_location
 from kilnline.core.schema import dotted
 from kilnline.project.layout import Layout
 from kilnline.project.params import settings_module
+from kilnline.project.pins import Pins, read_pins
 
 FINGERPRINT = Format("kilnline-fingerprint", 1)
 # The stages after `link`, in order, each with the sections of its branch's params that it reads.
@@ -41,12 +43,19 @@ _TOKENIZER_FILES = (
     *("*.model", "chat_template.*", "config.json", "codec.json"),
 )
 _MODEL_FILES = (*_TOKENIZER_FILES, "generation_config.json", "*.safetensors*", "*.pt*", "*.py")
+SERVER = "server"
 
 
 class NamedPath(NamedTuple):
     key: str
     location: str
     model: str | None = None  # the name that stands for it, if it is a model
+
+
+class Remote(NamedTuple):
+    key: str
+    name: str  # as params spell it
+    kind: str  # the Hub's MODEL or DATASET, or SERVER
 
 
 @dataclass(frozen=True)
@@ -83,13 +92,37 @@ def read_fingerprint(path: Path) -> Fingerprint | None:
     return parse_fingerprint(path.read_bytes()) if path.is_file() else None
 
 
-def take_fingerprint(paths: Layout, stage: str, settings: Any) -> Fingerprint:
+def take_fingerprint(
+    paths: Layout, stage: str, settings: Any, pins: Pins | None = None
+) -> Fingerprint:
+    """Nothing is asked over the network. Without `pins`, remote names count as `link` left them."""
     data: dict[str, str] = {}
     for named in named_paths(paths, stage, settings):
-        read = _TOKENIZER_FILES if stage == "tokenizer" else _MODEL_FILES
-        data |= _data_hashes(named.location, read if named.model else None)
+        data |= path_hashes(named, stage)
+    for remote in remote_names(paths, stage, settings):
+        data |= _remote_hashes(remote, stage, read_pins(paths.pins) if pins is None else pins)
     code = stage_code(paths, stage, settings)
     return Fingerprint(stage_params(paths, stage, settings), code, data)
+
+
+def path_hashes(named: NamedPath, stage: str) -> dict[str, str]:
+    return _data_hashes(named.location, _model_files(stage) if named.model else None)
+
+
+def hub_model_files(files: dict[str, str]) -> dict[str, str]:
+    """Those of a Hub model that some stage reads. Its code is never run."""
+    return {
+        name: digest
+        for name, digest in files.items()
+        if _matches(name, _MODEL_FILES) and "/" not in name and not name.endswith(".py")
+    }
+
+
+def abridged(name: str, hashes: dict[str, str]) -> dict[str, str]:
+    """Very many files get one hash, under `name`."""
+    if len(hashes) > _MOST_FILES_NAMED:
+        return {name: hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:32]}
+    return hashes
 
 
 def stage_params(paths: Layout, stage: str, settings: Any) -> dict[str, Any]:
@@ -121,10 +154,28 @@ def named_paths(paths: Layout, stage: str, settings: Any) -> list[NamedPath]:
             found += [NamedPath(key, value)] if local_path(value) else []
         elif location := model_location(value, model_branch(paths.branch)):
             found.append(NamedPath(key, location, value))
-        else:
+        elif local_path(value):
             last = read_fingerprint(paths.fingerprint(stage))
             if last and last.params.get(key) == value and f"{value}/config.json" in last.data:
                 found.append(NamedPath(key, value, value))  # a folder that is absent, and no Hub's
+    return found
+
+
+def remote_names(paths: Layout, stage: str, settings: Any) -> list[Remote]:
+    """The Hub's models and data sets, and the server, that the stage reads."""
+    read = stage_params(paths, stage, settings)
+    local = {named.model for named in named_paths(paths, stage, settings)}
+    found = []
+    for key, kind, value in _path_values(settings, paths.branch):
+        if key not in read:
+            continue
+        if kind == "model" and value not in local:
+            found.append(Remote(key, value, MODEL))
+        elif kind != "model" and hub_dataset(value):
+            found.append(Remote(key, value, DATASET))
+    servers = settings.servers() if hasattr(settings, "servers") else {}
+    if stage in servers:
+        found.append(Remote(f"{paths.branch}.source", servers[stage], SERVER))
     return found
 
 
@@ -156,6 +207,23 @@ def _path_values(settings: Any, prefix: str) -> Iterator[tuple[str, Any, str]]:
                 yield from ((key, kind, text) for text in texts)
 
 
+def _model_files(stage: str) -> tuple[str, ...]:
+    return _TOKENIZER_FILES if stage == "tokenizer" else _MODEL_FILES
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _remote_hashes(remote: Remote, stage: str, pins: Pins) -> dict[str, str]:
+    files = pins[remote.name].files if remote.name in pins else {}
+    if remote.kind == MODEL:
+        files = {name: files[name] for name in files if _matches(name, _model_files(stage))}
+    # With the scheme, so that nothing takes a Hub model's files for a folder's.
+    url = remote.name if "://" in remote.name else f"hf://{remote.name}"
+    return {f"{url.rstrip('/')}/{name}": digest for name, digest in files.items()}
+
+
 def _data_hashes(location: str, names: tuple[str, ...] | None) -> dict[str, str]:
     """Of the files that `list_files` gives the stage too, by the path that the user would type.
 
@@ -165,11 +233,7 @@ def _data_hashes(location: str, names: tuple[str, ...] | None) -> dict[str, str]
     assert source is not None
     files = list_files(source)
     if names and source.is_dir():
-        files = [
-            file
-            for file in files
-            if file.parent == source and any(fnmatchcase(file.name, name) for name in names)
-        ]
+        files = [file for file in files if file.parent == source and _matches(file.name, names)]
     readable = [file for file in files if file.is_file()]
     found = dict(zip(readable, file_hashes(readable), strict=True))
     hashes = {
@@ -178,9 +242,7 @@ def _data_hashes(location: str, names: tuple[str, ...] | None) -> dict[str, str]
         ]
         for file in files
     }
-    if len(hashes) > _MOST_FILES_NAMED:
-        return {location: hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:32]}
-    return hashes
+    return abridged(location, hashes)
 
 
 def _input_hashes(root: Path, module: Module) -> dict[str, str]:

@@ -27,6 +27,10 @@ class Layout:
         return self.fingerprints / f"{stage}.json"
 
     @property
+    def pins(self) -> Path:
+        return self.fingerprints / "pins.json"
+
+    @property
     def dataset(self) -> Path:
         return self.data / "dataset"
 

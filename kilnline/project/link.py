@@ -11,15 +11,16 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kilnline.agent.settings import SMALL_CONTEXT
-from kilnline.core.errors import KilnlineError, run_reporting_errors
+from kilnline.core.errors import KilnlineError, listed, run_reporting_errors
 from kilnline.core.files import read_json
 from kilnline.core.locations import absence, is_absent, local_path, missing_model, origin
 from kilnline.core.packages import own_version, switch_off_telemetry
 from kilnline.core.plugins import require_plugin
+from kilnline.core.runtime import RUN_VARIABLE, Runtime
 from kilnline.core.schema import dotted, is_plugin, value_at
 from kilnline.project.cache import cache_folder, locked_stages, made_with, repair_objects
 from kilnline.project.fingerprint import (
@@ -29,6 +30,7 @@ from kilnline.project.fingerprint import (
     absent_paths,
     model_branch,
     named_paths,
+    path_hashes,
     read_fingerprint,
     stage_code,
     stage_params,
@@ -36,6 +38,8 @@ from kilnline.project.fingerprint import (
 )
 from kilnline.project.layout import PIN_FILE, Layout
 from kilnline.project.params import BRANCHES, Params, load_params
+from kilnline.project.pins import Pins, write_pins
+from kilnline.project.remotes import current_pins, reading_pinned, stage_pins
 from kilnline.project.upgrade import remove_stand_ins
 
 
@@ -57,13 +61,35 @@ def check_project(root: Path, overrides: Iterable[str] = ()) -> Params:
     return params
 
 
-def current_fingerprints(paths: Layout, settings: Any) -> dict[str, Fingerprint]:
-    """A stage whose data is absent cannot run again, so it keeps the fingerprint of its result."""
+def current_fingerprints(
+    paths: Layout, settings: Any, pins: Pins | None = None
+) -> dict[str, Fingerprint]:
+    """A stage that lacks some data cannot run again, so it keeps the fingerprint of its result.
+
+    The data that is there still counts as it is now, so that a change to it shows.
+    """
     found = {}
     for stage in STAGES:
         last = absent_paths(paths, stage, settings) and read_fingerprint(paths.fingerprint(stage))
-        found[stage] = last or take_fingerprint(paths, stage, settings)
+        if last:
+            found[stage] = _with_present_data(last, paths, stage, settings)
+        else:
+            found[stage] = take_fingerprint(paths, stage, settings, pins)
     return found
+
+
+def _with_present_data(last: Fingerprint, paths: Layout, stage: str, settings: Any) -> Fingerprint:
+    named = named_paths(paths, stage, settings)
+    absent = [path.location for path in named if is_absent(path.location)]
+    data = {
+        name: digest
+        for name, digest in last.data.items()
+        if "://" in name or any(PurePosixPath(name).is_relative_to(path) for path in absent)
+    }
+    for path in named:
+        if path.location not in absent:
+            data |= path_hashes(path, stage)
+    return last if data == last.data else replace(last, data=data)
 
 
 def write_fingerprints(paths: Layout, settings: Any) -> bool:
@@ -91,8 +117,10 @@ def link(root: Path, branch: str) -> None:
     if branch not in params.branches:
         raise KilnlineError(f"branches: {branch} is switched off. Add it in params.yaml.")
     paths = Layout(root, branch)
+    if RUN_VARIABLE not in os.environ:  # `kilnline run` has asked already
+        write_pins(paths.pins, current_pins(paths, params.branches[branch], params.runtime))
     has_changed = write_fingerprints(paths, params.branches[branch])
-    _require_exportable(paths, params.branches[branch])
+    _require_exportable(paths, params.branches[branch], params.runtime)
     for note in absence_notes(root, params, [branch]) + (_pin_notes(root) if has_changed else []):
         print(note, file=sys.stderr)
     # DVC is about to take objects from its cache, and would not notice damage. Finding that cache
@@ -148,12 +176,12 @@ def _require_paths(paths: Layout, stage: str, settings: Any, raw: Any) -> None:
             (last.params, now),
             (dotted(typed), dotted({section: value_at(raw, section) for section in typed})),
         ]
-        if changed := [
-            name for a, b in sides for name in a | b if a.get(name, ...) != b.get(name, ...)
-        ]:
+        changed = [name for a, b in sides for name in a | b if a.get(name, ...) != b.get(name, ...)]
+        changed = changed[:1] or last.changes(_with_present_data(last, paths, stage, settings))
+        if changed:
             raise KilnlineError(
                 f"{missing}, so {stage}@{paths.branch} cannot run again for the change to "
-                f"{changed[0]}. Put the data there, or undo that change."
+                f"{listed(changed)}. Put the data there, or undo that change."
             )
 
 
@@ -175,13 +203,15 @@ def _require_options(paths: Layout, settings: Any) -> None:
         check(model, block_size, f"{paths.branch}.model")
 
 
-def _require_exportable(paths: Layout, settings: Any) -> None:
+def _require_exportable(paths: Layout, settings: Any, runtime: Runtime) -> None:
     """Only a checkpoint's own files tell. For a Hub model, the small ones are fetched."""
     name, key = getattr(settings.model, "checkpoint", None), f"{paths.branch}.model.checkpoint"
     is_due = name and settings.export.formats and paths.branch in ("text", "physics")
     if is_due and key not in absent_paths(paths, "train", settings):
         find_model = importlib.import_module("kilnline.lm.locate").find_model
-        folder = find_model(name, paths.branch, key, weights=()).folder
+        pins = stage_pins(paths, "train", settings, runtime)
+        with reading_pinned(paths, "train", settings, pins):
+            folder = find_model(name, paths.branch, key, weights=()).folder
         family_of = importlib.import_module("kilnline.lm.settings").family_of
         family = family_of(read_json(folder / "config.json"))
         settings.export.require_support_for(folder, family, paths.branch)

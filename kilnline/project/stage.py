@@ -1,6 +1,7 @@
 """What a task is handed, and the checks around it."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,15 +9,23 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 from kilnline.core.code import is_ours, syntax_hash
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.locations import absence, origin
 from kilnline.core.plugins import imported_project_files, pointing_into_plugins
 from kilnline.core.processes import is_rank
 from kilnline.core.runtime import Runtime
-from kilnline.project.fingerprint import STAGES, Fingerprint, absent_paths, take_fingerprint
+from kilnline.project.fingerprint import (
+    STAGES,
+    Fingerprint,
+    absent_paths,
+    read_fingerprint,
+    take_fingerprint,
+)
 from kilnline.project.inputs import Declared, declared_inputs, require_sound_inputs, unchanged
 from kilnline.project.layout import SHARDS, Layout
 from kilnline.project.params import SECTIONS, load_stage_params
+from kilnline.project.pins import write_pins
+from kilnline.project.remotes import reading_pinned, stage_pins
 
 S = TypeVar("S")
 
@@ -65,9 +74,12 @@ def running_stage(root: Path, branch: str, name: str) -> Iterator[Stage[Any]]:
             "result with `dvc pull`. To skip stages whose results are elsewhere, add "
             "--allow-missing to `dvc repro`."
         )
-    fingerprint = take_fingerprint(paths, name, settings)
+    pins = stage_pins(paths, name, settings, params.runtime)
+    fingerprint = take_fingerprint(paths, name, settings, pins)
+    _require_same_data(paths, name, fingerprint)
     declared = declared_inputs(root, name, branch, params.preset)
     if not is_rank():
+        write_pins(paths.pins, pins)
         fingerprint.write(paths.fingerprint(name))  # `dvc repro --single-item` skips link
         require_sound_inputs(branch, declared)
     stage = Stage(
@@ -76,12 +88,27 @@ def running_stage(root: Path, branch: str, name: str) -> Iterator[Stage[Any]]:
     fingerprints = iter([fingerprint])
 
     def state() -> dict[str, Any]:
-        now = next(fingerprints, None) or take_fingerprint(paths, name, settings)
+        now = next(fingerprints, None) or take_fingerprint(paths, name, settings, pins)
         return declared.state() | now.code | now.data
 
-    with unchanged(state), pointing_into_plugins():
+    with unchanged(state), reading_pinned(paths, name, settings, pins), pointing_into_plugins():
         yield stage
     stage.require_tracked_code()
+
+
+def _require_same_data(paths: Layout, name: str, fingerprint: Fingerprint) -> None:
+    """Otherwise a model that is replaced during a run would get the old one's tokenizer."""
+    for earlier in itertools.takewhile(lambda stage: stage != name, STAGES):
+        before = read_fingerprint(paths.fingerprint(earlier))
+        hashes = before.data if before else {}
+        changed = [
+            path for path in hashes if fingerprint.data.get(path, hashes[path]) != hashes[path]
+        ]
+        if changed:
+            raise KilnlineError(
+                f"{listed(changed)} changed after {earlier}@{paths.branch} read it. Run the whole "
+                "pipeline again, so that its stages belong together."
+            )
 
 
 class _Undeclared:

@@ -11,6 +11,8 @@ from kilnline.core.yaml12 import read_yaml
 from kilnline.project.layout import Layout
 from kilnline.project.link import absence_notes, write_fingerprints
 from kilnline.project.params import Params, load_params, with_overrides
+from kilnline.project.pins import write_pins
+from kilnline.project.remotes import asking_once, current_pins
 from kilnline.project.upgrade import remove_stand_ins, upgrade
 from kilnline.runs.executor import Executor, Log, Scheduler
 from kilnline.runs.graph import Graph, read_graph, up_to
@@ -87,8 +89,11 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
             copy_plugins(root, folder, params)
         graph = up_to(graph, request.target)
         linked = [branch for branch in params.branches if f"link@{branch}" in graph]
+        stack.enter_context(asking_once())
         for branch in linked:
-            write_fingerprints(Layout(folder, branch), params.branches[branch])
+            paths, settings = Layout(folder, branch), params.branches[branch]
+            write_pins(paths.pins, current_pins(paths, settings, params.runtime, log))
+            write_fingerprints(paths, settings)
             for note in absence_notes(folder, params, [branch]):
                 log(note)
         executor = Executor(root, folder, graph, request.name, force=request.force)

@@ -35,7 +35,7 @@ def read_questions(settings: DataSettings) -> tuple[list[list[str]], str]:
     if settings.questions is None:
         return [], ""
     if dataset := hub_dataset(settings.questions):
-        dataset, _ = pin(dataset)
+        dataset = pin(dataset)
         origin = f"the Hub data set {dataset.name} at commit {dataset.revision}"
         keys = ("agent.data.hub_config", "agent.data.hub_split")
         count_files(dataset, settings.hub_split, settings.hub_config, keys)  # for its advice

@@ -6,8 +6,8 @@ from typing import Any
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import read_json
-from kilnline.core.hub import ask_hub
-from kilnline.core.locations import hub_model, local_path, missing_model, model_location
+from kilnline.core.hub import download_model
+from kilnline.core.locations import local_path, missing_model, model_location
 from kilnline.core.schema import convert
 
 CONFIG_FILE = "config.json"
@@ -20,17 +20,8 @@ def model_path(name: str, *, weights: bool = True) -> Path:
         if not path.exists():
             raise KilnlineError(missing_model(name, "mae"))
         return path
-    from huggingface_hub import snapshot_download
-
-    repository, revision = hub_model(name)
     patterns = ["*.json", *_WEIGHTS] if weights else ["*.json"]
-
-    def download() -> str:
-        return snapshot_download(
-            repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-        )
-
-    return Path(ask_hub(download, f"{name}, which is no folder here, as a model on the Hub"))
+    return download_model(name, patterns, f"{name}, which is no folder here, as a model on the Hub")
 
 
 def hub_commit(name: str, path: Path) -> str | None:

@@ -21,10 +21,8 @@ from kilnline.mae.sources import synthetic
 from kilnline.mae.sources.acquisitions import Acquisition, find_acquisitions
 from kilnline.mae.sources.channels import PARAMS, Reading
 from kilnline.mae.sources.geotiff import GeotiffChips
-from kilnline.mae.sources.manifests import MANIFEST_SUFFIXES
-from kilnline.mae.sources.npz import NPZ_NAME, NpzChips, npz_inside
-from kilnline.mae.sources.products import SENTINEL_METADATA
-from kilnline.mae.sources.rasters import JPEG_2000, TIFF_SUFFIXES
+from kilnline.mae.sources.npz import NpzChips, npz_inside
+from kilnline.mae.sources.remote import hub_files
 from kilnline.mae.sources.split import (
     METRES_A_DEGREE,
     OVERLAPPING,
@@ -145,15 +143,10 @@ def _from_npz(file: NpzChips, settings: DataSettings) -> Labelled:
 
 def _download(dataset: HubDataset) -> tuple[HubDataset, Path]:
     """The data set at one commit, and its folder in the Hub's cache."""
-    pinned, files = pin(dataset)
+    pinned = pin(dataset)
     from huggingface_hub import hf_hub_download
 
-    suffixes = (*TIFF_SUFFIXES, JPEG_2000, *MANIFEST_SUFFIXES, SENTINEL_METADATA.lower())
-    images = [name for name in files if name.lower().endswith(suffixes)]
-    wanted = [NPZ_NAME] if NPZ_NAME in files else images
-    if not wanted:
-        raise KilnlineError(f"hf://{dataset.name} holds no {NPZ_NAME} or GeoTIFF. Check the name.")
-    for name in wanted:
+    for name in hub_files(pinned):
         local = ask_hub(
             partial(
                 hf_hub_download, pinned.name, name, repo_type="dataset", revision=pinned.revision

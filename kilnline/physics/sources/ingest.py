@@ -24,6 +24,7 @@ from kilnline.physics.sources.jobs import (
     store_batch,
     stored_scenes,
 )
+from kilnline.physics.sources.remote import hub_files
 
 _ONE_IN = 10  # the validation share of a source without splits
 
@@ -75,9 +76,9 @@ def ingest(source: str, settings: DataSettings, shards: Shards, folder: Path) ->
 
 def _jobs(source: str, settings: DataSettings, notes: Counter[str]) -> tuple[Iterator[Job], str]:
     if dataset := hub_dataset(source):
-        dataset, files = pin(dataset)
+        dataset = pin(dataset)
         description = f"Scenes from the Hub data set {dataset.name} at commit {dataset.revision}."
-        return hub_jobs(dataset, files, settings), description
+        return hub_jobs(dataset, hub_files(dataset), settings), description
     if path := local_path(source):
         return file_jobs(path, source, settings, notes), f"Scenes read from {source}."
     return builtin_jobs(settings), "Synthetic scenes from kilnline's own pymunk simulator."

@@ -137,12 +137,7 @@ def _with_splits(
     return [*((path, "train") for path in train or unnamed), *((path, "val") for path in val)]
 
 
-def hub_jobs(dataset: HubDataset, files: Iterable[str], settings: DataSettings) -> Iterator[Job]:
-    archives = [name for name in files if re.fullmatch(r"(train|val)/[^/]+\.tar\.gz", name)]
-    if not archives:
-        raise KilnlineError(
-            f"hf://{dataset.name} has no archive such as train/TYPE.tar.gz. Check physics.source."
-        )
+def hub_jobs(dataset: HubDataset, archives: Iterable[str], settings: DataSettings) -> Iterator[Job]:
     for name in sorted(archives):
         split = name.partition("/")[0]
         items, limit = [HubArchive(dataset, name)], limit_of(settings, split)

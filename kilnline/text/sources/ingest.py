@@ -182,7 +182,7 @@ def _inputs(
         given = source_files(settings.validation, "text.data.validation", settings, notes, [])
     val = _file_inputs(given, settings)
     if dataset := hub_dataset(source):
-        dataset, _ = pin(dataset)
+        dataset = pin(dataset)
         train = _hub_inputs(dataset, "train", "text.source", settings)
         if not val and settings.hub_validation_split:
             key = "text.data.hub_validation_split"
