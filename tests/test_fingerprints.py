@@ -150,6 +150,24 @@ def test_a_source_of_very_many_files_gets_one_hash(project, monkeypatch):
     assert changed_by(project, lambda: project.append("corpus/c.txt", "x")) == {"ingest@text"}
 
 
+@pytest.mark.parametrize(
+    ("changes", "read"),
+    [
+        (["mae.source=site/2020-01-01.tif"], "site/masks/2020-01-01.tif"),
+        (["mae.source=lists"], "site/2020-01-01.tif"),
+        (["mae.source=lists/scenes.csv"], "site/masks/2020-01-01.tif"),
+        (["mae.source=other", "mae.data.manifest=lists/scenes.csv"], "site/2020-01-01.tif"),
+    ],
+)
+def test_images_that_a_source_leads_to_are_tracked(project, changes, read):
+    for name in ("site/2020-01-01.tif", "site/masks/2020-01-01.tif", "other/2020-01-02.tif"):
+        project.append(name, "pixels")
+    project.append("lists/scenes.csv", "path,date\n../site/2020-01-01.tif,2020-01-01")
+    project.set("branches=[mae]", *changes)
+    assert changed_by(project, lambda: project.append(read, "more")) == {"ingest@mae"}
+    assert changed_by(project, lambda: project.append("site/notes.txt", "more")) == set()
+
+
 def test_a_plugins_declared_files_are_tracked(project):
     project.append("lab/probes.py", '__inputs__ = ["words"]\ndef count(): ...')
     project.set("text.evaluate.metrics=[lab.probes:count]")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.hashes import remembering
+from kilnline.core.user_stages import outputs_at
 
 PACKAGES = ("kilnline", "tasks", "flows")
 INSTALLED = Path(__file__).resolve().parents[2]  # the folder that holds those three
@@ -96,14 +97,22 @@ def _statements(text: str) -> list[ast.stmt]:
 
 
 def module_inputs(root: Path, module: Module) -> list[Path]:
-    top = home_of(root, module.name)
-    paths = [Path(os.path.normpath(module.file.parent / name)) for name in module.inputs]
-    for name, path in zip(module.inputs, paths, strict=True):
-        if top not in path.parents or not os.path.exists(path):
+    """Those outside the project have full paths. One that a stage makes may not be there yet."""
+    top, paths = home_of(root, module.name), []
+    for name in module.inputs:
+        spelt = os.path.expanduser(name)
+        path = Path(os.path.normpath(module.file.parent / spelt))
+        if top in path.parents:
+            is_sound = os.path.exists(path) or bool(outputs_at(top, path.relative_to(top)))
+        else:
+            is_sound = os.path.isabs(spelt) and os.path.exists(path)
+        if not is_sound:
             raise KilnlineError(
                 f"{module.path}: {_INPUTS} names {name!r}, which is no file or folder inside the "
-                "project. Give its path from the folder of that module."
+                "project. Give its path from the folder of that module, or its full path if it "
+                "lies outside the project."
             )
+        paths.append(path)
     return paths
 
 

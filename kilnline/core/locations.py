@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kilnline.core.files import walk_files
 from kilnline.core.schema import SettingError
+from kilnline.core.user_stages import Output, outputs_at
 
 BUILTIN = "builtin"
 STATE = Path(".kilnline")  # untracked: checkpoints, runs, locks and remembered hashes
@@ -40,10 +41,37 @@ def hub_dataset(location: str, key: str = "source") -> HubDataset | None:
 
 
 def local_path(location: str | None) -> Path | None:
-    """The path that a value names, or None. Relative paths start at the project folder."""
+    """The path that a value names, or None. Relative paths start at the project folder.
+
+    A run in a copy of the project reads the user's data where it is, but makes its own outputs of
+    the user's stages.
+    """
     if not location or location == BUILTIN or "://" in location:
         return None
-    return origin() / os.path.expanduser(location)
+    top, here = origin(), Path.cwd()
+    if here.is_relative_to(top / STATE) or here.is_relative_to(top / ".dvc"):
+        for inside in _paths_in_project(location):
+            if outputs_at(here, inside):
+                return here / inside
+    return top / os.path.expanduser(location)
+
+
+def outputs_behind(root: Path, location: str) -> list[Output]:
+    """What the user's own stages in `root`, the project or a copy, write at this path."""
+    return [output for inside in _paths_in_project(location) for output in outputs_at(root, inside)]
+
+
+def _paths_in_project(location: str) -> list[Path]:
+    """From the project's folder, as it is spelt and with links followed. Empty if it is outside."""
+    top = origin()
+    path = os.path.join(top, os.path.expanduser(location))
+    if "\0" in path:
+        return []
+    spellings = (
+        os.path.relpath(path, top),
+        os.path.relpath(os.path.realpath(path), os.path.realpath(top)),
+    )
+    return [Path(text) for text in dict.fromkeys(spellings) if Path(text).parts[:1] != ("..",)]
 
 
 def check_location(location: str | None, key: str, *, hub: bool = True) -> None:
@@ -94,7 +122,8 @@ def model_location(name: str, branch: str) -> str | None:
         return f"{RUNS.as_posix()}/{name}/data/{branch}/export"
     if os.path.isfile(path / "params.yaml"):
         return f"{name.rstrip('/')}/data/{branch}/export"
-    return None if _HUB_MODEL.fullmatch(name) and is_absent(name) else name
+    is_hubs = _HUB_MODEL.fullmatch(name) and is_absent(name) and not outputs_behind(origin(), name)
+    return None if is_hubs else name
 
 
 def missing_model(name: str, branch: str) -> str:

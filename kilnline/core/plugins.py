@@ -19,6 +19,7 @@ from typing import Any
 from kilnline.core.code import find_module, is_ours, syntax_tree
 from kilnline.core.errors import KilnlineError, advice
 from kilnline.core.locations import origin
+from kilnline.core.reads import join_watch
 from kilnline.core.schema import is_plugin
 
 # Libraries write these modules to their caches, which may lie inside the project.
@@ -78,6 +79,7 @@ def load_plugin(name: str, key: str) -> Plugin:
     if str(root) not in sys.path:
         sys.path.append(str(root))
     importlib.invalidate_caches()
+    join_watch()
     top = module.partition(".")[0]
     spec = importlib.util.find_spec(top)
     if spec is None or (spec.origin and not _project_path(spec.origin)):

@@ -6,6 +6,7 @@ DVC sees one small file a stage, which changes if, and only if, one of those doe
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 from kilnline.core.code import Module, home_of, loaded_modules, module_inputs
 from kilnline.core.errors import KilnlineError
-from kilnline.core.files import list_files, write_text
+from kilnline.core.files import is_clutter, list_files, write_text
 from kilnline.core.formats import Format
 from kilnline.core.hashes import file_hashes
 from kilnline.core.hub import DATASET, MODEL
@@ -50,6 +51,7 @@ class NamedPath(NamedTuple):
     key: str
     location: str
     model: str | None = None  # the name that stands for it, if it is a model
+    endings: tuple[str, ...] = ()  # of the files that are read, if the params only lead there
 
 
 class Remote(NamedTuple):
@@ -106,7 +108,20 @@ def take_fingerprint(
 
 
 def path_hashes(named: NamedPath, stage: str) -> dict[str, str]:
-    return _data_hashes(named.location, _model_files(stage) if named.model else None)
+    """Of the files that `list_files` gives the stage too, by the path that the user would type."""
+    source = local_path(named.location)
+    assert source is not None
+    files = _files_near(source, named.endings) if named.endings else list_files(source)
+    if named.model and source.is_dir():
+        names = _model_files(stage)
+        files = [file for file in files if file.parent == source and _matches(file.name, names)]
+    readable = [file for file in files if file.is_file()]
+    found = dict(zip(readable, file_hashes(readable), strict=True))
+    hashes = {}
+    for file in files:
+        typed = PurePosixPath(named.location, *file.relative_to(source).parts)
+        hashes[str(typed)] = found.get(file, "no file")[:32]
+    return abridged(named.location, hashes)
 
 
 def hub_model_files(files: dict[str, str]) -> dict[str, str]:
@@ -133,15 +148,19 @@ def stage_params(paths: Layout, stage: str, settings: Any) -> dict[str, Any]:
 
 def stage_code(paths: Layout, stage: str, settings: Any) -> dict[str, str]:
     """Every module that the stage loads, and the files that those say they read."""
-    task = f"tasks.{paths.branch}"
-    named = [name.partition(":")[0] for name in settings.modules().get(stage, ())]
-    names = ["tasks.__main__", task, settings_module(paths.branch, stage), *named]
     hashes = {}
-    for module in loaded_modules(paths.root, names, {task: set(STAGES) - {stage}}).values():
+    for module in stage_modules(paths, stage, settings):
         if module.hash:
             hashes[module.path] = module.hash
         hashes |= _input_hashes(paths.root, module)
     return hashes
+
+
+def stage_modules(paths: Layout, stage: str, settings: Any) -> list[Module]:
+    task = f"tasks.{paths.branch}"
+    named = [name.partition(":")[0] for name in settings.modules().get(stage, ())]
+    names = ["tasks.__main__", task, settings_module(paths.branch, stage), *named]
+    return list(loaded_modules(paths.root, names, {task: set(STAGES) - {stage}}).values())
 
 
 def named_paths(paths: Layout, stage: str, settings: Any) -> list[NamedPath]:
@@ -158,6 +177,9 @@ def named_paths(paths: Layout, stage: str, settings: Any) -> list[NamedPath]:
             last = read_fingerprint(paths.fingerprint(stage))
             if last and last.params.get(key) == value and f"{value}/config.json" in last.data:
                 found.append(NamedPath(key, value, value))  # a folder that is absent, and no Hub's
+    if stage == "ingest" and hasattr(settings, "further_folders"):
+        for folder, endings in settings.further_folders().items():
+            found.append(NamedPath(f"{paths.branch}.source", folder, endings=endings))
     return found
 
 
@@ -207,6 +229,15 @@ def _path_values(settings: Any, prefix: str) -> Iterator[tuple[str, Any, str]]:
                 yield from ((key, kind, text) for text in texts)
 
 
+def _files_near(folder: Path, endings: tuple[str, ...]) -> list[Path]:
+    """In the folder or one level down. It may be the whole project, which is too much to walk."""
+    return sorted(
+        file
+        for file in (*folder.glob("*"), *folder.glob("*/*"))
+        if file.name.lower().endswith(endings) and not is_clutter(file.relative_to(folder))
+    )
+
+
 def _model_files(stage: str) -> tuple[str, ...]:
     return _TOKENIZER_FILES if stage == "tokenizer" else _MODEL_FILES
 
@@ -224,29 +255,13 @@ def _remote_hashes(remote: Remote, stage: str, pins: Pins) -> dict[str, str]:
     return {f"{url.rstrip('/')}/{name}": digest for name, digest in files.items()}
 
 
-def _data_hashes(location: str, names: tuple[str, ...] | None) -> dict[str, str]:
-    """Of the files that `list_files` gives the stage too, by the path that the user would type.
-
-    With `names`, only of those directly in a folder that match one.
-    """
-    source = local_path(location)
-    assert source is not None
-    files = list_files(source)
-    if names and source.is_dir():
-        files = [file for file in files if file.parent == source and _matches(file.name, names)]
-    readable = [file for file in files if file.is_file()]
-    found = dict(zip(readable, file_hashes(readable), strict=True))
-    hashes = {
-        str(PurePosixPath(location, *file.relative_to(source).parts)): found.get(file, "no file")[
-            :32
-        ]
-        for file in files
-    }
-    return abridged(location, hashes)
-
-
 def _input_hashes(root: Path, module: Module) -> dict[str, str]:
-    files = [file for path in module_inputs(root, module) for file in list_files(path)]
-    hashes = zip(files, file_hashes(files), strict=True)
-    top = home_of(root, module.name)
-    return {file.relative_to(top).as_posix(): digest[:16] for file, digest in hashes}
+    """By the path from the project's folder, or as the module spells a full one."""
+    hashes = {}
+    for name, path in zip(module.inputs, module_inputs(root, module), strict=True):
+        is_full = os.path.isabs(os.path.expanduser(name))
+        shown = name if is_full else path.relative_to(home_of(root, module.name)).as_posix()
+        files = list_files(path)
+        for file, digest in zip(files, file_hashes(files), strict=True):
+            hashes[str(PurePosixPath(shown, *file.relative_to(path).parts))] = digest[:16]
+    return hashes

@@ -9,7 +9,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,11 +17,19 @@ from typing import Any
 from kilnline.agent.settings import SMALL_CONTEXT
 from kilnline.core.errors import KilnlineError, listed, run_reporting_errors
 from kilnline.core.files import read_json
-from kilnline.core.locations import absence, is_absent, local_path, missing_model, origin
+from kilnline.core.locations import (
+    absence,
+    is_absent,
+    local_path,
+    missing_model,
+    origin,
+    outputs_behind,
+)
 from kilnline.core.packages import own_version, switch_off_telemetry
 from kilnline.core.plugins import require_plugin
 from kilnline.core.runtime import RUN_VARIABLE, Runtime
 from kilnline.core.schema import dotted, is_plugin, value_at
+from kilnline.core.user_stages import PIPELINE_FILE
 from kilnline.project.cache import cache_folder, locked_stages, made_with, repair_objects
 from kilnline.project.fingerprint import (
     STAGES,
@@ -39,6 +47,12 @@ from kilnline.project.fingerprint import (
 from kilnline.project.layout import PIN_FILE, Layout
 from kilnline.project.params import BRANCHES, Params, load_params
 from kilnline.project.pins import Pins, write_pins
+from kilnline.project.producers import (
+    complete_folders,
+    produced_inputs,
+    reproduce,
+    require_produced,
+)
 from kilnline.project.remotes import current_pins, reading_pinned, stage_pins
 from kilnline.project.upgrade import remove_stand_ins
 
@@ -55,8 +69,10 @@ def check_project(root: Path, overrides: Iterable[str] = ()) -> Params:
             for named in named_paths(paths, stage, settings):
                 # A run with overrides writes elsewhere, so it can start from the workspace's model.
                 writers = [*params.branches] * is_workspace if named.model else [branch]
-                _require_apart(named, writers)
-            _require_paths(paths, stage, settings, params.raw)
+                if not named.endings:  # no stage writes such files
+                    _require_apart(named, writers)
+            if not _reads_produced(paths, stage, settings):  # `link` checks once that is made
+                _require_paths(paths, stage, settings, params.raw)
         _require_options(paths, settings)
     return params
 
@@ -80,16 +96,20 @@ def current_fingerprints(
 
 def _with_present_data(last: Fingerprint, paths: Layout, stage: str, settings: Any) -> Fingerprint:
     named = named_paths(paths, stage, settings)
-    absent = [path.location for path in named if is_absent(path.location)]
-    data = {
-        name: digest
-        for name, digest in last.data.items()
-        if "://" in name or any(PurePosixPath(name).is_relative_to(path) for path in absent)
-    }
-    for path in named:
-        if path.location not in absent:
-            data |= path_hashes(path, stage)
+    absent = [path for path in named if is_absent(path.location)]
+    present = [path for path in named if path not in absent]
+
+    def is_kept(name: str) -> bool:
+        return "://" in name or _lies_in(name, absent) or not _lies_in(name, present)
+
+    data = {name: digest for name, digest in last.data.items() if is_kept(name)}
+    for path in present:
+        data |= path_hashes(path, stage)
     return last if data == last.data else replace(last, data=data)
+
+
+def _lies_in(name: str, named: Iterable[NamedPath]) -> bool:
+    return any(PurePosixPath(name).is_relative_to(path.location) for path in named)
 
 
 def write_fingerprints(paths: Layout, settings: Any) -> bool:
@@ -100,28 +120,46 @@ def write_fingerprints(paths: Layout, settings: Any) -> bool:
 
 
 def absence_notes(root: Path, params: Params, branches: Iterable[str] = ()) -> list[str]:
-    notes = []
-    for branch in branches or params.branches:
-        paths, settings = Layout(root, branch), params.branches[branch]
-        for stage in STAGES:
-            for key, location in absent_paths(paths, stage, settings).items():
-                note = f"{key}: {location} is absent here, so {stage}@{branch} keeps its result"
-                last = read_fingerprint(paths.fingerprint(stage))
-                is_old = last and last.code != stage_code(paths, stage, settings)
-                notes.append(f"{note}, although its code has changed." if is_old else f"{note}.")
-    return notes
+    """What one of the user's stages makes is left out, since a run would make it."""
+    return [
+        note
+        for branch in branches or params.branches
+        for location, note in _absences(Layout(root, branch), params.branches[branch])
+        if not outputs_behind(root, location)
+    ]
+
+
+def _absences(paths: Layout, settings: Any) -> Iterator[tuple[str, str]]:
+    """Each absent path, with what to say of it."""
+    for stage in STAGES:
+        for key, location in absent_paths(paths, stage, settings).items():
+            note = f"{key}: {location} is absent here, so {stage}@{paths.branch} keeps its result"
+            last = read_fingerprint(paths.fingerprint(stage))
+            is_old = last and last.code != stage_code(paths, stage, settings)
+            yield location, f"{note}, although its code has changed." if is_old else f"{note}."
 
 
 def link(root: Path, branch: str) -> None:
     params = check_project(root)
     if branch not in params.branches:
         raise KilnlineError(f"branches: {branch} is switched off. Add it in params.yaml.")
-    paths = Layout(root, branch)
-    if RUN_VARIABLE not in os.environ:  # `kilnline run` has asked already
-        write_pins(paths.pins, current_pins(paths, params.branches[branch], params.runtime))
-    has_changed = write_fingerprints(paths, params.branches[branch])
-    _require_exportable(paths, params.branches[branch], params.runtime)
-    for note in absence_notes(root, params, [branch]) + (_pin_notes(root) if has_changed else []):
+    paths, settings = Layout(root, branch), params.branches[branch]
+    # `kilnline run` has asked the Hub already, and has run the stages of dvc.yaml that come first.
+    if RUN_VARIABLE in os.environ:
+        produced = produced_inputs(origin(), branch, settings)
+        reproduce(origin(), branch, [out for out in produced if out.file != PIPELINE_FILE])
+    else:
+        reproduce(root, branch, produced_inputs(root, branch, settings))
+        write_pins(paths.pins, current_pins(paths, settings, params.runtime))
+    complete_folders(paths, settings)
+    require_produced(paths, settings)
+    for stage in STAGES:
+        if _reads_produced(paths, stage, settings):
+            _require_paths(paths, stage, settings, params.raw)
+    has_changed = write_fingerprints(paths, settings)
+    _require_exportable(paths, settings, params.runtime)
+    notes = [note for _, note in _absences(paths, settings)]
+    for note in notes + (_pin_notes(root) if has_changed else []):
         print(note, file=sys.stderr)
     # DVC is about to take objects from its cache, and would not notice damage. Finding that cache
     # takes longer than all of the above, so a run with nothing to do is spared it.
@@ -130,6 +168,11 @@ def link(root: Path, branch: str) -> None:
         outputs = [output for stage in own for output in stage.get("outs", [])]
         if outputs:
             repair_objects(root, cache_folder(root), outputs, trust_unchanged=True)
+
+
+def _reads_produced(paths: Layout, stage: str, settings: Any) -> bool:
+    named = named_paths(paths, stage, settings)
+    return any(outputs_behind(origin(), path.location) for path in named)
 
 
 def _require_plugins(paths: Layout, stage: str, settings: Any) -> None:
@@ -156,7 +199,7 @@ def _require_apart(named: NamedPath, branches: Iterable[str]) -> None:
 
 def _require_paths(paths: Layout, stage: str, settings: Any, raw: Any) -> None:
     """DVC deletes a stage's result before it runs the stage, so this must stop it first."""
-    for key, location, model in named_paths(paths, stage, settings):
+    for key, location, model, _ in named_paths(paths, stage, settings):
         if not is_absent(location):
             needs_config = paths.branch != "mae"  # the MAE also takes bare weights
             config = Path(local_path(location) or "", "config.json")

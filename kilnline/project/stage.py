@@ -3,22 +3,25 @@
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
-from kilnline.core.code import is_ours, syntax_hash
+from kilnline.core.code import is_ours, module_inputs, syntax_hash
 from kilnline.core.errors import KilnlineError, listed
-from kilnline.core.locations import absence, origin
+from kilnline.core.locations import absence, local_path, origin
 from kilnline.core.plugins import imported_project_files, pointing_into_plugins
 from kilnline.core.processes import is_rank
+from kilnline.core.reads import watching_reads
 from kilnline.core.runtime import Runtime
 from kilnline.project.fingerprint import (
     STAGES,
     Fingerprint,
     absent_paths,
+    named_paths,
     read_fingerprint,
+    stage_modules,
     take_fingerprint,
 )
 from kilnline.project.inputs import Declared, declared_inputs, require_sound_inputs, unchanged
@@ -91,9 +94,34 @@ def running_stage(root: Path, branch: str, name: str) -> Iterator[Stage[Any]]:
         now = next(fingerprints, None) or take_fingerprint(paths, name, settings, pins)
         return declared.state() | now.code | now.data
 
-    with unchanged(state), reading_pinned(paths, name, settings, pins), pointing_into_plugins():
+    with (
+        unchanged(state),
+        reading_pinned(paths, name, settings, pins),
+        _watching_plugins(paths, name, settings, declared),
+        pointing_into_plugins(),
+    ):
         yield stage
     stage.require_tracked_code()
+
+
+def _watching_plugins(
+    paths: Layout, name: str, settings: Any, declared: Declared
+) -> AbstractContextManager[None]:
+    """A plug-in may read whatever reruns the stage when it changes."""
+    root = paths.root
+    modules = [
+        module for module in stage_modules(paths, name, settings) if not is_ours(module.name)
+    ]
+    inputs = [path for module in modules for path in module_inputs(root, module)]
+    tracked = [
+        *inputs,
+        # A named run's plug-in may open the original of its copy, by a full path.
+        *(origin() / path.relative_to(root) for path in inputs if path.is_relative_to(root)),
+        *filter(None, (local_path(named.location) for named in named_paths(paths, name, settings))),
+        *(root / dep for dep in declared.deps),
+        *(root / file for file, _ in declared.params if file != "params.yaml"),
+    ]
+    return watching_reads(root, [module.file for module in modules], tracked)
 
 
 def _require_same_data(paths: Layout, name: str, fingerprint: Fingerprint) -> None:

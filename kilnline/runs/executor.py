@@ -54,8 +54,9 @@ class Executor:
             repo.scm_context(quiet=True),
             suppress(LockError),
         ):
-            self._linked.update(record_links(repo, links))
-            left = (node for node in self.graph.values() if node.name not in self._linked)
+            due = {name for name, node in self.graph.items() if node.always_runs}
+            self._linked.update(record_links(repo, [name for name in links if name not in due]))
+            left = (node for node in self.graph.values() if node.name not in self._linked | due)
             waits = {node.name: node.upstream for node in left}
             self._cached.update(reuse(repo, waits, done=self._linked))
 
@@ -88,6 +89,8 @@ class Executor:
         done = {*self._cached, *self._linked, *self.ran}
         followers: dict[str, list[str]] = {}
         for node in self.graph.values():
+            if node.always_runs:
+                continue
             if any(parent == name or parent in followers for parent in node.upstream):
                 followers[node.name] = [parent for parent in node.upstream if parent not in done]
         return followers
@@ -129,8 +132,16 @@ class Executor:
             variables = {RELAY_VARIABLE: "1" if bars else ""}
             if any(one.partition("@")[0] in WARM_STAGES for one in left):
                 variables |= warm_up()
-            uses_device, followers = self.graph[name].uses_device, self._followers(name)
-            order = StageOrder(name, uses_device, self._force, followers, variables, result_file)
+            node = self.graph[name]
+            order = StageOrder(
+                stage=name,
+                uses_device=node.uses_device,
+                force=self._force,
+                followers=self._followers(name),
+                variables=variables,
+                result_file=result_file,
+                always_runs=node.always_runs,
+            )
             worker, self._spare = self._spare or self._worker(), None
             if worker.poll() is not None:  # something ended it while it waited
                 with worker:

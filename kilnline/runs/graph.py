@@ -1,10 +1,12 @@
 """The stages of dvc.yaml and their edges, as DVC resolves them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 from kilnline.core.errors import KilnlineError
+from kilnline.project.producers import circular
 from kilnline.runs.repository import open_repository, pipeline_stages
 
 
@@ -18,6 +20,8 @@ class Node:
     uncached: tuple[Path, ...]  # the outputs that git holds instead of DVC's cache
     downloads: bool
     uses_device: bool
+    # DVC does not know all that it reads, so it is never taken from the cache.
+    always_runs: bool = False
 
 
 Graph = dict[str, Node]  # every stage comes after those that it depends on
@@ -44,6 +48,20 @@ def read_graph(folder: Path) -> Graph:
                 downloads=bool(meta.get("downloads")),
                 uses_device=bool(meta.get("uses_device")),
             )
+    return _in_order(nodes)
+
+
+def after_producers(graph: Graph, branch: str, producers: Iterable[str]) -> Graph:
+    """With the branch's link stage waiting for the stages that make what the branch reads."""
+    link = graph[f"link@{branch}"]
+    upstream = tuple(dict.fromkeys([*link.upstream, *producers]))
+    for name in upstream:
+        if link.name in up_to(graph, name):
+            raise circular(name, branch)
+    return _in_order(graph | {link.name: replace(link, upstream=upstream, always_runs=True)})
+
+
+def _in_order(nodes: Graph) -> Graph:
     order = TopologicalSorter({name: node.upstream for name, node in nodes.items()})
     return {name: nodes[name] for name in order.static_order()}
 

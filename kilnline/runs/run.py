@@ -7,15 +7,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kilnline.core.errors import KilnlineError
+from kilnline.core.user_stages import PIPELINE_FILE
 from kilnline.core.yaml12 import read_yaml
 from kilnline.project.layout import Layout
 from kilnline.project.link import absence_notes, write_fingerprints
 from kilnline.project.params import Params, load_params, with_overrides
 from kilnline.project.pins import write_pins
+from kilnline.project.producers import produced_inputs
 from kilnline.project.remotes import asking_once, current_pins
 from kilnline.project.upgrade import remove_stand_ins, upgrade
 from kilnline.runs.executor import Executor, Log, Scheduler
-from kilnline.runs.graph import Graph, read_graph, up_to
+from kilnline.runs.graph import Graph, after_producers, read_graph, up_to
 from kilnline.runs.locks import project_lock
 from kilnline.runs.records import Record, check_name, keep
 from kilnline.runs.repair import repair_records
@@ -87,15 +89,29 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
         if folder != root:
             copy_inputs(root, folder, graph)
             copy_plugins(root, folder, params)
-        graph = up_to(graph, request.target)
+        graph = up_to(_with_producers(graph, root, folder, params), request.target)
         linked = [branch for branch in params.branches if f"link@{branch}" in graph]
         stack.enter_context(asking_once())
         for branch in linked:
             paths, settings = Layout(folder, branch), params.branches[branch]
             write_pins(paths.pins, current_pins(paths, settings, params.runtime, log))
+            if graph[f"link@{branch}"].always_runs:  # what it must hash has yet to be made
+                continue
             write_fingerprints(paths, settings)
             for note in absence_notes(folder, params, [branch]):
                 log(note)
         executor = Executor(root, folder, graph, request.name, force=request.force)
         stack.callback(executor.stop)
         yield Run(root, folder, request, params, graph, executor)
+
+
+def _with_producers(graph: Graph, root: Path, folder: Path, params: Params) -> Graph:
+    """A snapshot holds only the top dvc.yaml. `link` has DVC run the stages of any other."""
+    for branch, settings in params.branches.items():
+        if f"link@{branch}" not in graph:
+            continue
+        outputs = produced_inputs(folder, branch, settings)
+        producers = [output.stage for output in outputs if output.file == PIPELINE_FILE]
+        if outputs or (folder != root and produced_inputs(root, branch, settings)):
+            graph = after_producers(graph, branch, producers)
+    return graph

@@ -72,7 +72,8 @@ def copy_plugins(root: Path, folder: Path, params: Params) -> None:
     for module in loaded_modules(root, own).values():
         if not is_ours(module.name):
             for path in (module.file, *module_inputs(root, module)):
-                _copy(path, folder / path.relative_to(root), link_large=True)
+                if path.is_relative_to(root):  # others are read where they are
+                    _copy(path, folder / path.relative_to(root), link_large=True)
 
 
 def _copy(source: Path, target: Path, *, link_large: bool = False) -> None:

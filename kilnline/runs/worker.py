@@ -43,6 +43,7 @@ class StageOrder:
     followers: dict[str, list[str]]
     variables: dict[str, str]  # for the stage, beyond those that the worker started with
     result_file: str  # for the stages that came from the cache
+    always_runs: bool = False  # unlike `force`, it leaves the followers to the cache
 
 
 def do(order: StageOrder) -> list[str]:
@@ -73,7 +74,9 @@ def _when_free(action: Callable[[Any], T]) -> T:
 
 
 def _reuse(repo: Any, order: StageOrder) -> list[str]:
-    return [] if order.force else reuse(repo, {order.stage: [], **order.followers})
+    if order.force or order.always_runs:
+        return []
+    return reuse(repo, {order.stage: [], **order.followers})
 
 
 def _bring_up_to_date(repo: Any, order: StageOrder) -> list[str]:

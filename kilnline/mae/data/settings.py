@@ -1,9 +1,10 @@
 """The part of the `mae` section that the stages before training read."""
 
+import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from kilnline.core.locations import BUILTIN, check_location
+from kilnline.core.locations import BUILTIN, check_location, local_path
 from kilnline.core.schema import NoSettings, SettingError, setting
 
 BUILTIN_BANDS = 6
@@ -76,6 +77,14 @@ class DataStages:
         """By stage, the values of other sections that it reads."""
         start = self.model.checkpoint
         return {"tokenizer": {"model.checkpoint": start}} if start else {}
+
+    def further_folders(self) -> dict[str, tuple[str, ...]]:
+        """Where `source` leads beyond itself, with the endings of the files that are read there."""
+        if local_path(self.source) is None:
+            return {}
+        # By name, so that the code for reading manifests reruns no later stage.
+        reach = importlib.import_module("kilnline.mae.sources.reach")
+        return dict.fromkeys(reach.further_folders(self.source, self.data.manifest), reach.ENDINGS)
 
     def __post_init__(self) -> None:
         check_location(self.source, "source")

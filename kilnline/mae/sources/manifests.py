@@ -58,6 +58,12 @@ def read_manifest(manifest: Path, source: Path) -> dict[Path, Row]:
     return listed
 
 
+def listed_names(manifest: Path) -> list[str]:
+    """The images and masks as the table spells them, whether or not they are there."""
+    cells = (row.get(column) for _, row in _rows(manifest) for column in ("path", "mask"))
+    return [cell.replace("\\", "/") for cell in cells if cell and "\0" not in cell]
+
+
 def _existing(name: str, manifest: Path, source: Path, place: str) -> Path:
     spelt = name.replace("\\", "/")
     for folder in (source, manifest.parent):
