@@ -31,10 +31,10 @@ def tokenizer(stage: Stage[DataStages]) -> None:
 
 
 def tokenize(stage: Stage[DataStages]) -> None:
-    from kilnline.mae.data.bands import read_bands, write_standardised
+    from kilnline.mae.tokenize import write_tokens
 
     with atomic_folder(stage.paths.tokens) as folder:
-        write_standardised(stage.paths.dataset, read_bands(stage.paths.tokenizer), folder)
+        write_tokens(stage.paths.dataset, stage.paths.tokenizer, folder)
 
 
 def train(stage: Stage["Settings"]) -> None:

@@ -52,7 +52,8 @@ def test_a_named_run_is_tuned_with_its_tokenizer_and_is_the_baseline(root, base)
     tuned = named_run(
         root, "tuned", "text.model.checkpoint=base", "text.tokenize.block_size=64", *changes
     )
-    assert content_hash(tuned.paths.tokenizer) == content_hash(base.paths.tokenizer)
+    for file in base.paths.tokenizer.iterdir():
+        assert content_hash(tuned.paths.tokenizer / file.name) == content_hash(file)
     config = json.loads((tuned.export / "config.json").read_text())
     assert (config["hidden_size"], config["max_position_embeddings"]) == (32, 64)
     metrics = tuned.metrics()
@@ -81,6 +82,7 @@ def test_a_foreign_model_is_tuned_in_full_or_with_lora(root, kind, rank):
     formats = "[gguf]" if rank else "[]"
     run = named_run(root, name, model, "text.train.steps=20", f"text.export.formats={formats}")
     assert run.metrics()["bits_per_byte"] < run.metrics()["starting_model"]["bits_per_byte"]
+    assert f"What models/{name} was trained on is unknown" in run.page()
     before, after = weights_of(start), weights_of(run.export)
     assert before.keys() == after.keys()
     changed = [key for key in after if not torch.equal(before[key].float(), after[key])]
@@ -118,7 +120,7 @@ def test_each_file_of_a_checkpoint_reruns_the_stages_that_read_it(root, base):
         return due_after(root, edit, "text.model.checkpoint=copy")
 
     assert due("model.safetensors") == ["train", "evaluate"]
-    assert due("tokenizer.json") == ["tokenizer", "train", "evaluate"]
+    assert due("tokenizer.json") == due("lineage.index") == ["tokenizer", "train", "evaluate"]
     assert due("README.md") == due("model-f16.gguf") == []
     named = ("text.model.checkpoint=base",)
     assert due_after(root, lambda: [*named]) == ["tokenizer", "train", "evaluate"]

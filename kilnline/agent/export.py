@@ -9,9 +9,11 @@ from kilnline.agent.data.settings import AUDIT
 from kilnline.agent.data.store import read_cases, read_episodes, read_task
 from kilnline.agent.environment import Prompt
 from kilnline.agent.saved import trained_with
+from kilnline.agent.unseen import record_openings
 from kilnline.export.folder import copy_files, describe_export
 from kilnline.export.language import export_language_model
 from kilnline.export.settings import ExportSettings
+from kilnline.scoring.lineage import read_lineage
 from kilnline.scoring.tables import escape_markdown
 
 _AUDITS = (
@@ -68,3 +70,5 @@ def export_agent(folder: Path, data: Path, settings: ExportSettings) -> None:
             usage=usage,
             prompt="".join(f"{message['content']}\n" for message in example),
         )
+    inherited = read_lineage(data / "model", base["chat_model"])
+    inherited.then(record_openings(data / "dataset")).write(folder)

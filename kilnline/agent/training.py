@@ -20,6 +20,7 @@ from kilnline.engine.ranks import is_main_rank
 from kilnline.lm.locate import find_model
 from kilnline.lm.models import load_model, save_model
 from kilnline.lm.pretrained import extend_context, with_lora
+from kilnline.scoring.lineage import inherit_lineage
 
 
 def train_policy(
@@ -64,6 +65,7 @@ def train_policy(
         save_model(model, output)
         if shape.chat_model:
             tokenizer.save_pretrained(output)
+            inherit_lineage(source, commit, output)
         else:
             for file in list_files(source):
                 shutil.copyfile(file, output / file.name)

@@ -152,7 +152,6 @@ def _score_scenes(folder: Path, arguments: argparse.Namespace) -> None:
 
 def _score_images(arguments: argparse.Namespace) -> None:
     from kilnline.engine.devices import pick_device
-    from kilnline.mae.data.published import model_path
     from kilnline.mae.inference.score import score_images
     from kilnline.project.params import with_overrides
     from kilnline.scoring.tables import plain_table
@@ -163,9 +162,9 @@ def _score_images(arguments: argparse.Namespace) -> None:
         raise KilnlineError("--task and --context are for text models. Leave them out.")
     for path in filter(is_absent, (arguments.source, arguments.labels)):
         raise KilnlineError(f"{path} {absence(path)}. Check the path.")
-    folder, data = model_path(arguments.models[0]), with_overrides({}, arguments.data)
+    name, data = arguments.models[0], with_overrides({}, arguments.data)
     device = pick_device(arguments.device, "--device")
-    evaluation, metrics = score_images(folder, arguments.source, data, arguments.labels, device)
+    evaluation, metrics = score_images(name, arguments.source, data, arguments.labels, device)
     if arguments.json:
         print(json.dumps(metrics, indent=1))
     else:

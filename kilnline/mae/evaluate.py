@@ -1,6 +1,7 @@
 """The evaluate stage: hidden patches of held-out places, and then the other sections."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,8 @@ from kilnline.core.locations import local_path
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.engine.objective import Batch
 from kilnline.mae.data.bands import read_bands
-from kilnline.mae.data.chips import DATASET, Chips
+from kilnline.mae.data.chips import DATASET, Chip, Chips
+from kilnline.mae.data.places import inherited_lineage, unseen_places
 from kilnline.mae.evaluation.clouds import score_clouds
 from kilnline.mae.evaluation.land_cover import score_land_cover
 from kilnline.mae.evaluation.patches import (
@@ -75,7 +77,12 @@ def evaluate(
         **{key: scores[name] for name, key in _METRIC_KEYS.items() if name in scores},
     }
     label = " (synthetic data)" if metrics["synthetic"] else ""
-    items = _items(Chips(data / "dataset", "val"), scored, sums[MODEL], counts)
+    lineage = inherited_lineage(data)
+    is_unseen = unseen_places(data / "dataset", lineage)
+    dropped = int(np.count_nonzero(~is_unseen))
+    metrics |= lineage.metrics(dropped)
+    raw = list(itertools.compress(Chips(data / "dataset", "val"), is_unseen))
+    items = _items(raw, scored, sums[MODEL], counts)
     pictures: list[Picture] = []
     for rank, at in _spread_over_ranks(by_chip[MODEL], settings.pictures):
         file = folder / f"place-{len(pictures) + 1}.png"
@@ -100,6 +107,7 @@ def evaluate(
         _verdict(metrics, best, model.config.norm_pix_loss),
         [summary, *_by_site(items, by_chip, weights)],
     )
+    verdict = " ".join([verdict, *lineage.sentences(dropped, len(is_unseen), "places")])
     for key, section in sections.items():
         if section:
             metrics[key] = section.metrics
@@ -181,7 +189,9 @@ def _conditions(model: PrithviMAE) -> dict[str, Cell]:
     }
 
 
-def _items(raw: Chips, numbers: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> list[Item]:
+def _items(
+    raw: list[Chip], numbers: np.ndarray, sums: np.ndarray, counts: np.ndarray
+) -> list[Item]:
     """Of the chips in `numbers`. `sums` and `counts` have a row for every chip."""
     items = []
     for number in numbers:

@@ -11,6 +11,7 @@ from kilnline.export.folder import copy_files, describe_export
 from kilnline.export.onnx_tracing import open_session, trace_to_file
 from kilnline.export.settings import ExportSettings
 from kilnline.mae import prithvi, refiner
+from kilnline.mae.data.places import inherited_lineage, record_places
 from kilnline.mae.prithvi import Config, Encoder
 from kilnline.mae.probe import PROBES_FILE
 from kilnline.mae.weights import REFINER_FILE, load_model
@@ -58,6 +59,7 @@ def export_mae(folder: Path, data: Path, settings: ExportSettings) -> None:
     copy_files(data / "model", folder)
     copy_files(data / "tokenizer", folder)
     shutil.copyfile(prithvi.__file__, folder / "prithvi.py")
+    inherited_lineage(data).then(record_places(data / "dataset")).write(folder)
     about, usage = _ABOUT, _USAGE
     if (folder / REFINER_FILE).exists():
         shutil.copyfile(refiner.__file__, folder / "refiner.py")

@@ -41,7 +41,7 @@ _MOST_FILES_NAMED = 10_000  # git holds the list, so a larger source gets one ha
 # What is read of a model's folder. Its card, scores and other formats are not.
 _TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "chat_template.*", "config.json", "codec.json"),
+    *("*.model", "chat_template.*", "config.json", "codec.json", "lineage.index"),
 )
 _MODEL_FILES = (*_TOKENIZER_FILES, "generation_config.json", "*.safetensors*", "*.pt*", "*.py")
 SERVER = "server"

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from kilnline.core.formats import MANIFEST_FILE
 from kilnline.core.processes import keep_freed_memory
 from kilnline.core.progress import Progress
 from kilnline.engine.history import TRAINING, TRAINING_FILE
@@ -25,17 +26,19 @@ from kilnline.lm.training import COMMIT
 from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Sample, Table
 from kilnline.scoring.finite import perplexity, require_finite_scores
+from kilnline.scoring.lineage import Lineage, read_lineage
 from kilnline.scoring.metrics import with_extra_metrics
 from kilnline.text.baselines import unigram_losses, xz_bits
 from kilnline.text.choices import accuracy_table, against_chance, group_tables, score_questions
 from kilnline.text.data.corpus import (
+    CORPUS,
     Conversation,
     by_source,
     corpus_files,
     documents_in,
-    read_documents,
     scored_text,
 )
+from kilnline.text.data.unseen import unseen_in
 from kilnline.text.likelihood import altered_texts, usual_context
 from kilnline.text.ngram import ngram_losses
 from kilnline.text.questions import read_questions
@@ -53,13 +56,14 @@ _FIRST_TURN = re.compile("(system|user|assistant|tool): ")
 
 @dataclass(frozen=True)
 class _HeldOut:
-    """The validation documents. Every array has an entry for each."""
+    """The validation documents that no earlier run trained on. Arrays have an entry for each."""
 
     documents: list[str]
     sources: np.ndarray  # empty names, unless this is a mixture
     sizes: np.ndarray  # in bytes
     targets: np.ndarray  # how many of its tokens are scored
     headed: list[str]  # the sources that the headline is the mean of
+    dropped: int  # the other validation documents
 
     def mean(self, totals: np.ndarray, amounts: np.ndarray, sources: list[str]) -> float:
         """Each source counts equally, so that the weights of a mixture do not move the goal."""
@@ -93,7 +97,9 @@ def evaluate(
     models = {MODEL: model} | _before(training["params"]["model"], tokenizer, val.block_size)
     keep_freed_memory()
     owners = np.cumsum(document_starts(val.flags)[1:])  # the document of each label
-    held = _held_out(data / "dataset", train, np.bincount(owners, val.flags[1:] & TARGET > 0))
+    targets = np.bincount(owners, val.flags[1:] & TARGET > 0)
+    lineage = read_lineage(data / "tokenizer", training["params"]["model"].get("checkpoint"))
+    held = _held_out(data / "dataset", train, targets, lineage)
     losses = {name: _losses(one.to(device), val, name, shown) for name, one in models.items()}
     losses[NGRAM], counted = ngram_losses(train, val, settings.ngram_tokens)
     losses["unigram"] = unigram_losses(train, val)
@@ -107,11 +113,14 @@ def evaluate(
     metrics |= {"bits_per_byte_high": high, **scores[MODEL]}
     metrics |= {_METRIC_KEYS.get(name, name): one for name, one in scores.items() if name != MODEL}
     metrics["ngram"] = scores[NGRAM] | {"tokens": counted}
+    metrics |= lineage.metrics(held.dropped)
     part = "all" if counted == train.targets else f"{counted:,} tokens"
     baselines = {NGRAM: f"a 4-gram model of {part} of the training text"}
     sentences = [
         _verdict(held, bits, scores, baselines | {"unigram": "a unigram model", "xz": "xz"}),
         *_on_checkpoint(held, bits, scores, tokenizer),
+        *_on_repeats(data / "dataset"),
+        *lineage.sentences(held.dropped, len(held.documents) + held.dropped, "documents"),
     ]
     keys = ("bits_per_byte", "loss", "perplexity")
     rows: list[list[Cell]] = [[name, *map(one.get, keys)] for name, one in scores.items()]
@@ -145,7 +154,7 @@ def evaluate(
         settings.metrics,
         model=lambda: model,
         tokenizer=lambda: as_transformers(tokenizer),
-        documents=lambda: list(read_documents(data / "dataset", "val")),
+        documents=lambda: list(held.documents),
     )
 
 
@@ -158,14 +167,17 @@ def _before(params: Mapping[str, Any], tokenizer: Tokenizer, block_size: int) ->
     return {BEFORE: starting_model(folder, tokenizer, block_size, "text")}
 
 
-def _held_out(corpus: Path, train: TokenFile, targets: np.ndarray) -> _HeldOut:
+def _held_out(corpus: Path, train: TokenFile, targets: np.ndarray, lineage: Lineage) -> _HeldOut:
     files = corpus_files(corpus, "val")
-    documents, names = list(documents_in(files)), [*by_source(files)]
-    sources = np.repeat([file.source for file in files], [file.documents for file in files])
+    by_file = [list(file.read(unseen_in(file, lineage))) for file in files]
+    documents = [document for own in by_file for document in own]
+    dropped = sum(file.documents for file in files) - len(documents)
+    names = list(by_source(files))
+    sources = np.repeat([file.source for file in files], [len(own) for own in by_file])
     # The end token stands for the line break that ends a document.
     sizes = np.array([len(scored_text(one).encode()) + 1 for one in documents])
     given = [name for name in names if name not in train.sources]  # for the whole mixture
-    return _HeldOut(documents, sources, sizes, targets, given or names)
+    return _HeldOut(documents, sources, sizes, targets, given or names, dropped)
 
 
 def _losses(model: Any, val: TokenFile, label: str, shown: bool) -> np.ndarray:
@@ -204,7 +216,9 @@ def _verdict(
     least, most = low - theirs, high - theirs  # xz has no cost for each document to pair with
     if best in bits:
         least, most = held.interval(bits[MODEL] - bits[best], held.headed)
-    outcome = f"{abs(own / theirs - 1):.1%} {'better' if own < theirs else 'worse'}"
+    outcome = "better" if own < theirs else "worse"
+    if theirs > 0:  # xz may add nothing at all for a little text that it has seen
+        outcome = f"{abs(own / theirs - 1):.1%} {outcome}"
     doubt = ", though that could be chance" * (least <= 0 <= most or low == high)
     bounds = f"95% interval {low:.3f} to {high:.3f}" if low < high else "too little for an interval"
     is_chat = all(isinstance(one, Conversation) for one in held.documents)
@@ -237,6 +251,15 @@ def _on_checkpoint(
             "exactly, which flatters every score but that of xz."
         )
     return sentences
+
+
+def _on_repeats(corpus: Path) -> list[str]:
+    count = CORPUS.read(corpus / MANIFEST_FILE).get("repetitive_documents")
+    sentence = (
+        f"The source repeats itself so much that {count} held-out documents repeat its training "
+        "text, so these scores say nothing of new text. Name some in text.data.validation."
+    )
+    return [sentence] if count else []
 
 
 def _mixture(

@@ -3,8 +3,11 @@
 from pathlib import Path
 
 from kilnline.core.files import read_json, write_json
+from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.export.language import export_language_model
 from kilnline.export.settings import ExportSettings
+from kilnline.scoring.lineage import read_lineage
+from kilnline.text.data.unseen import record_corpus
 from kilnline.tokens.bpe import load_tokenizer, options_of
 from kilnline.tokens.chat import ChatFormat
 
@@ -24,11 +27,14 @@ print(tokenizer.decode(written[0, prompt["input_ids"].shape[1] :], skip_special_
 
 def export_text(folder: Path, data: Path, settings: ExportSettings) -> None:
     tokenizer = load_tokenizer(data / "tokenizer")
-    if not options_of(tokenizer).get("chat_template"):
+    if options_of(tokenizer).get("chat_template"):
+        export_language_model(folder, "text", data, settings, about=_ABOUT_CHAT, usage=_USAGE_CHAT)
+        _stop_at(ChatFormat(tokenizer).end, folder / "generation_config.json")
+    else:
         export_language_model(folder, "text", data, settings, about=_ABOUT, usage=_USAGE)
-        return
-    export_language_model(folder, "text", data, settings, about=_ABOUT_CHAT, usage=_USAGE_CHAT)
-    _stop_at(ChatFormat(tokenizer).end, folder / "generation_config.json")
+    params = TRAINING.read(data / "model" / TRAINING_FILE)["params"]
+    inherited = read_lineage(data / "tokenizer", params["model"].get("checkpoint"))
+    inherited.then(record_corpus(data / "dataset", params.get("mixture", {}))).write(folder)
 
 
 def _stop_at(token: int, path: Path) -> None:

@@ -10,11 +10,15 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from kilnline.core.errors import KilnlineError
+from kilnline.lm.locate import find_model
 from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Table
 from kilnline.scoring.finite import perplexity
+from kilnline.scoring.lineage import Lineage, read_lineage
+from kilnline.scoring.seen_text import seen_documents
 from kilnline.text.data.corpus import Conversation, scored_text
 from kilnline.text.data.settings import DataSettings
+from kilnline.text.data.unseen import as_document
 from kilnline.text.likelihood import altered_texts, continuations, total_losses
 from kilnline.text.sources.listing import source_files
 from kilnline.text.sources.reading import read_texts
@@ -34,6 +38,7 @@ class Costs(NamedTuple):
     bits: np.ndarray
     sizes: np.ndarray  # in bytes
     tokens: int
+    trained_on: int | None  # how many of the documents; None if that cannot be known
 
 
 def read_corpus(location: str, settings: DataSettings) -> list[str]:
@@ -78,18 +83,34 @@ def costs_of(
             file=sys.stderr,
         )
     nats = total_losses(model, encoded, context, name, shown=True)
-    return Costs(nats / math.log(2), np.array(sizes), sum(sum(one.is_scored) for one in encoded))
+    tokens = sum(sum(one.is_scored) for one in encoded)
+    return Costs(nats / math.log(2), np.array(sizes), tokens, _trained_on(name, documents))
+
+
+def _trained_on(name: str, documents: Sequence[str]) -> int | None:
+    """They are scored all the same, since every model must get the text that was asked for."""
+    folder, commit = find_model(name, "text", "MODEL")
+    lineage = Lineage(unknown=[name]) if commit else read_lineage(folder, name)
+    count = int(seen_documents([as_document(text) for text in documents], lineage.records).sum())
+    if count:
+        print(
+            f"warning: {name} was trained on {count:,} of {len(documents):,} documents, so its "
+            "score is better than it would be on new text",
+            file=sys.stderr,
+        )
+    return None if lineage.unknown and not count else count
 
 
 def summarise(costs: Mapping[str, Costs]) -> tuple[dict[str, dict[str, Any]], Table]:
     """Later models are compared with the first, document by document."""
     first, scores = next(iter(costs.values())), {}
     rows: list[list[Cell]] = []
-    for name, (bits, sizes, tokens) in costs.items():
+    for name, (bits, sizes, tokens, trained_on) in costs.items():
         loss = float(bits.sum() * math.log(2) / max(tokens, 1))
         scores[name] = one = _estimate("bits_per_byte", bits, sizes)
         one |= {"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}
         one |= {"bytes": int(sizes.sum()), "documents": len(sizes)}
+        one["trained_on_documents"] = trained_on
         rows.append([name, one["bits_per_byte"], _spelt(one, "bits_per_byte"), loss, tokens])
         if bits is not first.bits:
             one |= _estimate("difference", bits - first.bits, sizes)

@@ -4,6 +4,7 @@ A conversation's are what the chat template writes.
 """
 
 import functools
+import hashlib
 import itertools
 import json
 import sys
@@ -22,6 +23,7 @@ from kilnline.core.locations import local_path
 from kilnline.core.processes import batches_by_size
 from kilnline.core.shards import Job, Shards
 from kilnline.lm.locate import find_model
+from kilnline.scoring.lineage import Lineage, inherit_lineage, read_lineage
 from kilnline.text.data.corpus import (
     SPLITS,
     Conversation,
@@ -31,6 +33,7 @@ from kilnline.text.data.corpus import (
     has_conversations,
 )
 from kilnline.text.data.settings import TokenizerSettings
+from kilnline.text.data.unseen import unseen_in
 from kilnline.text.given_tokenizer import encode_losslessly, read_given
 from kilnline.text.packing import Packer, document_lengths
 from kilnline.tokens.bpe import (
@@ -73,12 +76,16 @@ class _Order(NamedTuple):
     tokenizer: Path
     tokenizer_hash: str
     is_scored: bool
+    kept: bytes | None  # a byte for each document, if some are dropped
 
 
 def write_tokenizer(
     corpus: Path, settings: TokenizerSettings, folder: Path, checkpoint: str | None = None
 ) -> dict[str, int]:
-    """Take the checkpoint's tokenizer or the given one, or train a BPE. Return its statistics."""
+    """Take the checkpoint's tokenizer or the given one, or train a BPE. Return its statistics.
+
+    The checkpoint's lineage comes with its tokenizer, which is how the later stages get it.
+    """
     files = corpus_files(corpus, "train")
 
     def evenly(size: float) -> list[str]:
@@ -87,7 +94,7 @@ def write_tokenizer(
         return [text for own in sources for text in sample(own, size / len(sources), settings.seed)]
 
     if checkpoint:
-        tokenizer, measured = _of_checkpoint(checkpoint), evenly(_MEASURED_BYTES)
+        tokenizer, measured = _of_checkpoint(checkpoint, folder), evenly(_MEASURED_BYTES)
     elif path := local_path(settings.file):
         tokenizer, measured = read_given(path), evenly(_MEASURED_BYTES)
         begin_with_bos(tokenizer)
@@ -107,10 +114,11 @@ def write_tokenizer(
     return statistics | {"n_train_documents": total, "n_measured_documents": len(lengths)}
 
 
-def _of_checkpoint(name: str) -> Tokenizer:
-    folder = find_model(name, "text", _CHECKPOINT, weights=()).folder
+def _of_checkpoint(name: str, output: Path) -> Tokenizer:
+    folder, commit = find_model(name, "text", _CHECKPOINT, weights=())
     if (folder / "codec.json").exists():
         raise KilnlineError(f"{_CHECKPOINT}: {name} is a physics model. Give one that reads text.")
+    inherit_lineage(folder, commit, output)
     print(f"the tokenizer is that of {name}, whatever text.tokenizer says", file=sys.stderr)
     return open_tokenizer(folder, f"{_CHECKPOINT}: {name}")
 
@@ -138,6 +146,7 @@ def write_tokens(
     own = " ".join(file_hashes([file for file in stored if file.exists()], linked=True))
     packers = {split: Packer(block_size, pad) for split in SPLITS}
     sources: dict[str, Source] = {}
+    kept = _kept_for_validation(corpus, read_lineage(tokenizer_folder))
 
     def spans(split: str) -> Iterator[Span]:
         files, packer = corpus_files(corpus, split), packers[split]
@@ -149,8 +158,9 @@ def write_tokens(
                     tokenizer_folder.absolute(),
                     own,
                     split == "val",
+                    kept.get(file),
                 ),
-                [digest, file.documents, own, split, tokenizers.__version__],
+                [digest, file.documents, own, split, tokenizers.__version__, _hash(kept.get(file))],
                 -(-file.size // 10**6),
             )
             for file, digest in zip(files, hashes, strict=True)
@@ -188,10 +198,45 @@ def write_tokens(
     return tokens
 
 
+def _kept_for_validation(corpus: Path, lineage: Lineage) -> dict[CorpusFile, bytes]:
+    """For each file that loses documents, a byte for each of them, which is 1 if it stays."""
+    kept = {}
+    for file in corpus_files(corpus, "val") if lineage.records else ():
+        is_unseen = unseen_in(file, lineage)
+        if not is_unseen.any():
+            raise KilnlineError(_nothing_held_out(file))
+        if not is_unseen.all():
+            kept[file] = is_unseen.tobytes()
+            prefix = f"{file.source}: " if file.source else ""
+            print(
+                f"{prefix}{np.count_nonzero(~is_unseen):,} of {file.documents:,} validation "
+                "documents dropped, since an earlier run trained on them",
+                file=sys.stderr,
+            )
+    return kept
+
+
+def _nothing_held_out(file: CorpusFile) -> str:
+    place, key = "", "text.data.validation"
+    if file.source:
+        place, key = f" of {file.source}", "`data: {validation: PATH}` in that entry of text.source"
+    return (
+        f"{_CHECKPOINT}: this model, or one that it started from, was trained on all "
+        f"{file.documents:,} validation documents{place}, so they are dropped and none is left to "
+        f"score on. Set {key} to text that none of those runs trained on, such as their own "
+        "validation file."
+    )
+
+
+def _hash(content: bytes | None) -> str | None:
+    return None if content is None else hashlib.sha256(content).hexdigest()
+
+
 def encode_file(order: _Order, folder: Path) -> None:
     tokenizer, flags = _loaded(order.tokenizer, order.tokenizer_hash), []
+    documents = order.file.read(None if order.kept is None else map(bool, order.kept))
     with (folder / "tokens").open("wb") as file:
-        for span in encode_documents(tokenizer, order.file.read(), is_scored=order.is_scored):
+        for span in encode_documents(tokenizer, documents, is_scored=order.is_scored):
             file.write(span.tokens.tobytes())
             flags.append(span.flags)
     (folder / "flags").write_bytes(zlib.compress(b"".join(one.tobytes() for one in flags), 1))
@@ -240,5 +285,5 @@ _chat = functools.lru_cache(maxsize=1)(ChatFormat)
 
 
 @functools.lru_cache(maxsize=1)
-def _loaded(folder: Path, _hash: str) -> Tokenizer:
+def _loaded(folder: Path, _digest: str) -> Tokenizer:
     return load_tokenizer(folder)

@@ -14,13 +14,14 @@ from kilnline.agent.audit.oracle import oracle
 from kilnline.agent.audit.outcomes import Estimate, Judge, estimates, gap_closed
 from kilnline.agent.audit.summary import ORACLE, OVERALL, UNCONSTRAINED, Comparison
 from kilnline.agent.data.settings import VARIED
-from kilnline.agent.data.store import Task, read_cases, read_task
+from kilnline.agent.data.store import Task
 from kilnline.agent.environment import HELD_OUT_SEEDS, VALIDATION_SEEDS
 from kilnline.agent.environments import open_environment
 from kilnline.agent.policy import Policy
 from kilnline.agent.reporting import AFTER, BEFORE, tie_warning
 from kilnline.agent.saved import load_policy, scoring_precision
 from kilnline.agent.settings import EvaluateSettings
+from kilnline.agent.unseen import Overlap
 from kilnline.core.locations import BUILTIN
 from kilnline.core.runtime import Runtime
 from kilnline.engine.memory import in_batches
@@ -41,13 +42,14 @@ class _Judged(NamedTuple):
 
 def evaluate_cases(
     environment: AuditEnvironment,
-    dataset: Path,
+    task: Task,
+    cases: list[Case],
+    overlap: Overlap,
     model: Path,
     settings: EvaluateSettings,
     device: torch.device,
 ) -> tuple[Evaluation, dict[str, Any], list[Any], list[Any]]:
     """Also each case's observation and answer, for the user's own metrics."""
-    task, cases = read_task(dataset), read_cases(dataset, "held_out")
 
     def write(policy: Policy, some: Sequence[Case]) -> list[str]:
         prompts = [prompt_of(case, task.questions) for case in some]
@@ -64,7 +66,7 @@ def evaluate_cases(
         written[name] = write(policy, cases)
         if name == AFTER:
             with open_environment(Task(BUILTIN, level=VARIED), Runtime()) as varied:
-                others = varied.cases(seeds)
+                others = overlap.unseen(varied.cases(seeds))
                 other = _judge(varied, others, {AFTER: write(policy, others)})
         # Constraints make every action valid, so the first cases are decoded without them too.
         if policy.constrained and settings.unconstrained_cases:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from kilnline.agent.data.store import read_episodes
 from kilnline.agent.environment import Actor, Environment, Episode, play
 from kilnline.agent.reporting import AFTER, BEFORE, reward_curves, shown_cases, tie_warning
 from kilnline.agent.saved import load_policy, scoring_precision
@@ -25,13 +24,15 @@ Played = dict[str, list[Episode]]  # by policy
 
 def evaluate_episodes(
     environment: Environment,
-    dataset: Path,
+    at_random: list[Episode],
     model: Path,
     settings: EvaluateSettings,
     device: torch.device,
 ) -> tuple[Evaluation, dict[str, Any], list[Any], list[Any]]:
-    """Also each episode's observations and answers, for the user's own metrics."""
-    at_random = read_episodes(dataset, "held_out")
+    """On the seeds of these held-out episodes, which random play stored.
+
+    Also returns each episode's observations and answers, for the user's own metrics.
+    """
     seeds, played = [episode.seed for episode in at_random], Played()
     counts = Counter(one for episode in at_random for step in episode.steps for one in step.legal)
     for name in (AFTER, BEFORE):

@@ -1,16 +1,19 @@
 """Each band's mean and spread, and standardised chips."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 import numpy as np
 
 from kilnline.core.errors import KilnlineError
-from kilnline.core.formats import MANIFEST_FILE, Format
+from kilnline.core.formats import EXPORT_FILE, MANIFEST_FILE, Format
 from kilnline.mae.data.chips import DATASET, SPLITS, Chip, Chips, write_chips
-from kilnline.mae.data.published import Published, model_path, read_published
+from kilnline.mae.data.published import Published, hub_commit, model_path, read_published
 from kilnline.mae.data.settings import TokenizerSettings
 from kilnline.mae.data.units import PRITHVI_BANDS, chip_summaries, require_model_units
+from kilnline.scoring.lineage import inherit_lineage
 
 BANDS = Format("kilnline-band-statistics", 2)
 BANDS_FILE = "band_statistics.json"
@@ -61,9 +64,15 @@ def write_bands(
     """Store the training chips' band statistics, and return them for the reports.
 
     `start` is the checkpoint. A published one's statistics are kept, unless params give others.
+    Its lineage is stored beside them, which is how the later stages get it.
     """
     chips = Chips(dataset, "train")
-    if published := read_published(model_path(start, weights=False)) if start else None:
+    published = None
+    if start:
+        path = model_path(start, weights=False)
+        published = read_published(path)
+        inherit_lineage(_export_of(path), hub_commit(start, path), folder)
+    if published:
         theirs, count = published_bands(published), chips.geometry.channels
         if len(theirs.mean) != count:
             raise KilnlineError(
@@ -93,6 +102,14 @@ def write_bands(
     return statistics
 
 
+def _export_of(checkpoint: Path) -> Path:
+    """An export's weights may be named by their file."""
+    is_exported = (
+        checkpoint.name == "model.safetensors" and checkpoint.with_name(EXPORT_FILE).exists()
+    )
+    return checkpoint.parent if is_exported else checkpoint
+
+
 def fit_bands(chips: Chips, settings: TokenizerSettings) -> Bands:
     """Over usable pixels only, one chip in memory at a time."""
     count, (mean, squares) = 0, np.zeros((2, chips.geometry.channels))
@@ -111,7 +128,11 @@ def fit_bands(chips: Chips, settings: TokenizerSettings) -> Bands:
     return Bands([*settings.mean] or mean.tolist(), [*settings.std] or std.tolist(), mean.tolist())
 
 
-def write_standardised(dataset: Path, bands: Bands, folder: Path) -> None:
+def write_standardised(
+    dataset: Path, bands: Bands, folder: Path, is_held_out: Iterable[bool] | None = None
+) -> None:
+    """`is_held_out` says of each validation chip whether it is kept. Without it, all are."""
+
     def standardised(chip: Chip) -> Chip:
         pixels = bands.standardise(chip.pixels, chip.usable)
         if not (largest := np.abs(pixels).max()) <= float(np.finfo(_STORED).max):
@@ -121,5 +142,8 @@ def write_standardised(dataset: Path, bands: Bands, folder: Path) -> None:
             )
         return chip._replace(pixels=pixels)
 
-    chips = ((split, standardised(chip)) for split in SPLITS for chip in Chips(dataset, split))
+    splits: dict[str, Iterable[Chip]] = {split: Chips(dataset, split) for split in SPLITS}
+    if is_held_out is not None:
+        splits["val"] = itertools.compress(splits["val"], is_held_out)
+    chips = ((split, standardised(chip)) for split in splits for chip in splits[split])
     write_chips(folder, chips, Chips(dataset, "train").geometry, _STORED)

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save
 from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import Format
 
-DATASET = Format("kilnline-mae-dataset", 2)
+DATASET = Format("kilnline-mae-dataset", 3)  # version 2 had no `pixel_degrees`
 CHIPS = Format("kilnline-chips", 2)
 CHIPS_FILE = "chips.json"
 SPLITS = ("train", "val")

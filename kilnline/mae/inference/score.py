@@ -17,10 +17,9 @@ from kilnline.mae.data.bands import (
     fit_bands,
     published_bands,
     read_bands,
-    write_standardised,
 )
 from kilnline.mae.data.chips import Chips, Geometry
-from kilnline.mae.data.published import read_published
+from kilnline.mae.data.published import model_path, read_published
 from kilnline.mae.data.settings import DataSettings, TokenizerSettings
 from kilnline.mae.data.units import chip_summaries, require_model_units
 from kilnline.mae.evaluate import evaluate
@@ -31,8 +30,10 @@ from kilnline.mae.sources.acquisitions import find_acquisitions
 from kilnline.mae.sources.ingest import ingest
 from kilnline.mae.sources.npz import NpzChips, npz_inside
 from kilnline.mae.sources.rasters import opened
+from kilnline.mae.tokenize import write_tokens
 from kilnline.mae.weights import load_model, load_published, published_config
 from kilnline.scoring.evaluation import Evaluation
+from kilnline.scoring.lineage import Lineage, read_lineage
 
 _SPLIT_KEYS = ("chip_windows", "validation_share", "seed", "min_usable", "places")
 # The pipeline's messages name its params.
@@ -40,14 +41,19 @@ _FLAGS = {"mae.data.": "--data ", "mae.source": "the source", "mae.evaluate.labe
 
 
 def score_images(
-    folder: Path, source: str, given: dict[str, Any], labels: str | None, device: torch.device
+    name: str, source: str, given: dict[str, Any], labels: str | None, device: torch.device
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """`given` holds keys of mae.data. An export holds out the places that its pipeline would."""
+    """`given` holds keys of mae.data. An export holds out the places that its pipeline would.
+
+    Those of them that the model was trained on are dropped.
+    """
+    folder = model_path(name)
     check_location(source, "source")
     try:
         model, bands, settings = _model_and_settings(folder, source, given)
         with tempfile.TemporaryDirectory() as scratch:
-            _prepare(source, settings, bands, data := Path(scratch))
+            data = Path(scratch)
+            _prepare(source, settings, bands, read_lineage(folder, name), data)
             colours = tuple(min(band, settings.channels) for band in EvaluateSettings.true_colour)
             scoring = EvaluateSettings(pictures=0, true_colour=colours, labels=labels)
             return evaluate(model.to(device), data, scoring, data)
@@ -97,7 +103,9 @@ def _fitting_window(source: str, config: Config) -> dict[str, int]:
     return {"image_size": size}
 
 
-def _prepare(source: str, settings: DataSettings, bands: Bands, data: Path) -> None:
+def _prepare(
+    source: str, settings: DataSettings, bands: Bands, lineage: Lineage, data: Path
+) -> None:
     """What the stages before training would store, but with the model's band statistics."""
     for name in ("dataset", "tokenizer", "tokens"):
         (data / name).mkdir()
@@ -107,4 +115,5 @@ def _prepare(source: str, settings: DataSettings, bands: Bands, data: Path) -> N
     require_model_units(chip_summaries(chips), bands.training_mean, bands.std, each=False)
     own = fit_bands(chips, TokenizerSettings((*bands.mean,), (*bands.std,)))
     own.write(data / "tokenizer")
-    write_standardised(data / "dataset", own, data / "tokens")
+    lineage.write(data / "tokenizer")
+    write_tokens(data / "dataset", data / "tokenizer", data / "tokens")

@@ -64,7 +64,8 @@ def ingest(
         kind = "scenes" if any(acquisition.scene for acquisition in acquisitions) else "GeoTIFFs"
         description = f"{len(acquisitions)} {kind}, {masks} with a cloud mask, read from {origin}."
         grids = {site: grid.stored() for site, grid in chips.grids.items()}
-        layout = {"band_names": chips.band_names, "grids": grids}
+        pixels = {site: grid.pixel_degrees() for site, grid in chips.grids.items()}
+        layout = {"band_names": chips.band_names, "grids": grids, "pixel_degrees": pixels}
     geometry = Geometry(settings.channels, settings.frames, settings.image_size, chip_size)
     counts = write_chips(folder, _kept(chips, left_out), geometry, dtype)
     totals = {split: sum(by_site.values()) for split, by_site in counts.items()}

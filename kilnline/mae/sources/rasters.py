@@ -128,6 +128,16 @@ class Grid(NamedTuple):
         points[~(np.isfinite(points).all(1) & (np.abs(points[:, 0]) <= 90))] = np.nan
         return signed_longitudes(points)
 
+    def pixel_degrees(self) -> list[float]:
+        """The central pixel's height in degrees of latitude, and its width in longitude."""
+        pixel = [Area(self.area.height // 2, self.area.width // 2, 1, 1)]
+        squeeze = np.cos(np.radians(self.degrees(pixel)[0, 0]))  # of a degree of longitude
+        down = self.degrees(pixel, down=1) - self.degrees(pixel, down=0)
+        across = self.degrees(pixel, across=1) - self.degrees(pixel, across=0)
+        sides = (np.concatenate([down, across]) + 180) % 360 - 180
+        height, width = np.hypot(sides[:, 0], sides[:, 1] * squeeze)
+        return [float(height), float(width / squeeze)]
+
     def matches(self, other: "Grid") -> bool:
         if self.area != other.area or self.crs != other.crs:
             return False

@@ -18,11 +18,12 @@ from kilnline.core.hub import count_files, pin
 from kilnline.core.locations import HubDataset, hub_dataset, local_path
 from kilnline.core.shards import Job, Shard, Shards, link_or_copy
 from kilnline.core.splits import MOST_UNREAD
-from kilnline.text.data.corpus import CORPUS, ENDING, SPLITS
+from kilnline.text.data.corpus import CORPUS, ENDING, SPLITS, CorpusFile
 from kilnline.text.data.settings import DataSettings, WeightedSource
 from kilnline.text.sources import standard_library
 from kilnline.text.sources.documents import Extent
 from kilnline.text.sources.listing import piece_bytes, pieces, source_files, split_of
+from kilnline.text.sources.overlap import find_repeats, keep_only
 from kilnline.text.sources.reading import MOST_LISTED, USUAL_SEPARATOR, HubPiece, Piece, store_piece
 from kilnline.text.sources.selection import SPLIT_OF, Part, choose, sort_part, sorting_job
 
@@ -49,6 +50,7 @@ _NOTES = {
     "null": "rows with a null text dropped",
     "corrupt": "corrupt documents skipped",
     "leaked": "validation documents dropped, since they repeat training text",
+    "repetitive": "validation documents kept for want of others, though they repeat training text",
     "surplus": "validation documents left out, beyond validation_megabytes",
     "duplicate": "documents that repeat an earlier one",
     "separator": f"documents that hold {USUAL_SEPARATOR} as ordinary text",
@@ -108,6 +110,7 @@ def ingest(
         counts={split: {"documents": count} for split, count in counts.items()},
         blank_documents_dropped=sum(one.notes["blank"] for one in corpora),
         conversations=sum(one.notes["conversation"] for one in corpora),
+        repetitive_documents=sum(one.notes["repetitive"] for one in corpora),
         notes=said,
         skipped=[line for one in corpora for line in one.skipped[:MOST_LISTED]],
         files=files,
@@ -315,7 +318,20 @@ def _write_splits(
                 else:
                     val.update(share)
                     gathered.write(file.read_bytes())
-    return {"train": train, "val": [{"name": f"{prefix}val{ENDING}", **val}] if val else []}
+    held = CorpusFile(folder / f"{prefix}val{ENDING}", val["documents"], val["bytes"])
+    held = _without_repeats(held, corpus, others) if held.documents else held
+    listed = {"name": held.path.name, "documents": held.documents, "bytes": held.size}
+    return {"train": train, "val": [listed] if held.documents else []}
+
+
+def _without_repeats(held: CorpusFile, corpus: _Corpus, others: Sequence[Part]) -> CorpusFile:
+    is_repeat = find_repeats(held, [*corpus.parts, *others])
+    if is_repeat.all() and not corpus.has_validation:
+        # The source repeats itself throughout, so no split of it is better. The scores say so.
+        corpus.notes["repetitive"] += held.documents
+        return held
+    corpus.notes["leaked"] += int(is_repeat.sum())
+    return keep_only(held, ~is_repeat)
 
 
 def _require_both(corpus: _Corpus, counts: dict[str, int]) -> None:

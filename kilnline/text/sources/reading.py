@@ -16,13 +16,15 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.hub import stream_rows
 from kilnline.core.locations import HubDataset
 from kilnline.core.text_files import NOT_TEXT, Corrupt, Records
-from kilnline.text.data.corpus import ENDING, Conversation, create_part
+from kilnline.scoring.seen_text import passages_of
+from kilnline.text.data.corpus import ENDING, Conversation, create_part, scored_text
 from kilnline.text.data.settings import DataSettings
 from kilnline.text.sources.documents import Extent, read_extent, texts_of
 from kilnline.text.sources.standard_library import standard_library_prose
 
 INDEX = np.dtype([("hash", "<u8"), ("bytes", "<u4")])  # a row for each document of a part
 INDEX_ENDING = ".index"
+PASSAGES_ENDING = ".passages"  # hashes, by which held-out text that repeats a part is found
 USUAL_SEPARATOR = "<|endoftext|>"
 PART_BYTES = 2**24
 MOST_LISTED = 20
@@ -75,12 +77,14 @@ class _Parts:
         self._folder, self._name = folder, name
         self._names: list[str] = []
         self._lines: list[bytes] = []
+        self._learned: list[str] = []
         self._index: list[tuple[int, int]] = []
         self._bytes = 0
 
     def add(self, text: str, digest: int) -> None:
         stored = text.turns if isinstance(text, Conversation) else text
         self._lines.append(line := f"{_ENCODE(stored)}\n".encode())
+        self._learned.append(scored_text(text))
         self._index.append((digest, len(line)))
         self._bytes += len(line)
         if self._bytes >= PART_BYTES:
@@ -98,7 +102,9 @@ class _Parts:
             (self._folder / f"{name}{INDEX_ENDING}").write_bytes(
                 np.array(self._index, INDEX).tobytes()
             )
-            self._lines, self._index, self._bytes = [], [], 0
+            passages = passages_of(self._learned).astype("<u8")
+            (self._folder / f"{name}{PASSAGES_ENDING}").write_bytes(passages.tobytes())
+            self._lines, self._learned, self._index, self._bytes = [], [], [], 0
 
 
 def read_texts(files: list[Extent], settings: DataSettings, notes: Counter[str]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from kilnline.core.processes import batches_by_size
 from kilnline.core.shards import Job
 from kilnline.text.data.corpus import ENDING, create_part
 from kilnline.text.data.settings import DataSettings
-from kilnline.text.sources.reading import INDEX, INDEX_ENDING
+from kilnline.text.sources.reading import INDEX, INDEX_ENDING, PASSAGES_ENDING
 
 DROPPED, TRAIN, VAL = range(3)
 SPLIT_OF = {TRAIN: "train", VAL: "val"}
@@ -38,6 +38,9 @@ class Part(NamedTuple):
 
     def read_index(self) -> np.ndarray:
         return np.fromfile(self.stem.with_suffix(INDEX_ENDING), INDEX)
+
+    def read_passages(self) -> np.ndarray:
+        return np.fromfile(self.stem.with_suffix(PASSAGES_ENDING), "<u8")
 
 
 def choose(
