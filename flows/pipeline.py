@@ -4,10 +4,12 @@ No parameter is optional by `None`, which the UI would show as a choice of types
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from prefect import flow, get_client, get_run_logger
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 
 from flows.artifacts import publish_ranking, publish_run
@@ -21,7 +23,7 @@ from kilnline.project.params import Branch, Preset
 from kilnline.runs.records import free_name, list_records
 from kilnline.runs.request import Request
 from kilnline.runs.run import Run, prepare
-from kilnline.runs.sweep import Sweep, expand, require_success, run_sweep
+from kilnline.runs.sweep import Sweep, expand, require_success, run_sweep, unfinished_name
 
 
 @flow(persist_result=False)
@@ -47,8 +49,9 @@ def pipeline(
     """
     request = _request(preset, branches, target, overrides, force, name)
     if seeds != 1:
-        _sweep(request, [{}], seeds)
-        return request.name
+        return _sweep(request, [{}], seeds).name
+    request = replace(request, name=request.name or free_name(origin(), _flow_run().name))
+    _rename_flow_run(request.name)
     root, log = origin(), get_run_logger().info
     with prepare(root, request, log) as run:
         kept = run.execute(as_tasks)
@@ -88,6 +91,11 @@ def sweep(
 
 def _sweep(base: Request, points: list[dict[str, str]], seeds: int) -> Sweep:
     root, log = origin(), get_run_logger().info
+    if not base.name:  # Retry and a repeated request go on with the sweep that they began
+        wish = _flow_run().name
+        name = unfinished_name(root, base, points, seeds, wish) or free_name(root, wish)
+        base = replace(base, name=name)
+    _rename_flow_run(base.name)
     done = run_sweep(root, base, points, seeds, _execute_as_subflow, log)
     ranking = rank(root, done)
     publish_ranking(ranking, keep_page(root, ranking), base.deployment)
@@ -113,17 +121,28 @@ def _request(
     force: bool,
     name: str,
 ) -> Request:
+    """Its name is empty if the user gave none."""
     end_with_worker()
     hide_tracebacks_of_our_errors()
     context = FlowRunContext.get()
-    assert context and context.flow and context.flow_run
-    deployment, name = None, name.strip() or free_name(origin(), context.flow_run.name)
-    with get_client(sync_client=True) as client:
-        if name != context.flow_run.name:  # so that the UI and `kilnline diff` agree
-            client.set_flow_run_name(context.flow_run.id, name)
-        if context.flow_run.deployment_id:
-            own = client.read_deployment(context.flow_run.deployment_id)
-            deployment = f"{context.flow.name}/{own.name}"
+    assert context and context.flow
+    deployment = None
+    if deployment_id := _flow_run().deployment_id:
+        with get_client(sync_client=True) as client:
+            deployment = f"{context.flow.name}/{client.read_deployment(deployment_id).name}"
     chosen = [f"preset={preset}"] if preset != "auto" else []
     chosen += [f"branches=[{','.join(branches)}]"] if branches else []
-    return Request(name, (*chosen, *overrides), target.strip(), force, deployment)
+    return Request(name.strip(), (*chosen, *overrides), target.strip(), force, deployment)
+
+
+def _flow_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    return context.flow_run
+
+
+def _rename_flow_run(name: str) -> None:
+    """So that the UI and `kilnline diff` agree."""
+    if name != _flow_run().name:
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_name(_flow_run().id, name)

@@ -88,6 +88,14 @@ class ToyProject(Project):
         for file in self.control.glob("hold-*"):
             file.unlink()
 
+    def hold_next_run(self):
+        """Let a sweep's run that is held in `side` end, and return the next run's `fetch`."""
+        self.process_of("side")
+        self.forget()
+        self.hold("fetch")
+        (self.control / "hold-side").unlink()
+        return self.process_of("fetch")
+
     def process_of(self, name):
         """Wait for the stage to start."""
         pids = wait_for(lambda: [pid for _, stage, pid in self.events() if stage == name])

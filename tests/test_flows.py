@@ -306,6 +306,29 @@ def test_a_run_with_seeds_is_a_stored_sweep(served, project):
 
 
 @pytest.mark.slow
+def test_retry_resumes_a_sweep_under_its_own_name(served, project):
+    project.hold("side")
+    grid = ["text.data.max_documents=11,12,13"]
+    run = served.start_run("sweep/default", grid=grid, target="side")
+    name = served.api(f"/flow_runs/{run}")["name"]
+    stage = project.hold_next_run()
+    (flow,) = [parent for parent in stage.parents() if parent.ppid() == served.process.pid]
+    flow.kill()
+    assert served.final_state(run)["type"] == "CRASHED"
+    wait_for(lambda: is_gone(stage))
+    project.release()
+    project.forget()
+
+    retry = {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}}  # as the UI's button does
+    assert served.api(f"/flow_runs/{run}/set_state", retry)["status"] == "ACCEPT"
+    assert served.final_state(run)["type"] == "COMPLETED"
+    assert served.api(f"/flow_runs/{run}")["name"] == name
+    assert project.started() == ["fetch", "fetch", "side", "side"]
+    kept = sorted(project.root.glob(f".kilnline/runs/{name}*"))
+    assert [(folder / "out/fetch").read_text() for folder in kept] == ["11", "12", "13"]
+
+
+@pytest.mark.slow
 def test_a_cancelled_run_leaves_no_process_and_the_next_resumes(served, project):
     checkpoints = project.root / ".kilnline/checkpoints/text"
     earlier = set(checkpoints.glob("*/*.safetensors"))

@@ -223,6 +223,39 @@ def test_a_sweep_runs_shared_stages_once_and_goes_on_after_a_failure(toy, capsys
     assert "1 of the sweep's runs failed" in output.err
     assert toy.started() == sorted([*TOY_STAGES, "left", "left", "join"])
 
+    toy.forget()
+    assert main(["sweep", "text.train.seed=1,2,3", "--name", "seeds", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["error"] for result in results] == [None] * 3
+    assert toy.started() == ["join", "left"]
+
+
+def test_an_interrupted_sweep_resumes_when_its_command_is_repeated(toy, capsys):
+    words = ["sweep", "text.data.max_documents=5,6", "--target", "side", "--json"]
+    toy.hold("side")
+    with Background(toy, *KILNLINE, *words) as sweep:
+        second = toy.hold_next_run()
+        sweep.process.kill()
+        wait_for(lambda: is_gone(second))
+    toy.release()
+    toy.forget()
+    (kept,) = list_records(toy.root)
+    name = kept.name.removesuffix("-1")
+
+    toy.append("toy.py", "EDITED = 1")
+    assert main([*words, "--name", name]) == 1
+    assert f"the sweep {name} cannot resume" in capsys.readouterr().err
+    toy.replace("toy.py", "EDITED = 1\n", "")
+    assert main([*words, "--name", name, "--set", "text.train.seed=1"]) == 1
+    assert "Repeat its command to resume it" in capsys.readouterr().err
+
+    toy.set("runtime.progress=false")
+    assert main(words) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["run"] for result in results] == [f"{name}-1", f"{name}-2"]
+    assert toy.started() == ["fetch", "side"] and list_records(toy.root)[0] == kept
+    assert main([*words, "--name", name]) == 1  # it is finished now
+
 
 def test_seeds_count_up_from_params_and_a_sweep_holds_its_name_while_it_has_runs(toy, capsys):
     toy.set("text.train.seed=5")

@@ -1,6 +1,7 @@
 """Run the pipeline without a server, and keep the result under a name."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,10 +67,12 @@ def run_several(arguments: argparse.Namespace, points: list[dict[str, str]], for
     from kilnline.diff.ranking import print_ranking, rank
     from kilnline.diff.sweep_page import keep_page
     from kilnline.runs.executor import in_threads
-    from kilnline.runs.sweep import require_success, run_sweep
+    from kilnline.runs.sweep import require_success, run_sweep, unfinished_name
 
     root = origin()
     base, scheduler = _request(root, arguments), in_threads(log)
+    if arguments.name is None:
+        base = replace(base, name=unfinished_name(root, base, points, arguments.seeds) or base.name)
     sweep = run_sweep(root, base, points, arguments.seeds, lambda one: one.execute(scheduler), log)
     ranking = rank(root, sweep)
     print_ranking(ranking, form)

@@ -10,9 +10,10 @@ import yaml
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
-from kilnline.project.params import load_params
+from kilnline.project.params import Params, load_params
 from kilnline.runs.executor import Log, warm_up
-from kilnline.runs.records import SWEEPS, check_name, check_spelling
+from kilnline.runs.locks import is_held, project_lock
+from kilnline.runs.records import RUNS, SWEEPS, check_name, check_spelling
 from kilnline.runs.request import Request, check
 from kilnline.runs.results import (
     Group,
@@ -25,6 +26,14 @@ from kilnline.runs.results import (
     without_seeds,
 )
 from kilnline.runs.run import Run, prepare
+from kilnline.runs.sweep_plan import (
+    PLAN_FILE,
+    StoredPlan,
+    command_of,
+    inputs_digest,
+    plan_file,
+    read_plan,
+)
 
 SWEEP = Format("kilnline-sweep", 1)
 SWEEP_FILE = "sweep.json"
@@ -78,6 +87,26 @@ def expand(grid: Sequence[str]) -> list[dict[str, str]]:
     return [dict(zip(axes, point, strict=True)) for point in points]
 
 
+def unfinished_name(
+    root: Path, base: Request, points: Sequence[dict[str, str]], seeds: int, wish: str = ""
+) -> str | None:
+    """For a command without a name: the sweep that it left unfinished, if that can go on.
+
+    Of several, the one named `wish` comes first, and then the newest.
+    """
+    files = (root / SWEEPS).glob(f"*/{PLAN_FILE}")
+    for file in sorted(files, key=lambda file: (file.parent.name != wish, -file.stat().st_mtime)):
+        name = file.parent.name
+        stored = read_plan(root, name, command_of(base, points, seeds))
+        if stored is None or is_held(root, f"the sweep {name}"):
+            continue
+        requests = [run.request for run in _plan(root, replace(base, name=name), points, seeds)]
+        kept = [request for request in requests if stored.is_kept(root, request)]
+        if all(stored.is_current(root, request) for request in kept):
+            return name
+    return None
+
+
 def run_sweep(
     root: Path,
     base: Request,
@@ -86,38 +115,84 @@ def run_sweep(
     execute: Callable[[Run], Path],
     log: Log,
 ) -> Sweep:
-    """One run at a time, so that their speeds can be compared. The point {} only repeats `base`."""
+    """One run at a time, so that their speeds can be compared. The point {} only repeats `base`.
+
+    If the same command left this sweep unfinished, only the runs that it has not kept are made.
+    """
     plan = _plan(root, base, points, seeds)
+    command = command_of(base, points, seeds)
     warm_up()
-    for planned in plan:
-        check(root, planned.request)
-    _check_name(root, base.name)
-    results: list[Result] = []
+    check_spelling(base.name)
     with ExitStack() as stack:
+        stack.enter_context(project_lock(root, f"the sweep {base.name}", log))
+        stored = read_plan(root, base.name, command)
+        kept = [planned for planned in plan if stored and stored.is_kept(root, planned.request)]
+        left = [planned for planned in plan if planned not in kept]
+        if stored is None:
+            _check_name(root, base.name)
+        for planned in left:
+            check(root, planned.request)
+        if stored and kept:
+            _require_current(root, base.name, stored, kept)
+            log(f"resuming the sweep {base.name}, which has {len(kept)} of its {len(plan)} runs")
+
         # All snapshots come first, so that an edit during the sweep cannot skew the ranking.
-        stacks = [stack.enter_context(ExitStack()) for _ in plan]
+        stacks = [stack.enter_context(ExitStack()) for _ in left]
         runs = [
             own.enter_context(prepare(root, planned.request, log))
-            for own, planned in zip(stacks, plan, strict=True)
+            for own, planned in zip(stacks, left, strict=True)
         ]
         for run, following in itertools.pairwise(runs):
             run.executor.successor = following.executor
+        inputs = {run.request.name: inputs_digest(run) for run in runs}
+        StoredPlan(command, (stored.inputs if stored else {}) | inputs).write(root, base.name)
         (root / SWEEPS / base.name / SWEEP_PAGE).unlink(missing_ok=True)
-        for number, (planned, run, own) in enumerate(zip(plan, runs, stacks, strict=True), 1):
-            name = run.request.name
+
+        results: dict[str, list[Result]] = {planned.request.name: [] for planned in plan}
+        for planned in kept:
+            name = planned.request.name
+            blanks = _blanks(planned, load_params(root, planned.request.overrides))
+            results[name] = [measured(blank, root / RUNS / name) for blank in blanks]
+        for planned, run, own in zip(left, runs, stacks, strict=True):
+            name, number = run.request.name, plan.index(planned) + 1
             log(f"run {name} ({number} of {len(plan)}): {' '.join(run.request.overrides)}")
-            blanks = [
-                Result(name, branch, planned.values, group=planned.group, seed=settings.train.seed)
-                for branch, settings in run.params.branches.items()
-            ]
+            blanks = _blanks(planned, run.params)
             try:
                 with own:
-                    kept = execute(run)
-                results += [measured(blank, kept) for blank in blanks]
+                    folder = execute(run)
+                results[name] = [measured(blank, folder) for blank in blanks]
             except KilnlineError as error:
-                results += [replace(blank, error=str(error)) for blank in blanks]
-            sweep = Sweep(base.name, list(base.overrides), ranked(results), len(plan))
-            write_sweep(root, sweep)  # each time, so that a stopped sweep keeps what it has
+                results[name] = [replace(blank, error=str(error)) for blank in blanks]
+            _store(root, base, results)  # each time, so that a stopped sweep keeps what it has
+        sweep = _store(root, base, results)
+        if not any(result.error for result in sweep.results):
+            plan_file(root, base.name).unlink()
+    return sweep
+
+
+def _require_current(root: Path, name: str, stored: StoredPlan, kept: list[_Planned]) -> None:
+    for planned in kept:
+        if not stored.is_current(root, planned.request):
+            raise KilnlineError(
+                f"the sweep {name} cannot resume: the params, code or data of its run "
+                f"{planned.request.name} have changed, so new runs would not compare with it. "
+                "Undo the change, or choose another name; what is still valid is cached."
+            )
+
+
+def _blanks(planned: _Planned, params: Params) -> list[Result]:
+    name = planned.request.name
+    return [
+        Result(name, branch, planned.values, group=planned.group, seed=settings.train.seed)
+        for branch, settings in params.branches.items()
+    ]
+
+
+def _store(root: Path, base: Request, results: dict[str, list[Result]]) -> Sweep:
+    """`results` has an entry for each planned run, which is empty until that has ended."""
+    known = [result for of_run in results.values() for result in of_run]
+    sweep = Sweep(base.name, list(base.overrides), ranked(known), len(results))
+    write_sweep(root, sweep)
     return sweep
 
 
@@ -160,11 +235,12 @@ def _plan(
 
 def _check_name(root: Path, name: str) -> None:
     """A sweep whose runs were all deleted gives up its name."""
-    check_spelling(name)
     file = root / SWEEPS / name / SWEEP_FILE
     if file.exists() and any(kept_folder(root, one) for one in read_sweep(file).results):
+        is_unfinished = plan_file(root, name).exists()
+        fix = "Repeat its command to resume it, choose" if is_unfinished else "Choose"
         raise KilnlineError(
-            f"a sweep named {name} exists. Choose another name, or delete {SWEEPS / name}."
+            f"a sweep named {name} exists. {fix} another name, or delete its runs from {RUNS}."
         )
 
 

@@ -1,0 +1,79 @@
+"""What an unfinished sweep was asked to do, so that the same command can go on with it."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kilnline.core.formats import Format
+from kilnline.core.hashes import output_hash
+from kilnline.project.params import BRANCHES
+from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, free_name, read_record
+from kilnline.runs.request import Request
+from kilnline.runs.run import Run, prepare
+
+PLAN = Format("kilnline-sweep-plan", 1)
+PLAN_FILE = "unfinished.json"  # it is removed once every run has succeeded
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    command: dict[str, Any]
+    inputs: dict[str, str]  # `inputs_digest` of each run, by name
+
+    def write(self, root: Path, name: str) -> None:
+        PLAN.write(plan_file(root, name), asdict(self))
+
+    def is_kept(self, root: Path, request: Request) -> bool:
+        """Whether the sweep has made this run already."""
+        folder = root / RUNS / request.name
+        if request.name not in self.inputs or not (folder / RUN_FILE).is_file():
+            return False
+        return read_record(folder).overrides == list(request.overrides)
+
+    def is_current(self, root: Path, request: Request) -> bool:
+        """Whether that run would read the same now. If not, new runs do not compare with it."""
+        with prepare(root, replace(request, name=free_name(root)), lambda _: None) as run:
+            return inputs_digest(run) == self.inputs[request.name]
+
+
+def plan_file(root: Path, name: str) -> Path:
+    return root / SWEEPS / name / PLAN_FILE
+
+
+def command_of(base: Request, points: Sequence[dict[str, str]], seeds: int) -> dict[str, Any]:
+    """All of a sweep's request but its name."""
+    return {
+        "overrides": list(base.overrides),
+        "target": base.target or None,
+        "force": base.force,
+        "points": list(points),
+        "seeds": seeds,
+    }
+
+
+def read_plan(root: Path, name: str, command: dict[str, Any]) -> StoredPlan | None:
+    """None unless this command left a sweep of this name unfinished."""
+    if not plan_file(root, name).is_file():
+        return None
+    stored = PLAN.read(plan_file(root, name))
+    return StoredPlan(command, stored["inputs"]) if stored["command"] == command else None
+
+
+def inputs_digest(run: Run) -> str:
+    """Of what a prepared run's stages will read, apart from each other's results.
+
+    The fingerprints are among those files, and they cover the code and the sources.
+    """
+    nodes = run.graph.values()
+    made = [path for node in nodes for path in node.outputs if path.name != "fingerprints"]
+    read = {Path("dvc.yaml"), *(path for node in nodes for path in node.inputs)}
+    given = [path for path in read if not any(map(path.is_relative_to, made))]
+    hashes = {str(path): output_hash(run.folder / path) for path in given}
+    hashes.pop("params.yaml", None)
+    ignored = {"runtime", *BRANCHES} - set(run.params.branches)
+    params = {key: value for key, value in run.params.raw.items() if key not in ignored}
+    text = json.dumps([hashes, params], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
