@@ -13,16 +13,20 @@ import pytest
 from kilnline import api
 from kilnline.cli.main import build_parser, main
 from kilnline.diff.compare import DIFF
+from kilnline.engine.history import History
 from kilnline.engine.snapshots import Stored
 from kilnline.export.checks import read_checks
 from kilnline.export.folder import read_export
+from kilnline.project.checkpoint_notes import read_notes
 from kilnline.project.fingerprint import read_fingerprint
 from kilnline.project.layout import Layout
 from kilnline.project.params import BRANCHES, load_params, resolve
 from kilnline.report.rollouts import packed_rollouts
 from kilnline.runs.listing import LISTING
 from kilnline.runs.records import read_record
-from kilnline.runs.sweep import SWEEP, Result
+from kilnline.runs.request import Request
+from kilnline.runs.sweep import SWEEP, Result, expand
+from kilnline.runs.sweep_plan import command_of, read_plan
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.text.data.corpus import read_documents
 from tests.imagery import kilnline, read_tiff
@@ -114,6 +118,17 @@ def test_stored_params_and_checkpoints_open(stored):
         280,
         16,
     )
+
+
+def test_stored_checkpoint_notes_and_an_unfinished_sweep_open(tmp_path):
+    checkpoints = STORED / "0.3/checkpoints"
+    record = Stored(checkpoints / "checkpoint.safetensors", ALONE).record
+    assert History(**record["history"]).versions["torch"] == ["2.13.0+cpu"]
+    assert read_notes(checkpoints).models == ["3fabddd96169f8fd399670ee9437214f"]
+    shutil.copytree(STORED / "0.3/unfinished-sweep", tmp_path / ".kilnline/sweeps/old")
+    points = expand(["text.data.max_documents=5,6"])
+    command = command_of(Request("old", target="side"), points, seeds=1)
+    assert len(read_plan(tmp_path, "old", command).inputs) == 2
 
 
 def includes(now, then):

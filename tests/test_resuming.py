@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 import threading
 from dataclasses import replace
 
@@ -203,6 +204,35 @@ def test_a_longer_run_goes_on_from_the_last_checkpoint_that_both_share(
     said = capsys.readouterr().err
     assert (f"resuming at step {shared}," if shared else "To extend runs, set") in said
     assert torch.equal(weights(extended), weights(afresh)) and history.steps == 30
+
+
+def test_a_missing_checkpoint_is_not_blamed_on_settings_that_are_right(tokens, tmp_path, capsys):
+    steady = {"schedule": "wsd", "wsd_warmup": 3}
+    trained(tokens, tmp_path / "short", steps=10, **steady)
+    Checkpoints(tmp_path / "short").at(7).unlink()
+    place = Checkpoints(tmp_path / "long", relatives=(tmp_path / "short",))
+    trained(tokens, place, **steady)
+    said = capsys.readouterr().err
+    assert "is missing" in said and "To extend runs" not in said
+
+
+@pytest.mark.parametrize("engine", [train, train_with_trainer])
+def test_finished_training_outlives_a_failed_save_and_names_the_versions_that_trained(
+    tokens, tmp_path, engine, monkeypatch, capsys
+):
+    def upgrade(version):
+        monkeypatch.setattr(f"{engine.__module__}.versions", lambda: {"torch": version})
+
+    upgrade("1")
+    trained(tokens, tmp_path / "run", EVERY_STEP, engine, stop=7, ema=0.5)
+    upgrade("2")
+    first, history = trained(tokens, tmp_path / "run", QUIET, engine, ema=0.5)
+    upgrade("3")
+    capsys.readouterr()
+    again, same = trained(tokens, tmp_path / "run", QUIET, engine, ema=0.5)
+    assert re.search(r"resuming (at step |from checkpoint-)12\n", capsys.readouterr().err)
+    assert torch.equal(weights(again), weights(first)) and same.train == history.train
+    assert same.versions == history.versions == {"torch": ["1", "2"]}
 
 
 def test_a_warm_up_in_steps_is_for_steady_schedules_and_yields_to_a_share():

@@ -55,7 +55,7 @@ def test_a_sweeps_stages_are_forked_apart_and_give_the_bytes_of_fresh_ones(tmp_p
     output = project.kilnline("sweep", "text.train.lr=0.01,0.02", "--name", "rates").stdout
     assert output.count("forked: True, touched: False") == 2, output
     project.set("text.train.lr=0.02")
-    project.kilnline("checkpoints", "--clear")
+    project.kilnline("checkpoints", "--clear", "rates-2")
     project.run_here("text", "link", *STAGES[:3])
     fresh = project.run(sys.executable, "-m", "tasks", "text", "train").stdout
     assert "forked: False" in fresh and "resuming" not in fresh

@@ -14,7 +14,7 @@ from kilnline.agent.warm_start import warm_policy
 from kilnline.core.files import atomic_folder, list_files
 from kilnline.core.runtime import Runtime
 from kilnline.engine.checkpoints import Folders
-from kilnline.engine.history import write_history
+from kilnline.engine.history import History, write_history
 from kilnline.engine.loop import params_record, train
 from kilnline.engine.ranks import is_main_rank
 from kilnline.lm.locate import find_model
@@ -31,12 +31,11 @@ def train_policy(
         source, commit = find_model(shape.chat_model, "text", "agent.model.chat_model")
         tokenizer, model = load_chat_tokenizer(source), load_model(source)
         extend_context(model, SMALL_CONTEXT)  # a small text model's is shorter than a case
+        warm_history = History()
     else:
         source, commit = folders.tokenizer, None
-        tokenizer, model = (
-            load_chat_tokenizer(source),
-            warm_policy(shape, settings, runtime, folders),
-        )
+        tokenizer = load_chat_tokenizer(source)
+        model, warm_history = warm_policy(shape, settings, runtime, folders)
     encoder = ChatEncoder(tokenizer)
     with atomic_folder(folders.output) if is_main_rank() else nullcontext() as output:
         if output:
@@ -72,4 +71,5 @@ def train_policy(
         params = params_record(shape, settings)
         if commit:
             params["model"]["chat_model_commit"] = commit
+        history.follow(warm_history)
         write_history(history, params, model.num_parameters(), output, folders.reports)

@@ -16,6 +16,7 @@ from kilnline.agent.settings import SMALL_CONTEXT, ModelSettings, ReinforceSetti
 from kilnline.core.errors import KilnlineError
 from kilnline.core.runtime import Runtime
 from kilnline.engine.checkpoints import Folders
+from kilnline.engine.history import History
 from kilnline.engine.loop import train
 from kilnline.engine.objective import Batch
 from kilnline.engine.settings import TrainSettings
@@ -106,7 +107,7 @@ def _start_comparing(model: Any, sizes: Mapping[int, int]) -> None:
 
 def warm_policy(
     shape: ModelSettings, settings: ReinforceSettings, runtime: Runtime, folders: Folders
-) -> Any:
+) -> tuple[Any, History]:
     tokenizer, task = load_tokenizer(folders.tokenizer), read_task(folders.tokens)
     is_varied = (task.task, task.level) == (AUDIT, VARIED)
     drill_steps = settings.warm_drill_steps if is_varied and settings.warm_steps else 0
@@ -116,21 +117,21 @@ def warm_policy(
         return build_model(small, tokenizer, SMALL_CONTEXT, settings.seed)
 
     if not settings.warm_steps:
-        return build(shape.layers)
+        return build(shape.layers), History()
     warm, checkpoints = settings.warm_start(drill_steps), folders.checkpoints("warm-start", _KEYS)
     if warm.batch_size < runtime.processes * runtime.nodes:
         raise KilnlineError("agent.train.warm_batch_size: less than a row a process. Raise it.")
     if not drill_steps:
         model = build(shape.layers)
-        train(LanguageObjective(model, folders.tokens, warm), warm, runtime, checkpoints, _LABEL)
-        return model
+        plain = LanguageObjective(model, folders.tokens, warm)
+        return model, train(plain, warm, runtime, checkpoints, _LABEL)
     if shape.layers < 2:
         raise KilnlineError("agent.model.layers: drills need 2 or more. Raise it.")
     drilled, drills = build(shape.layers - 1), Drills(tokenizer)
     _start_comparing(drilled, drills.thousands)
     objective = WithDrills(drilled, folders.tokens, warm, drills, drill_steps / warm.steps)
-    train(objective, warm, runtime, checkpoints, _LABEL)
-    return _with_last_layer(drilled, build(shape.layers))
+    history = train(objective, warm, runtime, checkpoints, _LABEL)
+    return _with_last_layer(drilled, build(shape.layers)), history
 
 
 def _with_last_layer(drilled: Any, model: Any) -> Any:

@@ -1,8 +1,12 @@
-"""List the checkpoints that training has left, and clear those that nothing will resume."""
+"""List the checkpoints that training has left, and clear those that no run needs."""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, listed
+
+if TYPE_CHECKING:
+    from kilnline.project.leftovers import Leftover
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,36 +14,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--clear",
         nargs="*",
         metavar="NAME",
-        help="remove these; without a name, all that are finished or abandoned",
+        help="remove these checkpoints, or these runs'; without a name, all that no run needs",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from kilnline.core.locations import origin
-    from kilnline.project.checkpoints import CHECKPOINTS, remove
-    from kilnline.project.leftovers import ABANDONED, FINISHED, survey
-    from kilnline.scoring.evaluation import Cell, Table
-    from kilnline.scoring.tables import plain_table
+    from kilnline.project.leftovers import survey
 
     found = survey(origin())
     if arguments.clear is None:
-        rows: list[list[Cell]] = [
-            [one.name, one.branch, one.training.step, one.megabytes, one.state, one.note]
-            for one in found
-            if one.training.step
-        ]
-        columns = ["name", "branch", "step", "MB", "state", ""]
-        print(plain_table(Table(f"Checkpoints in {CHECKPOINTS}, newest first", columns, rows)))
-        return
-    if unknown := [name for name in arguments.clear if name not in [one.name for one in found]]:
-        raise KilnlineError(f"no checkpoint is named {unknown[0]}. See `kilnline checkpoints`.")
-    freed = []
-    for one in found:
-        is_chosen = (
-            one.name in arguments.clear if arguments.clear else one.state in (ABANDONED, FINISHED)
+        _print_table(found)
+    else:
+        _clear(found, arguments.clear)
+
+
+def _print_table(found: list["Leftover"]) -> None:
+    from kilnline.project.checkpoints import CHECKPOINTS
+    from kilnline.scoring.evaluation import Cell, Table
+    from kilnline.scoring.tables import plain_table
+
+    rows: list[list[Cell]] = []
+    for entry in found:
+        if entry.training.step:
+            about = [entry.name, entry.branch, listed(entry.runs) or "-"]
+            rows.append([*about, entry.training.step, entry.megabytes, entry.state, entry.note])
+    columns = ["name", "branch", "runs", "step", "MB", "state", ""]
+    print(plain_table(Table(f"Checkpoints in {CHECKPOINTS}, newest first", columns, rows)))
+
+
+def _clear(found: list["Leftover"], names: list[str]) -> None:
+    from kilnline.project.checkpoints import remove
+
+    known = {name for entry in found for name in (entry.name, *entry.runs)}
+    if unknown := [name for name in names if name not in known]:
+        raise KilnlineError(
+            f"no checkpoint, or run that has one, is named {unknown[0]}. "
+            "See `kilnline checkpoints`."
         )
-        if is_chosen and remove(one.training):
-            freed.append(one.megabytes)
-        elif one.name in arguments.clear or not arguments.clear:
-            print(f"kept {one.name}, which is {one.state}")
+    freed = []
+    for entry in found:
+        if names and not {entry.name, *entry.runs} & set(names):
+            continue
+        others = [run for run in entry.runs if run not in names]
+        is_chosen = (entry.name in names or not others) if names else not entry.is_needed
+        if is_chosen and remove(entry.training):
+            freed.append(entry.megabytes)
+        else:
+            whose = f" and belongs to {listed(others)}" if others else ""
+            print(f"kept {entry.name}, which is {entry.state}{whose}")
     print(f"removed the checkpoints of {len(freed)} run(s), {sum(freed):,.1f} MB")

@@ -13,13 +13,13 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 FINISHED = "finished"  # an empty file that marks a folder whose training has ended
 _KEPT = 2
-_FINISHED_RUNS_KEPT = 4
 
 
 @dataclass(frozen=True)
 class Checkpoints:
     folder: Path
     relatives: tuple[Path, ...] = ()  # the folders of runs that differ only in their schedule
+    missing: tuple[str, ...] = ()  # the names of such runs whose checkpoints are gone
     events: Path | None = None  # where the run's curves go, for TensorBoard
     reports: Path | None = None  # and for `dvc plots`
 
@@ -72,17 +72,23 @@ class Checkpoints:
             if step_of(old) not in spared:
                 old.unlink()
 
+    @property
+    def replaced(self) -> Path:
+        """Where `set_aside` puts the checkpoints, until a model is saved from new ones."""
+        return self.folder.with_name(f"{self.folder.name}-replaced")
+
+    def set_aside(self) -> None:
+        """Start afresh but delete nothing: others may own these, and this run may not finish."""
+        shutil.rmtree(self.replaced, ignore_errors=True)
+        self.folder.rename(self.replaced)
+        self.folder.mkdir()
+        for record in self.replaced.glob("*.json"):
+            shutil.copyfile(record, self.folder / record.name)
+
     def finish(self, spared: Collection[int]) -> None:
-        """Keep the last checkpoint, in case the stage dies before DVC has cached the model."""
+        """Keep the last checkpoint, for a longer run or in case the model is never saved."""
         self.prune(spared, newest=1)
         (self.folder / FINISHED).touch()
-        markers = self.folder.parent.glob(f"*/{FINISHED}")
-        try:
-            newest_first = sorted(markers, key=lambda marker: -marker.stat().st_mtime_ns)
-        except FileNotFoundError:  # another run is pruning too
-            return
-        for marker in newest_first[_FINISHED_RUNS_KEPT:]:
-            shutil.rmtree(marker.parent, ignore_errors=True)
 
 
 class Folders(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any
 
 from kilnline.core.files import write_csv, write_json
 from kilnline.core.formats import Format
-from kilnline.core.packages import versions
 
 TRAINING = Format("kilnline-training", 1)
 TRAINING_FILE = "training.json"
@@ -29,6 +28,19 @@ class History:
     # Of the last process to train, without its first steps, which compile.
     steady_tokens_per_second: int | None = None
     share_of_peak: float | None = None
+    # Of each library, the versions that trained. There are several if it changed between steps.
+    versions: dict[str, list[str]] = field(default_factory=dict)
+
+    def note_versions(self, used: Mapping[str, str]) -> None:
+        for library, version in used.items():
+            known = self.versions.setdefault(library, [])
+            if version not in known:
+                known.append(version)
+
+    def follow(self, earlier: "History") -> None:
+        """Note the versions of an earlier phase, from whose weights this one started."""
+        for library, used in earlier.versions.items():
+            self.versions[library] = list(dict.fromkeys([*used, *self.versions.get(library, [])]))
 
     @property
     def best_step(self) -> int | None:
@@ -56,7 +68,8 @@ def write_history(
     fields = {"params": params, "weights": weights, "steps": history.steps}
     fields |= {"tokens": history.tokens, "flops": history.flops, "kept_step": history.kept_step}
     fields |= {"train": history.train, "validation": history.validation}
-    TRAINING.write(model / TRAINING_FILE, {"versions": versions(), **fields})
+    made_with = {library: " and ".join(used) for library, used in history.versions.items()}
+    TRAINING.write(model / TRAINING_FILE, {"versions": made_with, **fields})
     write_curves(history, reports)
     speed = {
         "seconds": round(history.seconds, 1),

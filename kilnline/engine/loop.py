@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, listed
+from kilnline.core.packages import versions
 from kilnline.core.progress import Progress, say
 from kilnline.core.runtime import Runtime
 from kilnline.engine.checkpoints import Checkpoints, is_sound, step_of
@@ -117,6 +118,12 @@ class _Loop:
 
     def _starting_point(self) -> Path | None:
         own = self.checkpoints.newest()
+        can_extend = self.learner.objective.ignores_length and not self._needed_to_extend()
+        if self.checkpoints.missing and not own and (can_extend or self.settings.keep == "best"):
+            self.say(
+                f"the checkpoints of run {listed([*self.checkpoints.missing])} are missing, so "
+                "this run cannot go on from them"
+            )
         if self.settings.keep == "best":
             return own and self._if_best_is_known(own)
         if not self.learner.objective.ignores_length:
@@ -129,13 +136,29 @@ class _Loop:
                 rates = self.schedule.digest(step_of(file)) if is_ahead else None
                 if is_ahead and self._record(file)["rates"] == rates and is_sound(file):
                     return file
-        if others and not own:
+        if self.checkpoints.relatives and not own:
+            needed = self._needed_to_extend()
+            reason = (
+                f"their learning rates differ. To extend runs, set {' and '.join(needed)}."
+                if needed
+                else "a checkpoint from the steps that they share is missing, or was never kept."
+            )
             self.say(
-                "starting afresh. An earlier run differs only in its train.steps or schedule, but "
-                "none of its checkpoints had this run's learning rates. To extend runs, set "
-                "train.schedule to wsd or constant, with train.wsd_warmup in place of train.warmup."
+                "starting afresh. An earlier run differs only in its train.steps or schedule, "
+                f"but {reason}"
             )
         return own
+
+    def _needed_to_extend(self) -> list[str]:
+        """The changes after which the first steps' rates would not depend on the run's length."""
+        settings, needed = self.settings, []
+        if settings.schedule not in ("wsd", "constant"):
+            needed.append("train.schedule to wsd or constant")
+        if settings.warmup != 0 and settings.wsd_warmup is None:
+            needed.append("train.wsd_warmup to a number of steps")
+        if settings.warmup:
+            needed.append("train.warmup to auto")
+        return needed
 
     def _if_best_is_known(self, file: Path) -> Path | None:
         """A run that went on from another has not validated at all of its own steps."""
@@ -146,7 +169,7 @@ class _Loop:
         if is_complete and (not history.best_step or self.checkpoints.at(history.best_step)):
             return file
         self.say("starting afresh, because the best weights are not among the checkpoints")
-        self.checkpoints.prune((), newest=0)
+        self.checkpoints.set_aside()
         return None
 
     def _record(self, file: Path) -> dict[str, Any]:
@@ -156,6 +179,7 @@ class _Loop:
         learner, history, steps = self.learner, self.history, self.learner.steps
         if history.steps < steps:
             self._introduce()
+            history.note_versions(versions())
         validated, log_every = validation_steps(self.settings, steps), log_interval(steps)
         places = (self.checkpoints.events, self.checkpoints.reports)
         curves = Curves(history, *(places if self.is_main else (None, None)))

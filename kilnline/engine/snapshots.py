@@ -19,7 +19,7 @@ from kilnline.engine.ranks import Ranks
 from kilnline.engine.sharding import whole
 from kilnline.engine.state import Tensors
 
-CHECKPOINT = Format("kilnline-checkpoint", 1)
+CHECKPOINT = Format("kilnline-checkpoint", 2)
 _RECORD = "record.json"
 _TYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},

@@ -56,6 +56,7 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
         f"---\ntags: [kilnline, {branch}]\n---\n\n# kilnline {branch} model",
         about,
         f"It has {training['weights']:,} weights and trained for {training['steps']:,} steps.",
+        f"It was trained with {spelt_versions(training.get('versions', {})) or 'release 0.1'}.",
         f"It was exported with {spelt_versions(manifest['versions'])}.",
         "## Scores",
         escape_markdown(evaluation.verdict),

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from kilnline.core.files import content_hash, write_text
+from kilnline.core.packages import versions
 from kilnline.core.progress import Progress, say
 from kilnline.core.runtime import Runtime
 from kilnline.engine.checkpoints import Checkpoints
@@ -125,10 +126,10 @@ def train_with_trainer(
                 checkpoint / _AVERAGE, str(device)
             )
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        if is_main_rank():
+            _finish(checkpoints, steps)
     watcher.average.swap()
     objective.eval()
-    if is_main_rank():
-        shutil.rmtree(folder, ignore_errors=True)
     history = watcher.history
     history.flops = round(steps * settings.batch_size * cost.row_flops)
     history.kept_step, history.device = steps, device_name(device)
@@ -240,6 +241,7 @@ class _Watcher(TrainerCallback):
         self._objective, self._settings, self._progress = objective, settings, progress
         self._checkpoint_seconds = runtime.checkpoint_seconds
         self._ranks = ranks
+        self._versions = versions()
         self._tokens_per_step = settings.batch_size * objective.tokens_per_row
         self._saved = self._logged = time.monotonic()
         self.average = WeightAverage(dict(objective.model.named_parameters()), settings.ema)
@@ -257,6 +259,7 @@ class _Watcher(TrainerCallback):
         control.should_log |= is_validated
         # Ranks must agree on when to save, and their clocks don't.
         is_due = time.monotonic() - self._saved >= self._checkpoint_seconds
+        is_due |= state.global_step == state.max_steps
         control.should_save = control.should_log and self._ranks.share(is_due)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -275,7 +278,7 @@ class _Watcher(TrainerCallback):
         steps, seconds = state.global_step - self.history.steps, time.monotonic() - self._logged
         speed = steps * self._tokens_per_step / seconds
         self._progress.advance(steps, f"loss {logs['loss']:.4f}, {speed:,.0f} tokens/s")
-        state.log_history[-1]["seconds"] = seconds
+        state.log_history[-1] |= {"seconds": seconds, "versions": self._versions}
         if state.global_step in validation_steps(self._settings, state.max_steps):
             with torch.no_grad(), self.average.applied():
                 scores = state.log_history[-1]["validation"] = self._objective.validate()
@@ -292,6 +295,15 @@ class _Watcher(TrainerCallback):
             history.validation.append({"step": step, **entry["validation"]})
         history.steps, history.tokens = step, step * self._tokens_per_step
         history.seconds += entry["seconds"]
+        history.note_versions(entry["versions"])
+
+
+def _finish(checkpoints: Checkpoints, steps: int) -> None:
+    """The last checkpoint stays, since the model is yet to be saved."""
+    for older in checkpoints.folder.glob("checkpoint-*"):
+        if older.name != f"checkpoint-{steps}":
+            shutil.rmtree(older)
+    checkpoints.finish(())
 
 
 def _last_complete(folder: Path) -> Path | None:

@@ -19,12 +19,15 @@ from kilnline.core.hashes import output_hash
 from kilnline.core.locations import STATE, origin
 from kilnline.engine.checkpoints import FINISHED, Checkpoints
 from kilnline.engine.settings import RESUMABLE_KEYS, SCHEDULE_KEYS
+from kilnline.project.checkpoint_notes import Notes, editing_notes, read_notes
 from kilnline.project.fingerprint import Fingerprint, read_fingerprint
+from kilnline.project.forcing import is_forced
 from kilnline.project.inputs import Declared
 
 CHECKPOINTS = STATE / "checkpoints"
 _INPUTS_FILE = "fingerprint.json"
 _COMMIT = "the Hub model's commit"
+WORKSPACE = "workspace"  # stands for the run of `dvc repro`, which has no name
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,13 @@ class Training:
     inputs: Fingerprint | None  # release 0.1 recorded none
     step: int
     is_finished: bool
+    notes: Notes
+
+    @property
+    def is_done(self) -> bool:
+        """Whether its model was saved too. Until then the checkpoints are the only copy."""
+        is_redoing = Checkpoints(self.folder).replaced.exists()
+        return self.is_finished and bool(self.notes.results) and not is_redoing
 
     def differences(self, now: Fingerprint) -> list[str]:
         """What keeps a run with these inputs from resuming it."""
@@ -56,6 +66,8 @@ def training_inputs(fingerprint: Fingerprint, declared: Declared) -> Fingerprint
 def open_checkpoints(
     branch: str,
     inputs: Fingerprint,
+    declared: Declared,
+    run: str,
     phase: str = "train",
     keys: tuple[str, ...] = ("",),
     commit: str | None = None,
@@ -63,21 +75,45 @@ def open_checkpoints(
     prepare: bool,
 ) -> Checkpoints:
     """`keys` are prefixes of the params that this phase reads. Only one rank may `prepare`."""
+    whole = replace(inputs, data=inputs.data | ({_COMMIT: commit} if commit else {}))
     prefixes = tuple(f"{branch}.{key}" for key in keys)
-    params = {key: value for key, value in inputs.params.items() if key.startswith(prefixes)}
-    inputs = Fingerprint(params, inputs.code, inputs.data | ({_COMMIT: commit} if commit else {}))
-    digest = hashlib.sha256(_decisive(inputs).text().encode()).hexdigest()
-    folder = origin() / CHECKPOINTS / branch / f"{phase}-{digest[:12]}"
+    params = {key: value for key, value in whole.params.items() if key.startswith(prefixes)}
+    own = replace(whole, params=params)
+    folder = _folder(branch, phase, own)
     if not prepare:
         return Checkpoints(folder)
+    # The last phase speaks for the stage. If it was interrupted, the earlier ones are not redone.
+    last = _read(_folder(branch, "train", whole))
+    forced = is_forced(last.notes, inputs, declared)
+    is_redone = forced and (last.is_done or not last.step)
+    others = [] if forced else list_trainings(origin(), branch)
     relatives = tuple(
         other.folder
-        for other in list_trainings(origin(), branch)
-        if other.inputs and other.folder != folder and other.folder.name.startswith(phase)
-        if _without(other.inputs, SCHEDULE_KEYS) == _without(inputs, SCHEDULE_KEYS)
+        for other in others
+        if other.folder.name.startswith(phase) and other.folder != folder
+        if not (other.is_finished and other.folder == Checkpoints(folder).replaced)
+        if (other.step or other.is_finished) and other.inputs and are_relatives(other.inputs, own)
     )
-    _prepare(folder, inputs, phase, relatives)
+    _prepare(folder, own, phase, relatives, is_redone=is_redone)
+    with editing_notes(folder) as notes:
+        notes.waiting = sorted({*notes.waiting, run})
     return Checkpoints(folder, relatives)
+
+
+def note_model(folder: Path, model: str, result: dict[str, list[str]], waiting: list[str]) -> None:
+    """A model was saved from these checkpoints, which so take the place of any that they redid."""
+    with editing_notes(folder) as notes:
+        notes.models = sorted({*notes.models, model})
+        notes.results |= result
+        notes.waiting = waiting
+    with if_idle(folder) as is_idle:  # or another run is redoing them right now
+        if is_idle:
+            shutil.rmtree(Checkpoints(folder).replaced, ignore_errors=True)
+
+
+def are_relatives(first: Fingerprint, second: Fingerprint) -> bool:
+    """Whether two runs take the same steps for as long as their learning rates agree."""
+    return _without(first, SCHEDULE_KEYS) == _without(second, SCHEDULE_KEYS)
 
 
 def list_trainings(root: Path, branch: str = "*") -> list[Training]:
@@ -108,7 +144,14 @@ def remove(training: Training) -> bool:
         return is_idle
 
 
-def _prepare(folder: Path, inputs: Fingerprint, phase: str, relatives: tuple[Path, ...]) -> None:
+def _folder(branch: str, phase: str, inputs: Fingerprint) -> Path:
+    digest = hashlib.sha256(_decisive(inputs).text().encode()).hexdigest()
+    return origin() / CHECKPOINTS / branch / f"{phase}-{digest[:12]}"
+
+
+def _prepare(
+    folder: Path, inputs: Fingerprint, phase: str, relatives: tuple[Path, ...], *, is_redone: bool
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with if_idle(folder) as is_idle:
         if not is_idle:
@@ -116,8 +159,9 @@ def _prepare(folder: Path, inputs: Fingerprint, phase: str, relatives: tuple[Pat
         own = _read(folder)
         # Or a run that tries another accumulation, say, would report the old one's speed.
         changed = own.inputs.changes(inputs) if own.inputs else [""]
-        if own.is_finished and not all(key.endswith(".train.keep") for key in changed):
-            shutil.rmtree(folder)
+        is_altered = not all(key.endswith(".train.keep") for key in changed)
+        if own.is_done and (is_redone or is_altered):
+            Checkpoints(folder).set_aside()
         elif not own.step and not relatives:  # the loop knows whether it can go on from those
             _say_why_afresh(folder, inputs, phase)
         inputs.write(folder / _INPUTS_FILE)
@@ -142,10 +186,10 @@ def _say_why_afresh(folder: Path, inputs: Fingerprint, phase: str) -> None:
 
 
 def _read(folder: Path) -> Training:
-    names = (re.match(r"(?:checkpoint-)?(\d+)", entry.name) for entry in folder.iterdir())
+    names = (re.match(r"(?:checkpoint-)?(\d+)", entry.name) for entry in folder.glob("*"))
     step = max((int(name[1]) for name in names if name), default=0)
     inputs = read_fingerprint(folder / _INPUTS_FILE)
-    return Training(folder, inputs, step, (folder / FINISHED).exists())
+    return Training(folder, inputs, step, (folder / FINISHED).exists(), read_notes(folder))
 
 
 def _decisive(inputs: Fingerprint) -> Fingerprint:

@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kilnline.core.errors import listed
-from kilnline.project.checkpoints import Training, if_idle, list_trainings, training_inputs
+from kilnline.project.checkpoints import (
+    WORKSPACE,
+    Training,
+    if_idle,
+    list_trainings,
+    training_inputs,
+)
 from kilnline.project.fingerprint import Fingerprint, take_fingerprint
 from kilnline.project.inputs import declared_inputs
 from kilnline.project.layout import Layout
 from kilnline.project.params import load_params
+from kilnline.project.retention import models_in_use, owners
 
 RUNNING, FINISHED, INTERRUPTED, ABANDONED = "running", "finished", "interrupted", "abandoned"
 
@@ -23,6 +30,12 @@ class Leftover:
     megabytes: float
     state: str
     note: str
+    runs: list[str]  # those that own it, or would resume it
+
+    @property
+    def is_needed(self) -> bool:
+        """Only a name clears checkpoints that are."""
+        return bool(self.runs) or self.state in (RUNNING, INTERRUPTED)
 
 
 def survey(root: Path) -> list[Leftover]:
@@ -33,19 +46,27 @@ def survey(root: Path) -> list[Leftover]:
         fingerprint = take_fingerprint(Layout(root, branch), "train", params.branches[branch])
         return training_inputs(fingerprint, declared_inputs(root, "train", branch, params.preset))
 
-    def state_of(training: Training, branch: str) -> tuple[str, str]:
+    @functools.cache
+    def in_use(branch: str) -> dict[str, str | None]:
+        return models_in_use(root, branch)
+
+    def state_of(training: Training, branch: str) -> tuple[str, str, list[str]]:
+        owning, waiting = owners(training, in_use(branch)), training.notes.waiting
+        runs = list(dict.fromkeys([*owning, *waiting]))
         with if_idle(training.folder) as is_idle:
             if not is_idle:
-                return RUNNING, ""
-        if training.is_finished:
-            return FINISHED, ""
+                return RUNNING, "", runs
         if not training.step:
-            return ABANDONED, ""
+            return ABANDONED, "", []
+        if training.is_finished and (owning or not waiting):
+            return FINISHED, "" if runs else "its run is gone", runs
+        if set(waiting) - {WORKSPACE}:  # its overrides make it differ from the workspace
+            return INTERRUPTED, "the same command resumes it", runs
         if branch not in params.branches:
-            return INTERRUPTED, "its branch is switched off"
+            return INTERRUPTED, "its branch is switched off", runs
         if changed := training.differences(inputs_now(branch)):
-            return ABANDONED, f"the workspace differs in {listed(changed)}"
-        return INTERRUPTED, "`dvc repro` resumes it"
+            return ABANDONED, f"the workspace differs in {listed(changed)}", owning
+        return INTERRUPTED, "`dvc repro` resumes it", runs
 
     found = []
     for training in list_trainings(root):

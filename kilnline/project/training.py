@@ -1,10 +1,14 @@
 """What every train stage does around its training: ranks, a memory limit and checkpoints."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from kilnline.core.files import list_files
+from kilnline.core.hashes import file_hashes
 from kilnline.core.locations import STATE, origin
 from kilnline.core.processes import is_rank
 from kilnline.core.runtime import RUN_VARIABLE, Runtime
@@ -13,7 +17,10 @@ from kilnline.engine.devices import require_gpu
 from kilnline.engine.memory import refusing_excess
 from kilnline.engine.ranks import is_main_rank
 from kilnline.engine.torchrun import launch_ranks, placed
-from kilnline.project.checkpoints import open_checkpoints, training_inputs
+from kilnline.project.checkpoints import WORKSPACE, note_model, open_checkpoints, training_inputs
+from kilnline.project.fingerprint import Fingerprint
+from kilnline.project.forcing import request_digest
+from kilnline.project.retention import model_id, runs_without_checkpoints, tidy
 from kilnline.project.stage import Stage
 
 TENSORBOARD = STATE / "tensorboard"
@@ -29,16 +36,44 @@ def run_training(stage: Stage[Any], train: Callable[[Any, Any, Runtime, Folders]
         launch_ranks(runtime, ["tasks", paths.branch, "train"])
         return
 
+    name = _run_name(stage)
+    opened: list[Path] = []
+
+    @functools.cache
+    def inputs() -> Fingerprint:
+        return training_inputs(stage.fingerprint, stage.declared)
+
     def checkpoints(*arguments: Any, **options: Any) -> Checkpoints:
         stage.require_tracked_code()  # now, and not only when hours of training have passed
-        inputs = training_inputs(stage.fingerprint, stage.declared)
-        found = open_checkpoints(
-            paths.branch, inputs, *arguments, **options, prepare=is_main_rank()
+        whose = (paths.branch, inputs(), stage.declared, name)
+        found = open_checkpoints(*whose, *arguments, **options, prepare=is_main_rank())
+        opened.append(found.folder)
+        missing = []
+        if is_main_rank() and found.folder.name.startswith("train-"):
+            missing = runs_without_checkpoints(paths.branch, origin(), inputs(), stage.declared)
+        events = origin() / TENSORBOARD / paths.branch / f"{name}-{found.folder.name}"
+        return replace(
+            found,
+            missing=tuple(missing),
+            events=events if runtime.tensorboard else None,
+            reports=paths.reports,
         )
-        name = f"{os.environ.get(RUN_VARIABLE, 'workspace')}-{found.folder.name}"
-        events = origin() / TENSORBOARD / paths.branch / name if runtime.tensorboard else None
-        return replace(found, events=events, reports=paths.reports)
 
     folders = Folders(paths.tokenizer, paths.tokens, paths.model, paths.reports, checkpoints)
+    request = request_digest(inputs(), stage.declared) if is_main_rank() else ""
     with refusing_excess():
         train(stage.settings.model, settings, runtime, folders)
+    model = model_id(paths)
+    if is_main_rank() and model:
+        result = {request: file_hashes(list_files(paths.model), "md5", linked=True)}
+        # A named run has more stages to pass before it is kept, and only then owns checkpoints.
+        waiting = [name] if RUN_VARIABLE in os.environ else []
+        for folder in opened:
+            note_model(folder, model, result, waiting)
+        tidy(origin(), paths.branch)
+
+
+def _run_name(stage: Stage[Any]) -> str:
+    """`dvc exp run --temp` and `--queue` train in a copy of the project."""
+    is_copy = stage.paths.root.resolve() != origin().resolve()
+    return os.environ.get(RUN_VARIABLE, "experiment" if is_copy else WORKSPACE)

@@ -17,6 +17,7 @@ from kilnline.core.locations import STATE
 from kilnline.core.packages import versions
 from kilnline.core.runtime import RUN_MARK
 from kilnline.project.cache import cached_files
+from kilnline.project.retention import tidy
 from kilnline.runs.graph import Graph
 
 RUN = Format("kilnline-run", 1)
@@ -86,6 +87,8 @@ def keep(root: Path, folder: Path, cache: Path, graph: Graph, record: Record) ->
         shutil.copyfile(folder / "params.yaml", kept / "params.yaml")
         shutil.copytree(folder / "presets", kept / "presets")
         RUN.write(kept / RUN_FILE, {"versions": versions(), **asdict(record)})
+    for branch in record.branches:
+        tidy(root, branch)  # the run owns its checkpoints from now on
     return root / RUNS / record.name
 
 

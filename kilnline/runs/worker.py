@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from kilnline.core.errors import KilnlineError, run_reporting_errors
 from kilnline.core.locations import origin
-from kilnline.project.checkpoints import list_trainings, remove
+from kilnline.project.forcing import FORCE_VARIABLE
 from kilnline.project.inputs import unchanged
 from kilnline.project.layout import SHARDS
 from kilnline.runs.locks import is_held, project_lock
@@ -82,8 +82,7 @@ def _reuse(repo: Any, order: StageOrder) -> list[str]:
 def _bring_up_to_date(repo: Any, order: StageOrder) -> list[str]:
     if reused := _reuse(repo, order):
         return reused
-    if order.force and order.uses_device:
-        _forget_finished_training(order.stage.partition("@")[2])
+    os.environ[FORCE_VARIABLE] = "1" if order.force else ""
     if order.force and "@" in order.stage:
         shutil.rmtree(
             origin().joinpath(SHARDS, *reversed(order.stage.split("@", 1))), ignore_errors=True
@@ -118,13 +117,6 @@ def _inputs(repo: Any, name: str) -> dict[str, Any]:
     stage.save_deps()
     hashes = {dep.def_path: copy.deepcopy(dep.hash_info.value) for dep in stage.deps}
     return {"its command": stage.cmd, **hashes}
-
-
-def _forget_finished_training(branch: str) -> None:
-    """Otherwise a forced run would resume at its last step and train nothing."""
-    for training in list_trainings(origin(), branch) if branch else ():
-        if training.is_finished:
-            remove(training)
 
 
 def _end_with_stdin() -> None:
