@@ -71,6 +71,23 @@ def test_dvc_repro_makes_the_source_first_and_once(tmp_path):
     assert "clean left no file" in project.run("dvc", "repro", "ingest", check=False).stdout
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_stage_that_link_lists_runs_once_although_dvc_cannot_cache_it(tmp_path):
+    project = project_with(tmp_path, {"clean": STAGE | {"always_changed": True}})
+    project.replace(
+        "dvc.yaml",
+        "      always_changed: true",
+        "      always_changed: true\n      deps: [cleaned]",
+    )
+    assert project.repro("ingest", "clean") == ["clean", "ingest@text"]
+    clean_to(project, "cold")
+    said = project.kilnline(
+        "run", "--set", "text.train.seed=1", "--target", "ingest", "--name", "a"
+    )
+    assert said.stdout.count("cleaning") == 1 and words_in(project, "a") == {"cold"}
+
+
 @pytest.mark.slow
 def test_named_runs_and_sweeps_make_their_own_copy(tmp_path):
     project = project_with(tmp_path, {"clean": STAGE})
