@@ -5,7 +5,10 @@ import shutil
 import pytest
 
 from kilnline.cli.main import main
+from tests.hub_server import NAME, serve_dataset
+from tests.project import Project
 from tests.test_producers import STAGE, clean_to, project_with
+from tests.test_remotes import QUICK, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +63,18 @@ def test_it_warns_after_a_failed_run(project, warning):
     project.set("text.train.optimizer=signum:build")
     assert project.run("dvc", "repro", check=False).returncode
     assert "these scores are out of date" in warning() and "since train@text" in warning()
+
+
+def test_it_warns_when_the_hub_has_new_data(tmp_path):
+    write_rows(tmp_path / "hub/train.jsonl")
+    project = Project(tmp_path / "project", *QUICK, f"text.source=hf://{NAME}")
+    with serve_dataset(tmp_path / "hub") as hub:
+        project.repro("evaluate", env=hub.environment)
+        with hub.committing() as folder:
+            write_rows(folder / "train.jsonl", seed=1)
+        said = project.kilnline("summary", env=hub.environment).stdout
+    assert f"scores are out of date, because hf://{NAME}/train.jsonl changed" in said
+    assert not any(hub.head in file.read_text() for file in project.root.glob(".kilnline/pins/*"))
 
 
 def test_it_warns_on_another_git_branch(project, warning):

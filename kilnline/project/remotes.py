@@ -57,9 +57,14 @@ def asking_once() -> Iterator[None]:
         _answers.set(None)
 
 
-def current_pins(paths: Layout, settings: Any, runtime: Runtime, say: Say = _to_stderr) -> Pins:
-    """Ask about every remote name of the branch."""
-    resolver = _Resolver(paths, settings, runtime, say)
+def current_pins(
+    paths: Layout, settings: Any, runtime: Runtime, say: Say = _to_stderr, *, remember: bool = True
+) -> Pins:
+    """Ask about every remote name of the branch.
+
+    A command that fetches nothing must not `remember`, or an offline run would miss the files.
+    """
+    resolver = _Resolver(paths, settings, runtime, say, remember)
     remotes = dict.fromkeys(
         remote for stage in STAGES for remote in remote_names(paths, stage, settings)
     )
@@ -95,6 +100,7 @@ class _Resolver:
     settings: Any
     runtime: Runtime
     say: Say
+    remember: bool = True
 
     def resolve(self, remote: Remote) -> Pin:
         digest = _digest([self.paths.branch, remote.name, self.chosen_by(remote)])
@@ -106,7 +112,8 @@ class _Resolver:
         last = (own or remembered) if is_workspace else (remembered or own)
         ask = self._ask_server if remote.kind == SERVER else self._ask_hub
         pin = ask(remote, last)
-        write_pins(memory, {remote.name: pin})
+        if self.remember:
+            write_pins(memory, {remote.name: pin})
         return pin
 
     def chosen_by(self, remote: Remote) -> str:

@@ -30,7 +30,7 @@ def out_of_date_note(root: Path, params: Params, branch: str) -> str | None:
 def _due_stages(root: Path, params: Params, branch: str) -> dict[str, str]:
     """With the reason for each, in the order in which they would run."""
     paths, settings = Layout(root, branch), params.branches[branch]
-    pins = current_pins(paths, settings, params.runtime)
+    pins = current_pins(paths, settings, params.runtime, remember=False)
     fingerprints = current_fingerprints(paths, settings, pins)
     makers = {(output.file, output.stage) for output in produced_inputs(root, branch, settings)}
     reasons: dict[str, str | None] = {}
