@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -108,21 +109,26 @@ def test_a_sweep_over_unlike_texts_gives_no_rank(texts, say, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("settings", "axis"),
-    [
-        ((*imagery.TINY, "mae.train.steps=2"), "mae.model.mask_ratio=0.5,0.75"),
-        (games.BRIEF, "agent.data.max_turns=1,3"),
-    ],
-    ids=["mae", "agent"],
-)
-def test_an_easier_test_on_the_same_examples_gives_no_rank(
-    tmp_path, say, monkeypatch, settings, axis
-):
-    project = Project(tmp_path, *settings)
-    assert "scored with a different" in sweep(project, "easier", axis)
+def test_hiding_less_of_the_same_places_gives_no_rank(tmp_path, say, monkeypatch):
+    project = Project(tmp_path, *imagery.TINY, "mae.train.steps=2")
+    assert "a different mask ratio" in sweep(project, "easier", "mae.model.mask_ratio=0.5,0.75")
     monkeypatch.chdir(tmp_path)
     assert_unranked_in_every_form(say, project, "easier")
+
+
+@pytest.mark.slow
+def test_agents_that_were_rewarded_otherwise_do_not_compare(tmp_path, say, monkeypatch):
+    shutil.copy(games.__file__, tmp_path)
+    project = Project(tmp_path, *games.BRIEF, "agent.source=games:Echo")
+    assert "a different turn limit" in sweep(project, "longer", "agent.data.max_turns=1,2")
+    monkeypatch.chdir(tmp_path)
+    assert_unranked_in_every_form(say, project, "longer")
+
+    project.replace("games.py", '["message"]) / 10', '["message"]) / 5')
+    doubled = ("--set", "agent.data.max_turns=2", "--name", "doubled", "--target", "evaluate")
+    # The game has three openings, and training has seen them all.
+    assert "12 of the 12 held-out episodes begin as" in project.kilnline("run", *doubled).stdout
+    assert "different reward for the same random play" in say("diff", "longer-2", "doubled")
 
 
 @pytest.mark.slow

@@ -7,18 +7,22 @@ from typing import Any
 from kilnline.agent.audit.evaluate import evaluate_cases
 from kilnline.agent.chat import load_chat_tokenizer
 from kilnline.agent.data.settings import AUDIT
-from kilnline.agent.data.store import read_cases, read_episodes, read_task
+from kilnline.agent.data.store import Task, read_cases, read_episodes, read_task
 from kilnline.agent.environments import open_environment
 from kilnline.agent.saved import trained_with
 from kilnline.agent.settings import EvaluateSettings
 from kilnline.agent.text.evaluate import evaluate_episodes
 from kilnline.agent.unseen import Overlap
+from kilnline.core.locations import BUILTIN
 from kilnline.core.runtime import Runtime
+from kilnline.core.schema import is_plugin
 from kilnline.engine.devices import pick_device
 from kilnline.lm.models import load_model
-from kilnline.scoring.evaluation import Evaluation
+from kilnline.scoring.evaluation import Cell, Evaluation
 from kilnline.scoring.lineage import read_lineage
 from kilnline.scoring.metrics import with_extra_metrics
+
+_FEWEST_HELD_OUT = 6  # episodes, which every run has
 
 
 def evaluate(
@@ -47,9 +51,8 @@ def evaluate(
             "does, so the score may show only what the policy learned, and not how it generalises."
         )
     metrics |= {"held_out_as_in_training": repeats, **lineage.metrics(dropped)}
-    evaluation = replace(evaluation, verdict=" ".join(sentences))
-    if not is_audit:  # an episode that may go on for longer can earn more
-        evaluation = replace(evaluation, conditions={"turn limit": task.max_turns})
+    conditions = _conditions(task, stored)
+    evaluation = replace(evaluation, verdict=" ".join(sentences), conditions=conditions)
     return with_extra_metrics(
         evaluation,
         metrics,
@@ -59,3 +62,16 @@ def evaluate(
         observations=lambda: observed,
         answers=lambda: said,
     )
+
+
+def _conditions(task: Task, held_out: list[Any]) -> dict[str, Cell]:
+    """Examples are matched by how they begin, which says nothing of how they are rewarded."""
+    conditions: dict[str, Cell] = {}
+    if task.source == BUILTIN or is_plugin(task.source):  # a server's address tells nothing
+        conditions["environment"] = task.source
+    if task.task != AUDIT:
+        conditions["turn limit"] = task.max_turns
+    if task.task != AUDIT and task.repeatable:  # so that an edit of the rewards shows
+        returns = [episode.total for episode in held_out[:_FEWEST_HELD_OUT]]
+        conditions["reward for the same random play"] = " ".join(f"{total:g}" for total in returns)
+    return conditions
