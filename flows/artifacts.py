@@ -53,7 +53,7 @@ def publish_run(kept: Path, previous: Path | None) -> None:
 def publish_ranking(ranking: Ranking, page: Path, deployment: str | None) -> None:
     _publish_page(page, f"The page of {ranking.sweep.name}", _key(deployment, "page"))
     text = ranking_text(ranking, "markdown")
-    create_markdown_artifact(text, _key(deployment, "ranking"), "The sweep's runs, best first")
+    create_markdown_artifact(text, _key(deployment, "ranking"), "The sweep's runs and their scores")
 
 
 def _publish_page(page: Path, title: str, key: str) -> None:

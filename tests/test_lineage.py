@@ -329,3 +329,15 @@ def test_a_hub_model_is_said_to_have_unknown_training_data(books, tmp_path):
         project.repro(env=hub.environment)
         said = said_everywhere(project, "text", env=hub.environment)
     assert all(f"What {NAME} was trained on is unknown" in text for text in said)
+
+
+def test_a_stored_maes_lineage_data_set_and_scores_open():
+    stored = STORED / "0.3/mae"
+    [record] = read_lineage(stored).records
+    for name, places in record_places(stored / "dataset").items():
+        np.testing.assert_allclose(places, record[name])
+    # Chips of 16 pixels of 10 metres.
+    np.testing.assert_allclose(record["places"][:, 2] * 111_320, 80, rtol=0.01)
+    evaluation = read_evaluation(stored)
+    assert evaluation.conditions["mask ratio"] == 0.75 and len(evaluation.scale) == 6
+    assert evaluation.items[0].unscaled > evaluation.items[0].value
