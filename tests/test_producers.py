@@ -10,6 +10,9 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.user_stages import outputs_at
 from kilnline.project.link import check_project
 from kilnline.project.producers import produced_inputs
+from kilnline.runs.request import Request
+from kilnline.runs.run import prepare
+from kilnline.runs.sweep_plan import inputs_digest
 from kilnline.text.data.corpus import read_documents
 from tests.project import Project
 from tests.tiny import write_corpus
@@ -162,3 +165,21 @@ def test_a_stage_that_reads_the_branchs_own_results_is_refused(tmp_path):
     with pytest.raises(KilnlineError, match="dvc freeze clean"):
         project.run_here("text", "link")
     assert "dvc freeze clean" in project.kilnline("run", check=False).stdout
+
+
+@pytest.mark.slow
+def test_a_resumed_sweep_sees_edits_though_its_source_is_not_made_yet(tmp_path, monkeypatch):
+    project = project_with(tmp_path, {"clean": STAGE})
+    monkeypatch.chdir(tmp_path)
+
+    def digest():
+        with prepare(tmp_path, Request("any", ("text.train.seed=1",)), print) as run:
+            return inputs_digest(run)
+
+    first = digest()
+    project.append("data/text/fingerprints/train.json", "as the workspace left it")
+    assert digest() == first
+    project.append("kilnline/lm/loss.py", "EDITED = 1")
+    second = digest()
+    clean_to(project, "cold")
+    assert len({first, second, digest()}) == 3

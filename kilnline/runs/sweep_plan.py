@@ -9,6 +9,8 @@ from typing import Any
 
 from kilnline.core.formats import Format
 from kilnline.core.hashes import output_hash
+from kilnline.project.fingerprint import STAGES, stage_code
+from kilnline.project.layout import Layout
 from kilnline.project.params import BRANCHES
 from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, free_name, read_record
 from kilnline.runs.request import Request
@@ -71,9 +73,22 @@ def inputs_digest(run: Run) -> str:
     made = [path for node in nodes for path in node.outputs if path.name != "fingerprints"]
     read = {Path("dvc.yaml"), *(path for node in nodes for path in node.inputs)}
     given = [path for path in read if not any(map(path.is_relative_to, made))]
-    hashes = {str(path): output_hash(run.folder / path) for path in given}
+    hashes: dict[str, Any] = {str(path): output_hash(run.folder / path) for path in given}
     hashes.pop("params.yaml", None)
+    for branch in run.params.branches:
+        link = run.graph.get(f"link@{branch}")
+        if link and link.always_runs:
+            hashes |= _before_linking(run, branch)
     ignored = {"runtime", *BRANCHES} - set(run.params.branches)
     params = {key: value for key, value in run.params.raw.items() if key not in ignored}
     text = json.dumps([hashes, params], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _before_linking(run: Run, branch: str) -> dict[str, Any]:
+    """What stands in for the fingerprints of a branch whose source a stage has yet to make."""
+    paths = Layout(run.folder, branch)
+    known: dict[Path, Any] = {paths.pins: output_hash(paths.pins)}
+    for stage in STAGES:
+        known[paths.fingerprint(stage)] = stage_code(paths, stage, run.params.branches[branch])
+    return {str(path.relative_to(run.folder)): value for path, value in known.items()}
