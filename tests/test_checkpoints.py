@@ -75,6 +75,8 @@ def test_forcing_trains_again_but_a_model_that_was_never_cached_is_recovered(pro
     shutil.rmtree(project.root / "data/text/model")
     assert project.repro("train") == ["train@text"]
     assert "resuming at step 10" in project.output and trained_with(project) == "1"
+    assert "train@text: cached" in run(project, "cached")
+    assert project.json(".kilnline/runs/cached/run.json")["versions"]["kilnline"] == "1"
 
     project.repro("--force", "--single-item", "train@text")
     assert "resuming" not in project.output and "step 10, validation" in project.output

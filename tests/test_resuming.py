@@ -257,6 +257,7 @@ def test_the_best_weights_are_kept_without_training_again(tokens, tmp_path, caps
     next(one for one in Checkpoints(tmp_path / "run").files() if step_of(one) == 6).unlink()
     assert torch.equal(weights(run("best")[0]), seen[1]) and len(seen) == 8
     assert "best weights are not among" in capsys.readouterr().err
+    assert Checkpoints(Checkpoints(tmp_path / "run").replaced).at(12), "another run may own it"
 
 
 @pytest.mark.parametrize("engine", [train, train_with_trainer])

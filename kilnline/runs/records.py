@@ -16,7 +16,9 @@ from kilnline.core.formats import Format
 from kilnline.core.locations import STATE
 from kilnline.core.packages import versions
 from kilnline.core.runtime import RUN_MARK
+from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.cache import cached_files
+from kilnline.project.layout import Layout
 from kilnline.project.retention import tidy
 from kilnline.runs.graph import Graph
 
@@ -86,10 +88,20 @@ def keep(root: Path, folder: Path, cache: Path, graph: Graph, record: Record) ->
             _name_report(kept / "reports" / branch / "index.html", record.name)
         shutil.copyfile(folder / "params.yaml", kept / "params.yaml")
         shutil.copytree(folder / "presets", kept / "presets")
-        RUN.write(kept / RUN_FILE, {"versions": versions(), **asdict(record)})
+        RUN.write(kept / RUN_FILE, {"versions": _made_with(kept, record), **asdict(record)})
     for branch in record.branches:
         tidy(root, branch)  # the run owns its checkpoints from now on
     return root / RUNS / record.name
+
+
+def _made_with(kept: Path, record: Record) -> dict[str, str]:
+    """The versions that trained the run's models, which may have come from the cache."""
+    used: dict[str, list[str]] = {}
+    for branch in record.branches:
+        if (file := Layout(kept, branch).model / TRAINING_FILE).is_file():
+            for library, text in TRAINING.read(file).get("versions", {}).items():
+                used.setdefault(library, []).extend(text.split(" and "))
+    return versions() | {library: " and ".join(dict.fromkeys(used[library])) for library in used}
 
 
 def _name_report(page: Path, name: str) -> None:
