@@ -169,7 +169,8 @@ def test_a_stage_that_reads_the_branchs_own_results_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_a_resumed_sweep_sees_edits_though_its_source_is_not_made_yet(tmp_path, monkeypatch):
-    project = project_with(tmp_path, {"clean": STAGE})
+    project = project_with(tmp_path, {"clean": STAGE}, "text.data.validation=held.txt")
+    write_corpus(tmp_path / "held.txt", seed=1)
     monkeypatch.chdir(tmp_path)
 
     def digest():
@@ -182,4 +183,6 @@ def test_a_resumed_sweep_sees_edits_though_its_source_is_not_made_yet(tmp_path, 
     project.append("kilnline/lm/loss.py", "EDITED = 1")
     second = digest()
     clean_to(project, "cold")
-    assert len({first, second, digest()}) == 3
+    third = digest()
+    write_corpus(tmp_path / "held.txt", seed=2)
+    assert len({first, second, third, digest()}) == 4

@@ -11,6 +11,7 @@ import yaml
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
 from kilnline.project.params import Params, load_params
+from kilnline.project.remotes import asking_once
 from kilnline.runs.executor import Log, warm_up
 from kilnline.runs.locks import is_held, project_lock
 from kilnline.runs.records import RUNS, SWEEPS, check_name, check_spelling
@@ -125,6 +126,7 @@ def run_sweep(
     check_spelling(base.name)
     with ExitStack() as stack:
         stack.enter_context(project_lock(root, f"the sweep {base.name}", log))
+        stack.enter_context(asking_once())  # so that kept and new runs are held to one commit
         stored = read_plan(root, base.name, command)
         kept = [planned for planned in plan if stored and stored.is_kept(root, planned.request)]
         left = [planned for planned in plan if planned not in kept]

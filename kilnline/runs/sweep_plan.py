@@ -9,7 +9,8 @@ from typing import Any
 
 from kilnline.core.formats import Format
 from kilnline.core.hashes import output_hash
-from kilnline.project.fingerprint import STAGES, stage_code
+from kilnline.core.locations import outputs_behind
+from kilnline.project.fingerprint import STAGES, named_paths, path_hashes, stage_code
 from kilnline.project.layout import Layout
 from kilnline.project.params import BRANCHES
 from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, free_name, read_record
@@ -87,8 +88,12 @@ def inputs_digest(run: Run) -> str:
 
 def _before_linking(run: Run, branch: str) -> dict[str, Any]:
     """What stands in for the fingerprints of a branch whose source a stage has yet to make."""
-    paths = Layout(run.folder, branch)
+    paths, settings = Layout(run.folder, branch), run.params.branches[branch]
     known: dict[Path, Any] = {paths.pins: output_hash(paths.pins)}
     for stage in STAGES:
-        known[paths.fingerprint(stage)] = stage_code(paths, stage, run.params.branches[branch])
+        hashes = stage_code(paths, stage, settings)
+        for named in named_paths(paths, stage, settings):
+            if not outputs_behind(run.root, named.location):
+                hashes |= path_hashes(named, stage)
+        known[paths.fingerprint(stage)] = hashes
     return {str(path.relative_to(run.folder)): value for path, value in known.items()}
