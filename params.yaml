@@ -11,12 +11,12 @@ physics:
     skip_corrupt: false
   tokenizer:
     vocab_size: 512
-    codec: impulses      # impulses, kicks or frames
+    codec: motion        # motion, frames, kicks, impulses, or your own MODULE:NAME
   tokenize: {}
   model:
     architecture: llama  # llama, conv, mamba, moe or gru
     size: auto           # tiny, small, current or medium
-    checkpoint: null     # start from a physics export, or from a named run
+    checkpoint: null     # start from an export, a named run or a Hub model
   train:
     optimizer: muon      # muon, adamw or lion
     lr: auto

@@ -1,6 +1,6 @@
 """How far rollouts drift without any model: `python -m benchmarks.floors SCENES`.
 
-The impulses codec is given true answers, and scored beside pymunk's restart and the baselines.
+The motion and impulses codecs are given true answers, and scored beside pymunk's restart.
 """
 
 import sys
@@ -12,12 +12,14 @@ import numpy as np
 
 from kilnline.core.errors import KilnlineError
 from kilnline.physics.data.scene import HELD_OUT, Scene
-from kilnline.physics.data.settings import LONG_HORIZON, TokenizerSettings
+from kilnline.physics.data.settings import IMPULSES, LONG_HORIZON, TokenizerSettings
 from kilnline.physics.impulses import words
 from kilnline.physics.impulses.codec import ImpulseCodec
 from kilnline.physics.impulses.lines import DEPTH_AS_SPEED
 from kilnline.physics.impulses.rollout import roll_out
 from kilnline.physics.impulses.words import HIT, JOINT, PUSH, RUB
+from kilnline.physics.motion import codec as motion
+from kilnline.physics.motion.continue_scene import Rollout, coast, per_frame
 from kilnline.physics.predictor import MODEL
 from kilnline.physics.scores import summarise
 from kilnline.physics.simulation.recipes import RECIPES
@@ -47,11 +49,32 @@ def true_answers(
     return np.select([question == one for one in laws], [*laws.values()])
 
 
-class Perfect:
+class ImpulseLaws:
     def predict(self, scenes: Sequence[Scene], frames: int) -> list[np.ndarray]:
         table = true_answers(*np.indices((4, words.NUMBER.size, 4, words.NUMBER.size)))
-        codec = ImpulseCodec.of(TokenizerSettings())
+        codec = ImpulseCodec.of(TokenizerSettings(codec=IMPULSES))
         return roll_out(scenes, frames, codec, lambda *levels: table[levels])
+
+
+class MotionReplay:
+    """Answers that are worked out once from the true frames, rounded, and never corrected."""
+
+    def __init__(self, whole: Sequence[Scene]) -> None:
+        # `Scene.first` keeps this array, so it tells which scene a context was cut from.
+        self._whole = {id(scene.bodies): scene for scene in whole}
+
+    def predict(self, scenes: Sequence[Scene], frames: int) -> list[np.ndarray]:
+        return [self._replay(scene, frames) for scene in scenes]
+
+    def _replay(self, given: Scene, frames: int) -> np.ndarray:
+        world, states = motion.world_of(given)
+        rollout = Rollout(world, states[-1], neighbours=0)
+        true = self._whole[id(given.bodies)].states * per_frame(given.timestep)
+        predicted = []
+        for frame in range(len(states), len(states) + frames):
+            answers = motion.true_answers(world, coast(true[frame - 1]), true[frame], world.movable)
+            predicted.append(rollout.advance(answers))
+        return np.array(predicted) / per_frame(given.timestep)
 
 
 def main(arguments: list[str]) -> None:
@@ -59,7 +82,7 @@ def main(arguments: list[str]) -> None:
         sys.exit("error: give one file or folder of scenes.")
     paths = scene_files(Path(arguments[0]))
     scenes = [raw.parse() for path in paths for raw in read_file(path, str(path))]
-    predictors: dict[str, Any] = {MODEL: Perfect()}
+    predictors: dict[str, Any] = {MODEL: MotionReplay(scenes), IMPULSES: ImpulseLaws()}
     long = run_long_trials(scenes, predictors, LONG_HORIZON)
     seen = set(RECIPES) - set(HELD_OUT)
     _, metrics = summarise(run_trials(scenes, predictors), seen, long)
@@ -67,12 +90,9 @@ def main(arguments: list[str]) -> None:
     for part in filter(metrics.get, ("seen", "unseen", "long")):
         pixels = metrics[part]["pixels"]
         best = pixels[metrics[part]["best_baseline"]]
-        cells = [f"{pixels[one]:.2f} px, {pixels[one] / best:.3f}" for one in (MODEL, RESTART)]
-        rows.append([part, *cells])
-    print(markdown_table(Table("", ["", "true answers", "pymunk's restart"], rows)))
-    print(
-        f"With true answers, a baseline is better on: {', '.join(metrics['types_lost']) or 'none'}"
-    )
+        errors = [pixels[method] for method in (MODEL, IMPULSES, RESTART)]
+        rows.append([part, *(f"{error:.2f} px, {error / best:.3f}" for error in errors)])
+    print(markdown_table(Table("", ["", "motion", "impulses", "pymunk's restart"], rows)))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,21 @@
 smoke:
   data: {train_per_type: 4, val_per_type: 1, random_scenes: 60}
-  tokenizer: {}
+  tokenizer: {max_scenes: 12}
   tokenize: {}
   model: {size: tiny, hidden: 64, mlp: 192, layers: 2}
   train: {steps: 400, batch_size: 32, validations: 2, compile: false, wsd_warmup: 20}
   evaluate: {scenes_per_type: 1, long_horizon: 0}
 laptop:
   data: {train_per_type: 100, val_per_type: 4, random_scenes: 1500}
-  tokenizer: {max_scenes: 500}
+  tokenizer: {max_scenes: 100}
   tokenize: {}
-  model: {size: tiny}
-  # As many steps as keep the whole run near 13 minutes on two cores without bfloat16.
-  train: {steps: 2400, batch_size: 48, lr: 0.006, wsd_warmup: 20}
+  model: {size: tiny, hidden: 96, mlp: 288, layers: 4}
+  # As many steps as keep the whole run under 15 minutes on two cores without bfloat16.
+  train: {steps: 3200, batch_size: 48, lr: 0.003, wsd_warmup: 20}
   evaluate: {scenes_per_type: 4}
 gpu:
   data: {train_per_type: 6000, val_per_type: 50, random_scenes: 100000}
-  tokenizer: {max_scenes: 2000}
+  tokenizer: {max_scenes: 1000}
   tokenize: {}
   model: {size: current}
   train: {steps: 20000, batch_size: 2048, lr: 0.002, wsd_warmup: 200}

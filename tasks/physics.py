@@ -14,12 +14,17 @@ if TYPE_CHECKING:
 def ingest(stage: Stage[DataStages]) -> None:
     from kilnline.core.shards import open_shards
     from kilnline.physics.sources.ingest import ingest
+    from kilnline.physics.trained import trained_by_checkpoint
 
+    settings = stage.settings
+    earlier = trained_by_checkpoint(settings.model.checkpoint)
     with (
         open_shards(**stage.shard_options("ingest")) as shards,
         atomic_folder(stage.paths.dataset) as folder,
     ):
-        ingest(stage.settings.source, stage.settings.data, shards, folder)
+        ingest(settings.source, settings.data, shards, folder, earlier.motion_ids)
+        if settings.model.checkpoint:
+            earlier.save(folder)
 
 
 def tokenizer(stage: Stage[DataStages]) -> None:
@@ -27,7 +32,7 @@ def tokenizer(stage: Stage[DataStages]) -> None:
     from kilnline.physics.start import checkpoint_tokenizer
 
     paths, settings = stage.paths, stage.settings.tokenizer
-    checkpoint = stage.fingerprint.params.get("physics.model.checkpoint")
+    checkpoint = stage.settings.model.checkpoint
     given = checkpoint_tokenizer(checkpoint, settings.codec) if checkpoint else None
     write = corpus_of(settings.codec).write_tokenizer
     with atomic_folder(paths.tokenizer) as folder:
@@ -52,11 +57,10 @@ def tokenize(stage: Stage[DataStages]) -> None:
 
 def train(stage: Stage["Settings"]) -> None:
     from kilnline.lm.training import train_and_save
-    from kilnline.physics.codecs import vocabulary_of
     from kilnline.physics.initial import initial_model
     from kilnline.project.training import run_training
 
-    build = partial(initial_model, vocabulary=vocabulary_of(stage.paths.tokenizer))
+    build = partial(initial_model, codec_folder=stage.paths.tokenizer)
     run_training(stage, partial(train_and_save, build, branch="physics"))
 
 

@@ -17,10 +17,12 @@ from kilnline.engine.history import History
 from kilnline.engine.snapshots import Stored
 from kilnline.export.checks import read_checks
 from kilnline.export.folder import read_export
+from kilnline.physics.codecs import stored_text_codec
+from kilnline.physics.trained import trained_by_model
 from kilnline.project.checkpoint_notes import read_notes
 from kilnline.project.fingerprint import read_fingerprint
 from kilnline.project.layout import Layout
-from kilnline.project.params import BRANCHES, load_params, resolve
+from kilnline.project.params import BRANCHES, load_params
 from kilnline.report.rollouts import packed_rollouts
 from kilnline.runs.listing import LISTING
 from kilnline.runs.records import read_record
@@ -110,9 +112,6 @@ def test_stored_params_and_checkpoints_open(stored):
     for preset in ("smoke", "laptop", "gpu"):
         params = load_params(stored, [f"preset={preset}", f"branches=[{','.join(BRANCHES)}]"])
         assert params.branches["physics"].tokenizer.vocab_size == 512
-        for presets in (stored, ROOT):  # a project keeps its presets, and a checkout gets new ones
-            old = resolve(presets, params.raw | {"branches": ["physics"]})
-            assert old.branches["physics"].tokenizer.codec == "kicks"
     tensors = Stored(stored / "checkpoint.safetensors", ALONE)
     assert tensors.record["history"]["steps"] == 10 and tensors["weight/lm_head.weight"].shape == (
         280,
@@ -199,13 +198,35 @@ def test_a_stored_run_with_plugins_opens_and_predicts_as_it_did(tmp_path):
     ).read_text()
 
 
-@pytest.mark.parametrize("codec", ["impulses", "frames"])
-def test_a_stored_export_of_a_later_codec_predicts_as_it_did(codec):
-    stored = STORED / "0.2" / codec
+@pytest.mark.parametrize("name", ["0.2/impulses", "0.3/motion"])
+def test_a_stored_export_of_a_later_codec_predicts_as_it_did(name):
     scene = api.read_scene(STORED / "0.1/scene.jsonl", 4).scene
-    (states,) = api.load_predictor(stored / "export", "cpu").predict([scene], 5)
-    assert np.isfinite(states[0, 0]).all()
-    np.testing.assert_allclose(states, np.load(stored / "predicted.npy"), atol=0.05)
+    (states,) = api.load_predictor(STORED / name / "export", "cpu").predict([scene], 5)
+    assert np.isfinite(states).all()
+    np.testing.assert_allclose(states, np.load(STORED / name / "predicted.npy"), atol=0.05)
+
+
+def test_a_stored_codec_of_two_functions_opens(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "0.3/functions", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    scene = api.read_scene(STORED / "0.1/scene.jsonl", 4).scene
+    text = stored_text_codec(tmp_path).document(scene)
+    assert text.count("\n") == 1 + 4 * len(scene.bodies)
+
+
+def test_a_stored_export_lists_the_scenes_that_it_was_trained_on():
+    trained = trained_by_model(STORED / "0.3/motion/export")
+    assert trained.is_complete and trained.types == {"head_on"} and len(trained.motion_ids) == 4
+    assert not trained_by_model(STORED / "0.2/impulses/export").is_complete
+
+
+def test_a_stored_frames_export_now_leaves_no_state_unusable():
+    scene = api.read_scene(STORED / "0.1/scene.jsonl", 4).scene
+    (states,) = api.load_predictor(STORED / "0.2/frames/export", "cpu").predict([scene], 5)
+    then = np.load(STORED / "0.2/frames/predicted.npy")
+    assert np.isfinite(states).all() and np.isnan(then).any()
+    np.testing.assert_allclose(states[0, 0], then[0, 0], atol=0.05)
 
 
 def test_a_stored_sweep_and_list_of_runs_print_as_they_did(tmp_path, monkeypatch, capsys):

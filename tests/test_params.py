@@ -59,7 +59,7 @@ def test_a_value_beats_the_preset_unless_it_is_auto():
         ("physics.data.skip_corrupt=no", "physics.data.skip_corrupt: found 'no'.*true or false"),
         ("physics.model.heads=3", "physics.model.hidden: .* multiple of 6"),
         ("physics.tokenizer={codec: kicks, neighbours: 9}", "tokenize.block_size: .* 122 or more"),
-        ("physics.tokenizer={codec: kicks, passes: 3}", "passes: only impulses uses it"),
+        ("physics.tokenizer={codec: kicks, passes: 3}", "passes: kicks does not use it"),
         ("physics.model.architecture=gpt", "one of llama, mamba, moe, gru, conv, or MODULE:NAME"),
         ("physics.evaluate.metrics=[mine]", "physics.evaluate.metrics: found 'mine'"),
         ("physics.model.options={a: .nan}", "physics.model.options.a: found nan"),

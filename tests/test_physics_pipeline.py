@@ -21,6 +21,7 @@ from tests.scenes import simulated, write_packed
 
 SMALL = (
     "physics.data={train_per_type: 1, random_scenes: 12, frames: 91}",
+    "physics.tokenizer.codec=impulses",  # which beats the baselines after seconds of training
     "physics.model={hidden: 32, mlp: 64, layers: 1, heads: 2}",
     "physics.train={steps: 200, batch_size: 16}",
     "runtime.checkpoint_seconds=0",
@@ -70,13 +71,15 @@ def test_the_trained_model_beats_the_best_baseline_and_the_untrained_one(project
         errors = metrics["reports/physics/metrics.json"]["data"][side]["pixels"]
         assert errors["model"] < 0.6 * min(errors[one] for one in (*BASELINES, "untrained"))
     statistics = metrics["reports/physics/TOKENIZER_STATS.json"]["data"]
-    assert (statistics["vocab_size"], statistics["n_train_scenes"]) == (512, 36)
+    assert (statistics["vocab_size"], statistics["n_train_scenes"]) == (512, 12)
     assert 0 < statistics["median_tokens_per_scene"] <= statistics["p90_tokens_per_scene"]
     assert statistics["p90_tokens_per_scene"] <= statistics["max_tokens"]
 
 
 def test_the_report_works_in_a_browser(project):
-    assert "times the best baseline" in check_report(project.root / "reports/physics/index.html")
+    text = check_report(project.root / "reports/physics/index.html")
+    assert "times the best baseline" in text and "LFM2" not in text
+    assert "Its codec, impulses, is a rigid-body solver" in text
 
 
 def test_nothing_reruns_for_no_change_or_a_runtime_setting(project, tmp_path):

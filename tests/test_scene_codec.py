@@ -181,7 +181,7 @@ def test_the_bpe_gives_each_word_one_token_and_lookup_equals_encoding():
     assert tokenizer.get_vocab_size() == 512
     looked_up = words.VOCABULARY.tokens(tokenizer)[table[table != NO_WORD]].tolist()
     assert tokenizer.encode(text).ids == looked_up and tokenizer.decode(looked_up) == text
-    assert table.shape[1] + 1 == TokenizerSettings().longest_document
+    assert table.shape[1] + 1 == TokenizerSettings(codec="kicks").longest_document
 
 
 def test_packing_keeps_documents_whole_and_puts_the_loss_on_answers():

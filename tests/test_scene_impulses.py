@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.floors import Perfect, true_answers
+from benchmarks.floors import ImpulseLaws, true_answers
 from kilnline import api
 from kilnline.physics.impulses import words
 from kilnline.physics.impulses.codec import ImpulseCodec
@@ -54,7 +54,7 @@ def test_a_scene_gives_the_same_documents_and_rollout_alone_as_with_others():
 
 def test_true_answers_hold_chains_and_stacks_for_two_seconds():
     scenes = [simulated(name, 1, 124) for name in ("chain", "pyramid", "dominos", "billiards")]
-    predictions = Perfect().predict([scene.first(4) for scene in scenes], 120)
+    predictions = ImpulseLaws().predict([scene.first(4) for scene in scenes], 120)
     for scene, states in zip(scenes, predictions, strict=True):
         assert error(states, scene, 4) < 6, scene.type
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from kilnline.physics.examples import typical_and_worst
 from kilnline.physics.geometry.anchors import locate_joints
 from kilnline.physics.realism import measure
 from kilnline.physics.scores import summarise
@@ -49,10 +50,10 @@ def test_scenes_are_averaged_within_types_and_sides_are_kept_apart():
     assert [item.value for item in evaluation.items] == pytest.approx([1, 1, 1, 5, 2])
     worst_first = [row[0] for row in evaluation.tables[1].rows]
     assert worst_first == evaluation.charts[0].x == ["orbit", "pong", "pinball"]
-    assert "Its largest error is on orbit: 5.0 pixels" in evaluation.verdict
+    assert "Over 30 frames, its largest error is on orbit: 5.0 pixels" in evaluation.verdict
     assert "on 2 seen types (95% interval" in evaluation.verdict
     assert "on 1 unseen type (one scene gives no interval)" in evaluation.verdict
-    assert evaluation.tables[0].rows[0][-1] is None
+    assert evaluation.tables[0].rows[0][-2:] == [None, 2]  # no interval; one frame ahead
 
 
 def test_a_missing_prediction_counts_as_the_last_known_state():
@@ -88,7 +89,43 @@ def test_long_rollouts_realism_and_lost_types_are_reported():
     assert scores["pixels"]["pymunk"] < 0.05 * scores["pixels"]["model"]
     assert realism["model"]["joint_stretch"] > 5 * realism["truth"]["joint_stretch"] > 0
     assert realism["truth"]["energy_drift"] == 0 < realism["model"]["energy_drift"]
-    assert any("LFM2" in row[0] for row in evaluation.tables[2].rows)
+
+
+def test_published_models_appear_only_beside_a_like_task():
+    trials = run_trials([simulated("orbit")], {"model": Ballistic()})
+    assert "LFM2" not in str(summarise(trials, ())[0])
+    assert "LFM2" in str(summarise(trials, (), beside_published=True)[0].tables[2])
+
+
+def drifting(name):
+    sketch = Sketch(np.random.default_rng(0))
+    sketch.gravity = (0, 0)
+    sketch.disc((100, 500), 10, (1, 0, 0), (50, 20))
+    return sketch.simulate(name, 95)
+
+
+def test_no_ratio_is_taken_to_an_exact_baseline():
+    scenes = [simulated("chain"), drifting("pong")]
+    trials = run_trials(scenes, {"model": Offset(scenes, {"chain": 1, "pong": 2})})
+    evaluation, metrics = summarise(trials, {"chain"})
+    assert metrics["unseen"]["ratio"] is metrics["unseen"]["ratio_high"] is None
+    assert evaluation.headline.value == metrics["ratio"] == metrics["seen"]["ratio"] < 1
+    assert "does not beat" in evaluation.verdict and "ratio is undefined" in evaluation.verdict
+    alone = run_trials(scenes[1:], {"model": Offset(scenes[1:], {"pong": 2})})
+    evaluation, metrics = summarise(alone, ())
+    assert (evaluation.headline.name, evaluation.headline.value) == ("error in pixels", 2)
+    assert metrics["ratio"] is None
+
+
+def test_the_player_opens_on_the_type_that_the_verdict_names_and_plays_long_rollouts():
+    scenes = [simulated("orbit", frames=124), simulated("chain", frames=124), simulated("pyramid")]
+    predictors = {"model": Ballistic()}
+    trials, long = run_trials(scenes, predictors), run_long_trials(scenes, predictors, 120)
+    rollouts = typical_and_worst(trials, long, ())
+    (first,) = (rollout for rollout in rollouts if rollout["opens"])
+    assert f"largest error is on {first['type']}:" in summarise(trials, (), long)[0].verdict
+    lengths = {rollout["type"]: len(rollout["tracks"][1]["poses"]) - 1 for rollout in rollouts}
+    assert lengths == {"orbit": 120, "chain": 120, "pyramid": 30}
 
 
 def test_the_published_measure_is_a_share_of_the_diagonal():

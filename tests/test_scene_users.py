@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.floors import ImpulseLaws
 from kilnline import api
 from kilnline.cli.main import main
 from kilnline.physics.data.scene import SEGMENT_RADIUS
@@ -72,6 +73,19 @@ def test_a_prediction_goes_on_from_its_own_output(tmp_path, capsys):
     whole, rest = (api.read_scene(tmp_path / one / "a.jsonl").scene for one in ("whole", "rest"))
     assert rest.first_frame == 11
     np.testing.assert_allclose(rest.states, whole.states[6:], atol=0.01)
+
+
+@pytest.mark.parametrize(("radius", "unit"), [(12, 1), (12, 100), (200, 100)])
+def test_a_ball_rests_on_a_segments_own_radius(tmp_path, radius, unit):
+    ends = {"p1": point(-500 / unit, 0), "p2": point(500 / unit, 0)}
+    floor = {"type": "segment", **ends, "radius": radius / unit, **SURFACE}
+    resting = ball(0, 0, (radius + 15) / unit, 15 / unit)
+    file = write_header(tmp_path / "a.jsonl", [resting], unit, static_geometry=[floor])
+    scene = api.read_scene(file).scene
+    (states,) = ImpulseLaws().predict([scene.scaled(unit)], 30)
+    assert states[-1, 0, 1] == pytest.approx(radius + 15, abs=2)
+    packed = Raw("", scene_text(scene.scaled(unit)).encode()).parse()
+    assert packed.statics["radius"] == pytest.approx([radius])
 
 
 def test_a_guessed_anchor_gets_a_warning(tmp_path, capsys):

@@ -14,7 +14,7 @@ from kilnline.bench.rows import describe_hardware
 from kilnline.core.files import atomic_folder, read_json, write_json
 from kilnline.core.runtime import Runtime
 from kilnline.core.shards import open_shards
-from kilnline.physics import word_corpus as scene_corpus
+from kilnline.physics.corpora import corpus_of
 from kilnline.physics.data import settings as physics
 from kilnline.text.data import settings as text
 from kilnline.text.sources.ingest import ingest as ingest_text
@@ -92,6 +92,7 @@ class Inputs:
 
         def tokens(folder: Path) -> None:
             settings = physics.TokenizerSettings(max_scenes=50, codec=codec)
+            scene_corpus = corpus_of(codec)
             scene_corpus.write_tokenizer(self.scenes(), settings, QUIET, folder)
             with open_shards(QUIET) as shards:
                 scene_corpus.write_tokens(self.scenes(), folder, SCENE_BLOCK, shards, folder)

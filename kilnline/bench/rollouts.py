@@ -15,7 +15,6 @@ from kilnline.engine.loop import train
 from kilnline.lm.models import save_model
 from kilnline.lm.objective import LanguageObjective
 from kilnline.lm.settings import LmSettings, LmTrainSettings
-from kilnline.physics.codecs import vocabulary_of
 from kilnline.physics.data.settings import CONTEXTS, HORIZON, IMPULSES, KICKS
 from kilnline.physics.data.store import SceneStore
 from kilnline.physics.initial import initial_model
@@ -67,8 +66,7 @@ def _predictor(inputs: Inputs, codec: str) -> Predictor:
 def _train(tokens: Path, folder: Path) -> None:
     """Briefly, so that answers have their real lengths and bodies stay apart."""
     settings = LmTrainSettings(steps=300, batch_size=32, validations=1)
-    vocabulary = vocabulary_of(tokens)
-    model = initial_model(LmSettings(), load_tokenizer(tokens), SCENE_BLOCK, 0, vocabulary)
+    model = initial_model(LmSettings(), load_tokenizer(tokens), SCENE_BLOCK, 0, tokens)
     train(LanguageObjective(model, tokens, settings), settings, QUIET, folder / "checkpoints/run")
     save_model(model, folder)
 

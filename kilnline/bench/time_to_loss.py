@@ -58,7 +58,8 @@ def on_scenes(inputs: Inputs) -> Iterator[Row]:
 
     def ours(steps: int) -> Outcome:
         settings = LmTrainSettings(steps=steps, batch_size=rows, validations=1)
-        return timed_training(inputs, tokens, partial(initial_model, shape), settings)
+        build = partial(initial_model, shape, codec_folder=tokens)
+        return timed_training(inputs, tokens, build, settings)
 
     yield from race("scenes", peers, _SCENE_TARGETS, ours, max(1, peers["default"].work // 6))
 

@@ -1,4 +1,4 @@
-"""Score models on any text, a physics export on scenes, or a MAE on images."""
+"""Score models on any text, any language model on scenes, or a MAE on images."""
 
 import argparse
 import json
@@ -43,6 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--long-horizon", type=int, metavar="N", help="for scenes: frames in long rollouts (120)"
     )
+    parser.add_argument(
+        "--codec",
+        help="for scenes: the text that a model of another branch or maker reads (motion)",
+    )
     add_model_options(parser)
 
 
@@ -50,18 +54,16 @@ def run(arguments: argparse.Namespace) -> None:
     from kilnline.mae.inference.recognise import is_mae
     from kilnline.scoring.tables import plain_table
 
-    is_for_scenes = arguments.scale != 1 or arguments.long_horizon is not None
-    if is_for_scenes and not _physics_export(arguments.models[0]):
-        raise KilnlineError("--scale and --long-horizon are for a physics model. Leave them out.")
+    is_for_scenes = _scores_scenes(arguments)
+    if not is_for_scenes and (arguments.scale != 1 or arguments.long_horizon is not None):
+        raise KilnlineError("--scale and --long-horizon are for scenes. Leave them out.")
     if is_mae(arguments.models[0], arguments.source):
         _score_images(arguments)
         return
     if arguments.labels:
         raise KilnlineError("--labels is for a MAE. Leave it out.")
-    if (scenes_model := _physics_export(arguments.models[0])) and len(arguments.models) > 1:
-        raise KilnlineError("physics models are scored one at a time. Give only one.")
-    if scenes_model:
-        _score_scenes(scenes_model, arguments)
+    if is_for_scenes:
+        _score_scenes(arguments)
         return
     if local_path(arguments.source) is None or is_absent(arguments.source):
         raise KilnlineError(
@@ -75,11 +77,23 @@ def run(arguments: argparse.Namespace) -> None:
         print(*map(plain_table, tables), sep="\n\n")
 
 
-def _physics_export(name: str) -> Path | None:
-    """A run's name stands for its text model, if it has one."""
+def _scores_scenes(arguments: argparse.Namespace) -> bool:
+    """A physics model reads only scenes. For any other, the files tell."""
+    if arguments.codec or _physics_export(arguments.models[0], ("text", "physics")):
+        return True
+    source = local_path(arguments.source)
+    if source is None or arguments.data or arguments.task != "text":
+        return False
+    from kilnline.physics.recognise import holds_scenes
+
+    return holds_scenes(source)
+
+
+def _physics_export(name: str, branches: tuple[str, ...]) -> Path | None:
+    """A run's name stands for its model of the first of these branches that it has."""
     from kilnline.export.folder import EXPORT, EXPORT_FILE
 
-    for branch in ("text", "physics"):
+    for branch in branches:
         if (folder := local_path(model_location(name, branch))) and folder.is_dir():
             is_export = (folder / EXPORT_FILE).is_file()
             is_physics = is_export and EXPORT.read(folder / EXPORT_FILE)["branch"] == "physics"
@@ -134,16 +148,26 @@ def _score_choices(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[
     return scores, [*group_tables(title, scores), accuracy_table(title, scores)]
 
 
-def _score_scenes(folder: Path, arguments: argparse.Namespace) -> None:
+def _score_scenes(arguments: argparse.Namespace) -> None:
     from kilnline.engine.devices import pick_device
-    from kilnline.physics.score_files import score_files
+    from kilnline.physics.score_files import SceneFiles
     from kilnline.scoring.tables import plain_table
 
     if arguments.task != "text" or arguments.data or arguments.context is not None:
         raise KilnlineError("--task, --data and --context are for text models. Leave them out.")
-    device, trust = pick_device(arguments.device, "--device").type, arguments.trust_remote_code
-    options = (arguments.scale, arguments.long_horizon, device, trust)
-    evaluation, metrics = score_files(folder, Path(arguments.source), *options)
+    if len(arguments.models) > 1:
+        raise KilnlineError("on scenes, models are scored one at a time. Give only one.")
+    name = arguments.models[0]
+    export = _physics_export(name, ("physics",))
+    if export and arguments.codec:
+        raise KilnlineError(f"--codec: {name} keeps the codec that it was trained with. Omit it.")
+    device = pick_device(arguments.device, "--device").type
+    trust = arguments.trust_remote_code
+    scenes = SceneFiles(Path(arguments.source), arguments.scale, arguments.long_horizon)
+    if export:
+        evaluation, metrics = scenes.score_export(export, device, trust)
+    else:
+        evaluation, metrics = scenes.score_language_model(name, arguments.codec, device, trust)
     if arguments.json:
         print(json.dumps(metrics, indent=1))
     else:

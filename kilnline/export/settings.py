@@ -12,6 +12,7 @@ from kilnline.core.files import read_json
 from kilnline.core.locations import local_path
 from kilnline.core.packages import has_extra, install_advice
 from kilnline.core.schema import SettingError, dotted, setting, spelt
+from kilnline.tokens.splitting import SPACED_WORD
 
 EXPORTABLE = {"onnx": ("llama", "moe", "mamba", "gru", "mae"), "gguf": ("llama", "moe", "gpt2")}
 LLAMA_SERVER_VARIABLE = "KILNLINE_LLAMA_SERVER"
@@ -131,6 +132,8 @@ def gguf_pre_tokenizer(tokenizer: Any) -> str:
             match splitter:
                 case {"pretokenizers": [{"type": "Digits", "individual_digits": True}, splitter]}:
                     name = "smollm"
+                case {"pretokenizers": [{"pattern": {"Regex": word}}, _]} if word == SPACED_WORD:
+                    return "bloom"
             match splitter:
                 case {"type": "ByteLevel", "use_regex": False}:
                     pass

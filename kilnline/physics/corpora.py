@@ -3,11 +3,12 @@
 from types import ModuleType
 
 from kilnline.physics import plugin_codec, word_corpus
-from kilnline.physics.data.settings import FRAMES, IMPULSES, KICKS
-from kilnline.physics.frames import corpus as frames_corpus
+from kilnline.physics.codecs import WORD_CODECS, is_text_codec
+from kilnline.physics.text import corpus as text_corpus
 
 
 def corpus_of(codec: str) -> ModuleType:
     """A module with `write_tokenizer` and `write_tokens`."""
-    built_in = {KICKS: word_corpus, IMPULSES: word_corpus, FRAMES: frames_corpus}
-    return built_in.get(codec, plugin_codec)
+    if is_text_codec(codec):
+        return text_corpus
+    return word_corpus if codec in WORD_CODECS else plugin_codec

@@ -6,36 +6,49 @@ from typing import Any
 import numpy as np
 
 from kilnline.physics.data.scene import CANVAS, POSE, STATIC, Scene, is_round, segment_ends
-from kilnline.physics.data.settings import CONTEXTS, HORIZON
 from kilnline.physics.geometry.anchors import locate_joints
 from kilnline.physics.predictor import MODEL
+from kilnline.physics.scores import worst_type
 from kilnline.physics.trials import BASELINES, Trials, true_states
 
 Track = tuple[np.ndarray, float | None]  # poses, and their error if it is known
 _LEEWAY = 100  # pixels
 
 
-def typical_and_worst(trials: Trials, trained_types: Collection[str]) -> list[dict[str, Any]]:
-    """For each type, the model's median and worst rollout beside the best baseline for that one."""
-    errors = dict(zip(trials.methods, trials.errors.swapaxes(0, 1), strict=True))
+def typical_and_worst(
+    trials: Trials, long: Trials | None, trained_types: Collection[str]
+) -> list[dict[str, Any]]:
+    """For each type, the model's median and worst rollout: long ones, if its scenes allow that.
+
+    The player opens on the worst rollout of the type that the verdict names.
+    """
+    worst = worst_type(trials)
+    long_types = {scene.type for scene in long.scenes} if long else set()
     examples = []
     for name in sorted({scene.type for scene in trials.scenes}):
-        scenes = [at for at, scene in enumerate(trials.scenes) if scene.type == name]
-        cases = [(at, context) for at in scenes for context in range(len(CONTEXTS))]
-        cases.sort(key=lambda case: errors[MODEL][case])
+        own = long if long and name in long_types else trials
+        errors = own.errors[:, own.methods.index(MODEL)]
+        scenes = [at for at, scene in enumerate(own.scenes) if scene.type == name]
+        cases = [(at, context) for at in scenes for context in range(len(own.contexts))]
+        cases.sort(key=errors.__getitem__)
         for kind, case in (("typical", cases[(len(cases) - 1) // 2]), ("worst", cases[-1])):
-            scene = trials.scenes[case[0]]
-            rival = min(BASELINES, key=lambda method: errors[method][case])
-            tracks: dict[str, Track] = {
-                "truth": (true_states(scene, CONTEXTS, HORIZON)[case[1]], None)
-            }
-            for method in (MODEL, rival):
-                tracks[method] = (trials.states[method][case[0]][case[1]], errors[method][case])
-            rollout = describe_rollout(scene.first(CONTEXTS[case[1]]), tracks)
-            for track in rollout["tracks"]:
-                track["poses"] = track["poses"].tolist()
-            examples.append(rollout | {"seen": name in trained_types, "kind": kind})
+            is_first = name == worst and kind == "worst"
+            labels = {"seen": name in trained_types, "kind": kind, "opens": is_first}
+            examples.append(_beside_best_baseline(own, *case) | labels)
     return examples
+
+
+def _beside_best_baseline(trials: Trials, number: int, context: int) -> dict[str, Any]:
+    scene = trials.scenes[number]
+    errors = dict(zip(trials.methods, trials.errors[number, :, context], strict=True))
+    truth = true_states(scene, trials.contexts, trials.horizon)[context]
+    tracks: dict[str, Track] = {"truth": (truth, None)}
+    for method in (MODEL, min(BASELINES, key=errors.__getitem__)):
+        tracks[method] = (trials.states[method][number][context], errors[method])
+    rollout = describe_rollout(scene.first(trials.contexts[context]), tracks)
+    for track in rollout["tracks"]:
+        track["poses"] = track["poses"].tolist()
+    return rollout
 
 
 def describe_rollout(given: Scene, tracks: Mapping[str, Track]) -> dict[str, Any]:
@@ -46,6 +59,7 @@ def describe_rollout(given: Scene, tracks: Mapping[str, Track]) -> dict[str, Any
         "timestep": given.timestep,
         "bodies": [_outline(body) for body in given.bodies],
         "segments": [np.concatenate(segment_ends(one)).round(1).tolist() for one in segments],
+        "segment_radii": segments["radius"].round(1).tolist(),
         "pegs": np.column_stack([pegs["position"], pegs["radius"]]).round(1).tolist(),
         **_own_canvas(given),
         "joints": [_joint(link) for link in locate_joints(given)],

@@ -1,5 +1,6 @@
 """A physics model's export, which holds its codec too."""
 
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ from kilnline.export.language import export_language_model
 from kilnline.export.settings import ExportSettings
 from kilnline.physics.codecs import stored_codec
 from kilnline.physics.data.scene import SEGMENT_RADIUS
-from kilnline.physics.data.settings import FRAMES, IMPULSES, KICKS
+from kilnline.physics.data.settings import FRAMES, IMPULSES, KICKS, MOTION
 from kilnline.physics.data.store import SceneStore
-from kilnline.physics.plugin_codec import record_code
+from kilnline.physics.motion import continue_scene
+from kilnline.physics.plugin_code import record_code
 from kilnline.physics.ranges import RANGES_KEY, ranges_of, ranges_table
+from kilnline.physics.trained import trained_by_run
 from kilnline.scoring.tables import markdown_table
 
 _ALONE = " `kilnline predict` rolls whole scenes forward with this folder alone."
@@ -31,6 +34,14 @@ class _Card(NamedTuple):
 
 
 _CARDS = {
+    MOTION: _Card(
+        "A language model that reads a line about one body of a 2D scene, and writes what happens "
+        f"to that body in the next frame.{_ALONE} So does `python continue_scene.py SCENE.jsonl`, "
+        "which needs only transformers and numpy.",
+        "disc 33 wall 13 8 10 40 0 -34 0 47 moves 0 -13 0 -47 0 >",
+        'A disc falls onto a floor. The answer should be an upward push, near " push 0 50 0 0 0".',
+        7,
+    ),
     IMPULSES: _Card(
         "A small language model that reads how two rigid bodies meet at one contact or joint in a "
         "2D scene, and writes the impulse between them. Its codec finds the contacts and has the "
@@ -63,7 +74,7 @@ _PLUGIN_CARD = _Card(
 _UNITS = (
     "Lengths are in pixels, with y up, time is in seconds and angles are in radians. Gravity on "
     "Earth is 981 px/s^2, so a pixel stands for a centimetre: give `--scale 100` for scenes in "
-    f"metres. A static segment has a radius of {SEGMENT_RADIUS:g} px, and bodies rest on that. "
+    f"metres. A static segment has a radius of {SEGMENT_RADIUS:g} px, unless it gives its own. "
     "`kilnline predict` warns about a scene that lies well outside these ranges."
 )
 _MOST_SCENES = 2000  # whose ranges are measured; any stretch of a store is a fair sample
@@ -77,6 +88,9 @@ def export_physics(folder: Path, data: Path, settings: ExportSettings) -> None:
     )
     if card is _PLUGIN_CARD:
         record_code(folder)
+    if card is _CARDS[MOTION]:
+        shutil.copyfile(continue_scene.__file__, folder / "continue_scene.py")
+    trained_by_run(data / "dataset").save(folder)
     _add_ranges(folder, SceneStore(data / "dataset", "train"))
 
 

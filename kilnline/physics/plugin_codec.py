@@ -1,14 +1,11 @@
-"""A codec of the user's own: a class that writes scenes as text, and reads predictions back."""
+"""A user's codec as a class, which brings its own examples and its own rollout."""
 
-import hashlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from kilnline.core.code import is_ours, loaded_modules
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
 from kilnline.core.plugins import load_plugin, pointing_into_plugins
@@ -16,6 +13,7 @@ from kilnline.core.runtime import Runtime
 from kilnline.physics.data.scene import Scene
 from kilnline.physics.data.settings import CODEC_FILE, TokenizerSettings
 from kilnline.physics.data.store import SPLITS, SceneStore
+from kilnline.physics.plugin_code import needed_by, warn_if_changed
 from kilnline.tokens.bpe import (
     begin_with_bos,
     length_statistics,
@@ -40,9 +38,8 @@ class PluginCodec:
     @classmethod
     def load(cls, folder: Path) -> "PluginCodec":
         stored = PLUGIN_CODEC.read(folder / CODEC_FILE)
-        codec = cls(stored["name"], f"{folder} needs the codec of the project that trained it")
-        if stored.get("code") not in (None, _code_hash(stored["name"])):
-            print(f"warning: {stored['name']} has changed since {folder} was made", file=sys.stderr)
+        codec = cls(stored["name"], needed_by(folder))
+        warn_if_changed(stored, folder)
         return codec
 
     def documents(self, scene: Scene) -> list[tuple[str, str]]:
@@ -72,12 +69,6 @@ class PluginCodec:
         return found
 
 
-def record_code(export: Path) -> None:
-    """Only an export holds the hash. In the tokenizer, an edit to `predict` would retrain."""
-    name = PLUGIN_CODEC.read(export / CODEC_FILE)["name"]
-    PLUGIN_CODEC.write(export / CODEC_FILE, {"name": name, "code": _code_hash(name)})
-
-
 def write_tokenizer(
     dataset: Path,
     settings: TokenizerSettings,
@@ -89,8 +80,10 @@ def write_tokenizer(
     store, codec = SceneStore(dataset, "train"), PluginCodec(settings.codec)
     span = range(min(len(store), settings.max_scenes or len(store)))
     texts = (text for scene in store.read(span) for pair in codec.documents(scene) for text in pair)
-    tokenizer = given or train_bpe(texts, settings.vocab_size)
-    begin_with_bos(tokenizer)
+    tokenizer = given
+    if tokenizer is None:
+        tokenizer = train_bpe(texts, settings.vocab_size)
+        begin_with_bos(tokenizer)
     save_tokenizer(tokenizer, folder)
     PLUGIN_CODEC.write(folder / CODEC_FILE, {"name": settings.codec})
     lengths = (
@@ -138,9 +131,3 @@ def _encoded(tokenizer: Tokenizer, pairs: list[tuple[str, str]]) -> Iterator[Spa
     for prompt, answer in zip(ids[::2], ids[1::2], strict=True):
         flags = [START] + [0] * len(prompt) + [TARGET] * (len(answer) + 1)
         yield Span(np.array([bos, *prompt, *answer, eos]), np.array(flags))
-
-
-def _code_hash(name: str) -> str:
-    modules = loaded_modules(Path.cwd(), [name.partition(":")[0]]).values()
-    own = [module.hash for module in modules if not is_ours(module.name)]
-    return hashlib.sha256("".join(own).encode()).hexdigest()[:16]

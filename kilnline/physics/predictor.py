@@ -17,22 +17,22 @@ from kilnline.engine.devices import pick_device
 from kilnline.lm.decoding import complete, decoder_for
 from kilnline.lm.models import build_model, load_with_tokenizer
 from kilnline.lm.training import trained_with
-from kilnline.physics.codecs import stored_codec, vocabulary_of
+from kilnline.physics.codecs import has_text_codec, stored_codec, stored_text_codec
 from kilnline.physics.data.scene import Scene, scaled_states
-from kilnline.physics.data.settings import CODEC_FILE, FRAMES, IMPULSES, KICKS
-from kilnline.physics.frames.rollout import FramesPredictor
-from kilnline.physics.frames.text import FRAMES_CODEC
+from kilnline.physics.data.settings import IMPULSES, KICKS
 from kilnline.physics.impulses.answers import Answers
 from kilnline.physics.impulses.codec import ImpulseCodec
 from kilnline.physics.impulses.rollout import roll_out
-from kilnline.physics.initial import smooth_words
+from kilnline.physics.initial import smooth
 from kilnline.physics.kicks.codec import Codec
 from kilnline.physics.kicks.rollout import KickPredictor
 from kilnline.physics.plugin_codec import PluginCodec
 from kilnline.physics.ranges import Ranges, outside
+from kilnline.physics.text.writer import Writer
+from kilnline.tokens.bpe import FOREIGN, options_of
 
 MODEL = "model"
-_LONGEST_RECURRENT_TEXT = 1024  # tokens; an untrained model may never write <eos>
+_USUAL_CONTEXT = 1024  # tokens, for a model that has no limit or that was not made for scenes
 
 
 class SceneWarning(UserWarning):
@@ -65,14 +65,16 @@ def _rollouts(
     model: Any, tokenizer: Tokenizer, folder: Path
 ) -> Callable[[Sequence[Scene], int], list[np.ndarray]]:
     name = stored_codec(folder)
-    limit = getattr(model.config, "max_position_embeddings", _LONGEST_RECURRENT_TEXT)
+    limit = getattr(model.config, "max_position_embeddings", _USUAL_CONTEXT)
+    if options_of(tokenizer).get(FOREIGN):
+        limit = min(limit, _USUAL_CONTEXT)
     if name == IMPULSES:
         return partial(roll_out, codec=ImpulseCodec.load(folder), answer=Answers(model, tokenizer))
     if name == KICKS:
         return KickPredictor(model, tokenizer, Codec.load(folder)).predict
-    if name == FRAMES:
-        FRAMES_CODEC.read(folder / CODEC_FILE)  # refuses a later wording
-        return FramesPredictor(model, tokenizer, limit).predict
+    if has_text_codec(folder):
+        codec = stored_text_codec(folder)
+        return partial(codec.predict, Writer(model, tokenizer, limit, codec.whole_numbers))
     ask = partial(complete, model, tokenizer, decoder_for(model), limit)
     return partial(PluginCodec.load(folder).predict, ask)
 
@@ -113,7 +115,7 @@ def trained_and_untrained(
     else:
         block_size = getattr(trained.config, "max_position_embeddings", 0)
         initial = build_model(shape, tokenizer, block_size, training["seed"])
-    smooth_words(initial, tokenizer, vocabulary_of(tokenizer_folder))
+    smooth(initial, tokenizer, tokenizer_folder)
     return {
         name: Predictor(model.to(pick_device(device)), tokenizer, tokenizer_folder)
         for name, model in ((MODEL, trained), ("untrained", initial))

@@ -1,6 +1,6 @@
 """Errors averaged within a type, then over types, with seen and unseen types apart."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,23 @@ _PUBLISHED = {
     "published: moe100m-physics-tinybpe": {"seen": 5.55, "unseen": 6.75},
     "published: LFM2-350M, fine-tuned": {"seen": 0.38, "unseen": 0.93},
 }
+_EXACT = 0.01  # pixels; a smaller error is rounding, and a ratio to it would mean nothing
 _CLEARLY_BETTER = 0.5  # pixels
 _LEAST_DRAWN = 1e-4  # pixels; a zero would cost a chart its logarithmic axis
 
 
 def summarise(
-    trials: Trials, trained_types: Collection[str], long: Trials | None = None
+    trials: Trials,
+    trained_types: Collection[str],
+    long: Trials | None = None,
+    notes: Sequence[str] = (),
+    beside_published: bool = False,
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """`long` holds longer rollouts of those scenes that have the frames for them."""
+    """`long` holds longer rollouts of those scenes that have the frames for them.
+
+    `notes` follow the verdict's first sentence. The published models read plain positions, so
+    they belong only beside a model that does too.
+    """
     rows = _rows_by_type(trials)
     side_of = {name: "seen" if name in trained_types else "unseen" for name in rows}
     sides = {
@@ -39,14 +48,18 @@ def summarise(
     by_type = {name: _named(trials, errors[chosen].mean(0)) for name, chosen in rows.items()}
     by_type = dict(sorted(by_type.items(), key=lambda pair: -pair[1][MODEL]))
     by_side = {side: _side_scores(trials, groups) for side, groups in sides.items()}
-    ratio = float(np.mean([scores["ratio"] for scores in by_side.values()]))
+    ratios = [scores["ratio"] for scores in by_side.values() if scores["ratio"] is not None]
+    ratio = float(np.mean(ratios)) if ratios else None
     type_rows: list[list[Cell]] = [
         [name, side_of[name], len(rows[name]), *scores.values()] for name, scores in by_type.items()
     ]
     model_errors = errors[:, trials.methods.index(MODEL)].tolist()
     more: dict[str, Any] = {"types_lost": _types_lost(by_type), "realism": _realism(long or trials)}
-    tables = [_published_table(trials, by_side), _realism_table(long or trials, more["realism"])]
-    sentences = [_verdict(by_side), _worst(by_type), _losses(more["types_lost"], HORIZON)]
+    tables = [_realism_table(long or trials, more["realism"])]
+    if beside_published:
+        tables.insert(0, _published_table(trials, by_side))
+    worst = _worst(worst_type(trials), by_type)
+    sentences = [_verdict(by_side), *notes, worst, _losses(more["types_lost"], HORIZON)]
     charts = [_horizon_chart(trials, f"{side} types", groups) for side, groups in sides.items()]
     if long:
         more["long"] = _long_scores(long, len(trials.scenes))
@@ -60,7 +73,7 @@ def summarise(
             f"{HORIZON}-frame rollouts; those count as bodies that stayed still."
         )
     evaluation = Evaluation(
-        headline=Headline("error over the best baseline's", ratio, lower_is_better=True),
+        headline=_headline(ratio, by_side),
         verdict=" ".join(filter(None, sentences)),
         tables=[
             _summary(trials, by_side),
@@ -78,6 +91,20 @@ def summarise(
     )
     metrics = {"ratio": ratio, **by_side, "missing_body_frames": trials.missing[MODEL]}
     return evaluation, metrics | more | {"by_type": dict(sorted(by_type.items()))}
+
+
+def worst_type(trials: Trials) -> str:
+    """The type on which the model's error is largest."""
+    errors = trials.errors.mean(-1)[:, trials.methods.index(MODEL)]
+    rows = _rows_by_type(trials)
+    return max(rows, key=lambda name: errors[rows[name]].mean())
+
+
+def _headline(ratio: float | None, by_side: dict[str, dict[str, Any]]) -> Headline:
+    if ratio is not None:
+        return Headline("error over the best baseline's", ratio, lower_is_better=True)
+    pixels = np.mean([scores["pixels"][MODEL] for scores in by_side.values()])
+    return Headline("error in pixels", float(pixels), lower_is_better=True)
 
 
 def _rows_by_type(trials: Trials) -> dict[str, np.ndarray]:
@@ -98,14 +125,17 @@ def _side_scores(trials: Trials, groups: list[np.ndarray]) -> dict[str, Any]:
     means = _type_mean(errors, groups)
     draws = stratified_means([errors[group] for group in groups])
     model, baselines = trials.methods.index(MODEL), [*map(trials.methods.index, BASELINES)]
-    low, high = interval(draws[:, model] / draws[:, baselines].min(1).clip(1e-9))
+    best, best_drawn = means[baselines].min(), draws[:, baselines].min(1)
+    low, high = interval(draws[:, model] / best_drawn.clip(_EXACT))
+    # The upper bound would come from draws of scenes on which a baseline is exact.
+    is_bounded = interval(best_drawn)[0] >= _EXACT
     bounds = np.array([interval(column) for column in draws.T])
     by_context = _type_mean(trials.errors, groups).T
     by_frame = _type_mean(np.sqrt(trials.squared).mean(2), groups).T
     return {
-        "ratio": round(float(means[model] / max(means[baselines].min(), 1e-9)), 4),
-        "ratio_low": round(low, 4),
-        "ratio_high": round(high, 4),
+        "ratio": round(float(means[model] / best), 4) if best >= _EXACT else None,
+        "ratio_low": round(low, 4) if is_bounded else None,
+        "ratio_high": round(high, 4) if is_bounded else None,
         "best_baseline": trials.methods[baselines[means[baselines].argmin()]],
         "types": len(groups),
         "scenes": sum(map(len, groups)),
@@ -124,29 +154,39 @@ def _side_scores(trials: Trials, groups: list[np.ndarray]) -> dict[str, Any]:
 
 
 def _verdict(by_side: dict[str, dict[str, Any]]) -> str:
-    parts = [
-        f"{scores['ratio']:.2f} times the best baseline's on {scores['types']} {side} "
-        f"type{'s' * (scores['types'] > 1)} ({_ratio_interval(scores)})"
-        for side, scores in by_side.items()
-    ]
-    wins = all(scores["ratio"] < 1 for scores in by_side.values())
+    parts = []
+    for side, scores in by_side.items():
+        types = f"{scores['types']} {side} type{'s' * (scores['types'] > 1)}"
+        if scores["ratio"] is None:
+            parts.append(f"{scores['pixels'][MODEL]:.2f} pixels on {types} ({_exact(scores)})")
+        else:
+            ratio = f"{scores['ratio']:.2f} times the best baseline's"
+            parts.append(f"{ratio} on {types} ({_ratio_interval(scores)})")
+    wins = all(scores["ratio"] is not None and scores["ratio"] < 1 for scores in by_side.values())
     outcome = "beats" if wins else "does not beat"
     return (
         f"The model {outcome} every baseline: its {HORIZON}-frame error is {' and '.join(parts)}."
     )
 
 
+def _exact(scores: dict[str, Any]) -> str:
+    return f"the {scores['best_baseline']} baseline is exact there, so the ratio is undefined"
+
+
 def _ratio_interval(scores: dict[str, Any]) -> str:
     if scores["scenes"] == 1:
         return "one scene gives no interval"
+    if scores["ratio_high"] is None:
+        return "no interval, since a baseline is exact on some of the scenes"
     return f"95% interval {scores['ratio_low']:.2f} to {scores['ratio_high']:.2f}"
 
 
-def _worst(by_type: dict[str, dict[str, float]]) -> str:
-    name, errors = next(iter(by_type.items()))
+def _worst(name: str, by_type: dict[str, dict[str, float]]) -> str:
+    errors = by_type[name]
+    baseline = min(errors[method] for method in BASELINES)
     return (
-        f"Its largest error is on {name}: {errors[MODEL]:.1f} pixels, where the best baseline's "
-        f"is {min(errors[one] for one in BASELINES):.1f}."
+        f"Over {HORIZON} frames, its largest error is on {name}: {errors[MODEL]:.1f} pixels, where "
+        f"the best baseline's is {baseline:.1f}."
     )
 
 
@@ -177,13 +217,14 @@ def _long_scores(long: Trials, all_scenes: int) -> dict[str, Any]:
 
 
 def _long_verdict(scores: dict[str, Any]) -> str:
-    short = scores["scenes_too_short"]
-    return (
-        f"Over {scores['frames']} frames and all types, the ratio is {scores['ratio']:.2f} "
-        f"({_ratio_interval(scores)})"
-        + f", without {short:,} scenes that are too short" * bool(short)
-        + f". {_losses(scores['types_lost'], scores['frames'])}"
-    ).strip()
+    if scores["ratio"] is None:
+        found = f"the error is {scores['pixels'][MODEL]:.2f} pixels ({_exact(scores)})"
+    else:
+        found = f"the ratio is {scores['ratio']:.2f} ({_ratio_interval(scores)})"
+    if scores["scenes_too_short"]:
+        found += f", without {scores['scenes_too_short']:,} scenes that are too short"
+    losses = _losses(scores["types_lost"], scores["frames"])
+    return f"Over {scores['frames']} frames and all types, {found}. {losses}".strip()
 
 
 def _long_table(long: Trials, scores: dict[str, Any]) -> Table:
@@ -235,11 +276,11 @@ def _summary(trials: Trials, by_side: dict[str, dict[str, Any]]) -> Table:
     columns = ["method"]
     rows: list[list[Cell]] = [[method] for method in trials.methods]
     for side, scores in by_side.items():
-        columns += [f"{side} types", "95% interval"]
+        columns += [f"{side} types", "95% interval", "one frame ahead"]
         for row, method in zip(rows, trials.methods, strict=True):
             low, high = scores["pixels_low"][method], scores["pixels_high"][method]
             bounds = f"{low:.1f} to {high:.1f}" if scores["scenes"] > 1 else None
-            row += [scores["pixels"][method], bounds]
+            row += [scores["pixels"][method], bounds, scores["one_step_pixels"][method]]
     return Table(f"Error in pixels over {HORIZON} frames", columns, rows)
 
 

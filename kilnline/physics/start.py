@@ -1,23 +1,28 @@
-"""The tokenizer of the physics model that a run starts from."""
+"""The tokenizer of the model that a run starts from: a physics export, or any language model."""
 
 from tokenizers import Tokenizer
 
 from kilnline.core.errors import KilnlineError
 from kilnline.lm.locate import find_model
-from kilnline.physics.codecs import stored_codec
-from kilnline.physics.data.settings import CODEC_FILE
-from kilnline.tokens.bpe import load_tokenizer
+from kilnline.physics.codecs import WORD_CODECS, stored_codec
+from kilnline.physics.data.settings import CODEC_FILE, FRAMES, MOTION
+from kilnline.tokens.pretrained import open_tokenizer
 
 _KEY = "physics.model.checkpoint"
 
 
 def checkpoint_tokenizer(name: str, codec: str) -> Tokenizer:
     folder = find_model(name, "physics", _KEY, weights=()).folder
-    if not (folder / CODEC_FILE).is_file():
-        raise KilnlineError(f"{_KEY}: {name} is no physics model. Give an export of that branch.")
-    if (own := stored_codec(folder)) != codec:
+    if (folder / CODEC_FILE).is_file():
+        trained_with = stored_codec(folder)
+        if trained_with != codec:
+            raise KilnlineError(
+                f"{_KEY}: {name} reads scenes as the codec {trained_with} writes them. Set "
+                f"physics.tokenizer.codec to {trained_with}."
+            )
+    elif codec in WORD_CODECS:
         raise KilnlineError(
-            f"{_KEY}: {name} reads scenes as the codec {own} writes them. Set "
-            f"physics.tokenizer.codec to {own}."
+            f"{_KEY}: {name} is no physics model, and {codec} needs a token for each of its own "
+            f"words. Set physics.tokenizer.codec to {MOTION} or {FRAMES}."
         )
-    return load_tokenizer(folder)
+    return open_tokenizer(folder, _KEY)

@@ -1,6 +1,5 @@
 """For the codecs with fixed words: a whole split as text or as packed rows, on all cores."""
 
-from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -19,6 +18,7 @@ from kilnline.physics.codecs import WORD_CODECS, WordCodec, stored_codec
 from kilnline.physics.data.scene import Scene
 from kilnline.physics.data.settings import TokenizerSettings
 from kilnline.physics.data.store import SPLITS, SceneStore
+from kilnline.physics.rows import place_in_rows
 from kilnline.physics.vocabulary import NO_WORD, Documents
 from kilnline.tokens.bpe import (
     length_statistics,
@@ -157,7 +157,7 @@ def pack(
     )
     is_used = table != NO_WORD
     lengths = is_used.sum(1)
-    starts, rows = _place(lengths, block_size, rng)
+    starts, rows = place_in_rows(lengths, block_size, rng)
     places = (starts[:, None] + is_used.cumsum(1) - 1)[is_used]
     words = np.full(rows * block_size, _PADDING, np.int16)
     flags = np.full(rows * block_size, START, np.uint8)
@@ -165,22 +165,3 @@ def pack(
     flags[places] = np.where(np.nonzero(is_used)[1] >= documents.prompts.shape[1], TARGET, 0)
     flags[starts] = START
     return words, flags
-
-
-def _place(
-    lengths: np.ndarray, block_size: int, rng: np.random.Generator
-) -> tuple[np.ndarray, int]:
-    """Best fit, longest first: each document goes to the fullest row that has room for it."""
-    shuffled = rng.permutation(len(lengths))
-    order = shuffled[np.argsort(-lengths[shuffled], kind="stable")]
-    open_rows: list[tuple[int, int, int]] = []  # sorted by room, then the latest filled first
-    places, rows = [], 0
-    for turn, size in enumerate(lengths[order].tolist()):
-        at = bisect_left(open_rows, (size,))
-        if at < len(open_rows):
-            room, _, row = open_rows.pop(at)
-        else:
-            room, row, rows = block_size, rows, rows + 1
-        places.append((row + 1) * block_size - room)
-        insort(open_rows, (room - size, -turn, row))
-    return np.array(places, np.int64)[order.argsort()], rows

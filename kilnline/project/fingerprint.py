@@ -42,6 +42,7 @@ _MOST_FILES_NAMED = 10_000  # git holds the list, so a larger source gets one ha
 _TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "chat_template.*", "config.json", "codec.json", "lineage.index"),
+    "trained_scenes.json",
 )
 _MODEL_FILES = (*_TOKENIZER_FILES, "generation_config.json", "*.safetensors*", "*.pt*", "*.py")
 SERVER = "server"

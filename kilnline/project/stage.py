@@ -26,7 +26,7 @@ from kilnline.project.fingerprint import (
 )
 from kilnline.project.inputs import Declared, declared_inputs, require_sound_inputs, unchanged
 from kilnline.project.layout import SHARDS, Layout
-from kilnline.project.params import SECTIONS, load_stage_params
+from kilnline.project.params import DATA_STAGES, SECTIONS, load_stage_params
 from kilnline.project.pins import write_pins
 from kilnline.project.remotes import reading_pinned, stage_pins
 
@@ -86,7 +86,7 @@ def running_stage(root: Path, branch: str, name: str) -> Iterator[Stage[Any]]:
         fingerprint.write(paths.fingerprint(name))  # `dvc repro --single-item` skips link
         require_sound_inputs(branch, declared)
     stage = Stage(
-        _only(STAGES[name], settings), params.runtime, paths, declared, fingerprint, params.preset
+        _only(name, settings), params.runtime, paths, declared, fingerprint, params.preset
     )
     fingerprints = iter([fingerprint])
 
@@ -147,9 +147,12 @@ class _Undeclared:
         raise AttributeError(f"this stage reads {self._section}.{name}; add that to STAGES")
 
 
-def _only(sections: tuple[str, ...], settings: S) -> S:
+def _only(stage: str, settings: S) -> S:
     """Hide the sections whose changes would not rerun the stage."""
+    sections = set(STAGES[stage])
+    if stage in DATA_STAGES and stage in getattr(settings, "borrowed", dict)():
+        sections.add("model")  # there it holds only the checkpoint, which they fingerprint
     visible = copy.copy(settings)
-    for section in set(SECTIONS) - set(sections):
+    for section in set(SECTIONS) - sections:
         object.__setattr__(visible, section, _Undeclared(section))
     return visible

@@ -100,8 +100,9 @@ class _Panel:
         self._draw = ImageDraw.Draw(self.image)
         self._rollout, self._view = rollout, view
         self._scale = self.image.width / self._view.width
-        for x1, y1, x2, y2 in rollout["segments"]:
-            self._line((x1, y1), (x2, y2), _WALL, round(2 * _WALL_RADIUS * self._scale))
+        radii = rollout.get("segment_radii", [_WALL_RADIUS] * len(rollout["segments"]))
+        for (x1, y1, x2, y2), radius in zip(rollout["segments"], radii, strict=True):
+            self._line((x1, y1), (x2, y2), _WALL, round(2 * radius * self._scale))
         for x, y, radius in rollout["pegs"]:
             self._draw.circle(self._pixel(x, y), radius * self._scale, _WALL)
 

@@ -7,7 +7,9 @@ _TERMS = {
     "physics": {
         "error over the best baseline's": "How far the predicted bodies are from the true ones, "
         "divided by the same distance for the best baseline. Below 1, the model wins.",
-        "untrained": "The same model before training.",
+        "error in pixels": "How far the predicted bodies are from the true ones. A baseline is "
+        "exact on these scenes, so no ratio to it is defined.",
+        "untrained": "The same model with random weights, which shows what the codec does alone.",
         "copy": "Nothing moves.",
         "linear": "Every body keeps its velocity.",
         "ballistic": "Falling bodies keep falling until they reach the floor, and the others keep "

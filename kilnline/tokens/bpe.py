@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import write_text
 from kilnline.core.formats import Format
+from kilnline.tokens.splitting import SPACED_WORD
 
 PAD, BOS, EOS = SPECIAL_TOKENS = ("<pad>", "<bos>", "<eos>")
 TOKENIZER_FILE = "tokenizer.json"
@@ -30,10 +31,17 @@ _USUAL_OPTIONS: dict[str, Any] = {
 }
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def split_at_spaces() -> Any:
+    """Unlike GPT-2's way to split text, this leaves a number its sign."""
+    words = pre_tokenizers.Split(Regex(SPACED_WORD), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([words, as_bytes])
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int, splitter: Any = None) -> Tokenizer:
     """Only word counts are held in memory. The vocabulary is smaller if the merges run out."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = splitter or pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,

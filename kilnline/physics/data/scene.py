@@ -29,6 +29,8 @@ POSE, VELOCITY = slice(0, 3), slice(3, 6)
 
 @dataclass(frozen=True, eq=False)
 class Scene:
+    """docs/extending.md describes each field for those who write a codec."""
+
     type: str
     gravity: tuple[float, float]
     timestep: float
@@ -42,14 +44,14 @@ class Scene:
         return replace(self, states=self.states[:frames])
 
     def scaled(self, factor: float) -> "Scene":
-        """With every length times `factor`. Files give no thickness, so segments keep theirs."""
+        """With every length times `factor`. A segment that gave no radius keeps its 2 pixels."""
         if factor == 1:
             return self
         bodies, statics, joints = self.bodies.copy(), self.statics.copy(), self.joints.copy()
         for shapes in (bodies, statics):
             shapes["position"] *= factor
             shapes["half"] *= factor
-            shapes["radius"][is_round(shapes)] *= factor
+            shapes["radius"][is_round(shapes) | (shapes["radius"] != SEGMENT_RADIUS)] *= factor
         joints["anchors"] *= factor
         return replace(
             self,
@@ -89,11 +91,17 @@ def box(centre: Point, width: float, height: float, material: Material) -> tuple
     return (centre, 0.0, (width / 2, height / 2), 0.0, *material)
 
 
-def segment(start: Point, end: Point, friction: float, elasticity: float) -> tuple:
+def segment(
+    start: Point, end: Point, friction: float, elasticity: float, radius: float | None = None
+) -> tuple:
+    if radius is None:
+        radius = SEGMENT_RADIUS
+    elif radius == SEGMENT_RADIUS:  # in the file's own unit, so `scaled` must tell it apart
+        radius = float(np.nextafter(radius, 0))
     dx, dy = end[0] - start[0], end[1] - start[1]
     centre = (start[0] + dx / 2, start[1] + dy / 2)
     half = (float(np.hypot(dx, dy)) / 2, 0.0)
-    return (centre, float(np.arctan2(dy, dx)), half, SEGMENT_RADIUS, 0.0, friction, elasticity)
+    return (centre, float(np.arctan2(dy, dx)), half, radius, 0.0, friction, elasticity)
 
 
 def segment_ends(shape: np.void) -> tuple[np.ndarray, np.ndarray]:

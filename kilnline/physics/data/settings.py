@@ -6,7 +6,7 @@ from kilnline.core.locations import BUILTIN, check_location
 from kilnline.core.schema import SettingError, setting
 from kilnline.lm.start import StartSettings
 
-BUILT_IN_CODECS = KICKS, IMPULSES, FRAMES = "kicks", "impulses", "frames"
+BUILT_IN_CODECS = MOTION, FRAMES, KICKS, IMPULSES = "motion", "frames", "kicks", "impulses"
 CODEC_FILE = "codec.json"  # beside the tokenizer
 CONTEXTS = (4, 61)  # frames given before a scored rollout
 HORIZON = 30  # frames predicted
@@ -14,10 +14,10 @@ LONG_HORIZON = 120  # from the first context
 SCORED_FRAMES = max(CONTEXTS) + HORIZON
 _SHORTEST_WINDOW = 256
 _OWN_KEYS = {
-    "neighbours": KICKS,
-    "passes": IMPULSES,
-    "remember": IMPULSES,
-    "windows_per_scene": FRAMES,
+    "neighbours": (MOTION, KICKS),
+    "passes": (IMPULSES,),
+    "remember": (IMPULSES,),
+    "windows_per_scene": (FRAMES,),
 }
 
 
@@ -43,32 +43,36 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class TokenizerSettings:
-    vocab_size: int = setting(512, "512 gives each word of the text one token", at_least=512)
-    neighbours: int = setting(4, "kicks: the most contacts in a prompt", at_least=1, at_most=16)
+    vocab_size: int = setting(512, "the most tokens that the BPE learns", at_least=512)
+    neighbours: int = setting(
+        4, "motion, kicks: the most things in a line; 0: positions instead", at_least=0, at_most=16
+    )
     steps_per_scene: int = setting(150, "about the most examples kept of a scene", at_least=1)
     max_scenes: int | None = setting(None, "scenes that the BPE reads; auto: all", at_least=1)
-    # Params from before this key existed describe a kicks model.
-    codec: str = setting(
-        KICKS, "how scenes become text; new projects name impulses", plugin_or=BUILT_IN_CODECS
-    )
+    codec: str = setting(MOTION, "how scenes become text", plugin_or=BUILT_IN_CODECS)
     passes: int = setting(
         10, "impulses: questions to a contact in a frame", at_least=1, at_most=999
     )
     remember: bool = setting(True, "impulses: start from the last frame's answers")
-    windows_per_scene: int = setting(2, "frames: training rows cut from a scene", at_least=1)
+    windows_per_scene: int = setting(2, "frames or your own: rows cut from a scene", at_least=1)
 
     def __post_init__(self) -> None:
-        for key, owner in _OWN_KEYS.items():
+        for key, owners in _OWN_KEYS.items():
             is_set = getattr(self, key) != getattr(TokenizerSettings, key)
-            if is_set and self.codec in BUILT_IN_CODECS and self.codec != owner:
+            if is_set and self.codec in BUILT_IN_CODECS and self.codec not in owners:
                 raise SettingError(
-                    key, f"only {owner} uses it. Set codec to {owner}, or remove it."
+                    key,
+                    f"{self.codec} does not use it. Set codec to {' or '.join(owners)}, or "
+                    "remove it.",
                 )
+        if self.codec == KICKS and not self.neighbours:
+            raise SettingError("neighbours", "kicks needs 1 or more. For 0, set codec to motion.")
 
     @property
     def longest_document(self) -> int:
         """In tokens, for the codecs that write short documents."""
-        return {KICKS: 12 * self.neighbours + 14, IMPULSES: 6}.get(self.codec, 0)
+        lengths = {MOTION: 9 * self.neighbours + 22, KICKS: 12 * self.neighbours + 14, IMPULSES: 6}
+        return lengths.get(self.codec, 0)
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class DataStages:
 
     def borrowed(self) -> dict[str, dict[str, str]]:
         """By stage, the values of other sections that it reads."""
-        return {"tokenizer": self.model.borrowed()}
+        return {"ingest": self.model.borrowed(), "tokenizer": self.model.borrowed()}
 
     def modules(self) -> dict[str, list[str]]:
         """By stage, the modules and plug-ins that it loads by name."""

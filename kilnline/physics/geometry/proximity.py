@@ -31,6 +31,15 @@ class Crowded(KilnlineError):
     group = 0  # of the world; in a rollout, which scene it is
 
 
+def crowded(most: int, group: int) -> Crowded:
+    error = Crowded(
+        f"more than {most:,} pairs of shapes overlap or nearly touch in one frame. "
+        "Move the bodies apart, or use fewer. If lengths are not in pixels, give a scale."
+    )
+    error.group = group
+    return error
+
+
 class Touches(NamedTuple):
     body: np.ndarray
     other: np.ndarray
@@ -132,12 +141,7 @@ def _overlapping_bounds(
         seconds.append(b[has_body])
         found += np.bincount(groups[firsts[-1]], minlength=len(found))
         if found.max() > most:
-            error = Crowded(
-                f"more than {most:,} pairs of shapes overlap or nearly touch in one frame. "
-                "Move the bodies apart, or use fewer. If lengths are not in pixels, give a scale."
-            )
-            error.group = int(found.argmax())
-            raise error
+            raise crowded(most, int(found.argmax()))
     return np.concatenate(firsts), np.concatenate(seconds)
 
 

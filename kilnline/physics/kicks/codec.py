@@ -10,7 +10,7 @@ import numpy as np
 from kilnline.core.formats import Format
 from kilnline.core.schema import build
 from kilnline.physics.data.scene import POSE, VELOCITY, Scene
-from kilnline.physics.data.settings import CODEC_FILE, TokenizerSettings
+from kilnline.physics.data.settings import CODEC_FILE, KICKS, TokenizerSettings
 from kilnline.physics.geometry.anchors import locate_joints
 from kilnline.physics.geometry.vectors import length
 from kilnline.physics.geometry.world import World, build_world
@@ -45,7 +45,7 @@ class Codec:
     @classmethod
     def load(cls, folder: Path) -> "Codec":
         stored = CODEC.read(folder / CODEC_FILE)
-        values = {key: stored[key] for key in _STORED}
+        values = {key: stored[key] for key in _STORED} | {"codec": KICKS}
         checked = cls.of(build(TokenizerSettings, values, str(folder / CODEC_FILE)))
         return replace(checked, is_first_version=stored["format_version"] == 1)
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -29,10 +29,19 @@ from kilnline.physics.sources.remote import hub_files
 _ONE_IN = 10  # the validation share of a source without splits
 
 
-def ingest(source: str, settings: DataSettings, shards: Shards, folder: Path) -> None:
+def ingest(
+    source: str,
+    settings: DataSettings,
+    shards: Shards,
+    folder: Path,
+    trained_earlier: Collection[str] = (),
+) -> None:
+    """`trained_earlier` holds the motion ids that the run's checkpoint was trained on."""
     notes: Counter[str] = Counter()
     found, description = _jobs(source, settings, notes)
-    jobs, sorter, taken = list(found), _Sorter(folder, settings, notes), Counter[object]()
+    jobs = list(found)
+    sorter = _Sorter(folder, settings, notes, trained_earlier)
+    taken = Counter[object]()
     unit = "scene" if source == BUILTIN else "file"
     for job, shard in zip(jobs, shards.map(store_batch, jobs, "scenes", unit), strict=True):
         split = job.argument.split
@@ -46,6 +55,11 @@ def ingest(source: str, settings: DataSettings, shards: Shards, folder: Path) ->
     counts = {split: writer.counts() for split, writer in sorter.writers.items()}
     totals = {split: sum(by_type.values()) for split, by_type in counts.items()}
     summary = f"{totals['train']:,} training and {totals['val']:,} validation scenes"
+    if sorter.trained_on_earlier and not totals["val"]:
+        raise KilnlineError(
+            f"physics.source: the checkpoint was trained on all {sorter.trained_on_earlier:,} "
+            f"validation scenes of {source}. Put scenes that are new to it in val/ below it."
+        )
     if not all(totals.values()):
         raise KilnlineError(
             f"physics.source: {source} gave {summary}. Put different scenes in train/ and val/ "
@@ -66,10 +80,13 @@ def ingest(source: str, settings: DataSettings, shards: Shards, folder: Path) ->
         params=asdict(settings),
         counts=counts,
         duplicates_dropped=dict(sorted(sorter.duplicates.items())),
+        trained_on_earlier=sorter.trained_on_earlier,
         skipped=sorter.skipped,
         notes=dict(notes),
     )
     print(f"{summary}; dropped {sorter.duplicates.total()} more that repeat a training scene")
+    if sorter.trained_on_earlier:
+        print(f"dropped {sorter.trained_on_earlier:,} that the checkpoint was trained on")
     for note, count in notes.items():
         print(f"{count:,} {note}")
 
@@ -87,7 +104,11 @@ def _jobs(source: str, settings: DataSettings, notes: Counter[str]) -> tuple[Ite
 class _Sorter:
     """Decides each scene's split, and keeps training and validation apart."""
 
-    def __init__(self, folder: Path, settings: DataSettings, notes: Counter[str]) -> None:
+    def __init__(
+        self, folder: Path, settings: DataSettings, notes: Counter[str], earlier: Collection[str]
+    ) -> None:
+        self._earlier = earlier
+        self.trained_on_earlier = 0
         self.writers = {split: SplitWriter(folder, split) for split in SPLITS}
         self.duplicates: Counter[str] = Counter()
         self.skipped: list[str] = []
@@ -111,6 +132,8 @@ class _Sorter:
             self._notes["training scenes of held-out types were left out"] += 1
         elif split == "val" and result.motion_id in self._trained_motions:
             self.duplicates[result.type] += 1
+        elif split == "val" and result.motion_id in self._earlier:
+            self.trained_on_earlier += 1
         else:
             self.writers[split].add(result)
             if split == "train":

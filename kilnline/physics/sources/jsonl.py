@@ -67,6 +67,7 @@ class Segment(msgspec.Struct, tag="segment"):
     p2: Point
     friction: Amount
     elasticity: Amount
+    radius: Amount | None = None
 
 
 class Peg(msgspec.Struct, tag="circle"):
@@ -206,7 +207,7 @@ def _layout(header: Header, place: str) -> tuple[np.ndarray, np.ndarray, np.ndar
         ends = (index[joint.body_a], index[joint.body_b])
         joints.append((joint.type == "PivotJoint", ends, (joint.anchor_a, joint.anchor_b)))
     statics = [
-        shapes.segment(one.p1.pair, one.p2.pair, one.friction, one.elasticity)
+        shapes.segment(one.p1.pair, one.p2.pair, one.friction, one.elasticity, one.radius)
         if isinstance(one, Segment)
         else shapes.disc(one.center.pair, one.radius, (0, one.friction, one.elasticity))
         for one in header.static_geometry

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kilnline.physics.data.scene import STATIC, Scene, segment_ends
+from kilnline.physics.data.scene import SEGMENT_RADIUS, STATIC, Scene, segment_ends
 from kilnline.physics.data.store import SPLITS, SceneStore
 from kilnline.physics.sources.jsonl import scene_lines
 
@@ -88,6 +88,8 @@ def _static(shape: np.void) -> dict[str, Any]:
     surface = {key: float(shape[key]) for key in ("friction", "elasticity")}
     if shape["half"][0]:
         start, end = segment_ends(shape)
+        if shape["radius"] != SEGMENT_RADIUS:
+            surface["radius"] = float(shape["radius"])
         return {"type": "segment", "p1": _point(start), "p2": _point(end), **surface}
     centre = _point(shape["position"])
     return {"type": "circle", "center": centre, "radius": float(shape["radius"]), **surface}

@@ -34,8 +34,8 @@
   function chooseScene() {
     rollout = rollouts[scene.value];
     const count = rollout.bodies.length;
-    about.textContent = `${count} ${count === 1 ? "body" : "bodies"}, ${rollout.context} frames given, ` +
-      `type ${rollout.seen ? "seen" : "never seen"} in training`;
+    about.textContent = `${count} ${count === 1 ? "body" : "bodies"}, ${rollout.context} frames given and ` +
+      `${rollout.tracks[0].moves.length - 1} predicted, type ${rollout.seen ? "seen" : "never seen"} in training`;
     panels.replaceChildren();
     tracks = rollout.tracks.map(({ name, error, moves }) => {
       const figure = add(panels, "figure", { className: `series-${SERIES.get(name) ?? 1}` });
@@ -70,8 +70,11 @@
       Object.assign(pen, { lineWidth, globalAlpha: alpha });
     };
 
-    use("--wall", Math.max(2 * WALL_RADIUS, pixel));
-    for (const [x1, y1, x2, y2] of rollout.segments) pen.stroke(line([[x1, y1], [x2, y2]]));
+    rollout.segments.forEach(([x1, y1, x2, y2], at) => {
+      use("--wall", Math.max(2 * (rollout.segment_radii?.[at] ?? WALL_RADIUS), pixel));
+      pen.stroke(line([[x1, y1], [x2, y2]]));
+    });
+    use("--wall", pixel);
     for (const [x, y, radius] of rollout.pegs) pen.fill(outline({ radius }, [x, y, 0]));
     use("--series", pixel, 0.3);
     rollout.bodies.forEach((_, at) => pen.stroke(line(poses.slice(0, frame + 1).map((all) => all[at]))));
@@ -128,6 +131,8 @@
     setPlaying(false);
     draw();
   });
+  rollout = rollouts.find((one) => one.opens);
+  if (rollout) type.value = rollout.type;
   chooseType();
   time.value = time.max; // the end shows most at a glance, and in print
   draw();

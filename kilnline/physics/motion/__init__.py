@@ -1,0 +1,1 @@
+"""The motion codec: inertia and gravity are built in, and every contact is left to the model."""

@@ -1,0 +1,1 @@
+"""What the codecs that write plain text share: windows, the BPE and constrained decoding."""
