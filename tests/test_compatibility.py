@@ -23,6 +23,7 @@ from kilnline.project.checkpoint_notes import read_notes
 from kilnline.project.fingerprint import read_fingerprint
 from kilnline.project.layout import Layout
 from kilnline.project.params import BRANCHES, load_params
+from kilnline.project.pins import read_pins
 from kilnline.report.rollouts import packed_rollouts
 from kilnline.runs.listing import LISTING
 from kilnline.runs.records import read_record
@@ -248,6 +249,11 @@ def test_a_stored_sweep_and_list_of_runs_print_as_they_did(tmp_path, monkeypatch
 def test_a_stored_compressed_corpus_opens_whole():
     train, val = (list(read_documents(STORED / "0.2/corpus", split)) for split in ("train", "val"))
     assert val and sorted(train + val) == sorted(f"Document №{at}." for at in range(60))
+
+
+def test_stored_pins_open():
+    pin = read_pins(STORED / "0.3/pins.json")["hf://lab/notes"]
+    assert (pin.commit, pin.files) == ("a" * 40, {"train.jsonl": "b" * 40})
 
 
 def test_every_format_has_a_stored_sample():
