@@ -57,7 +57,7 @@ def test_a_value_beats_the_preset_unless_it_is_auto():
         ("physics.train.beta2=1", "physics.train.beta2: 1.0 is out of range.*below 1"),
         ("physics.train.optimizer=sgd", "one of muon, adamw, lion"),
         ("physics.data.skip_corrupt=no", "physics.data.skip_corrupt: found 'no'.*true or false"),
-        ("physics.model.heads=3", "physics.model.hidden: .* multiple of 6"),
+        ("physics.model.heads=5", "physics.model.hidden: .* multiple of 10"),
         ("physics.tokenizer={codec: kicks, neighbours: 9}", "tokenize.block_size: .* 122 or more"),
         ("physics.tokenizer={codec: kicks, passes: 3}", "passes: kicks does not use it"),
         ("physics.model.architecture=gpt", "one of llama, mamba, moe, gru, conv, or MODULE:NAME"),
