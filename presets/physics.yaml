@@ -12,7 +12,7 @@ laptop:
   model: {size: tiny, hidden: 96, mlp: 288, layers: 4}
   # As many steps as keep the whole run under 15 minutes on two cores without bfloat16.
   train: {steps: 3200, batch_size: 48, lr: 0.003, wsd_warmup: 20}
-  evaluate: {scenes_per_type: 4}
+  evaluate: {scenes_per_type: 3}
 gpu:
   data: {train_per_type: 6000, val_per_type: 50, random_scenes: 100000}
   tokenizer: {max_scenes: 1000}

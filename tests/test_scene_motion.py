@@ -84,7 +84,7 @@ def test_the_codec_neither_stops_nor_corrects_a_body():
     seconds = np.arange(1, 91)[:, None] * scene.timestep
     np.testing.assert_allclose(states[..., 4], scene.states[-1, :, 4] - 981 * seconds, atol=1e-6)
     assert states[-1, :, 1].max() < 0
-    assert len(asked) == 90 and max(map(len, asked)) <= len(scene.bodies)
+    assert [*map(len, asked)] == [len(scene.bodies)] * 90
 
 
 def test_an_immovable_body_is_never_asked_about():

@@ -34,7 +34,7 @@ def random_model(architecture="llama"):
 @pytest.mark.parametrize("architecture", ["llama", "gru"])
 def test_lines_keep_to_their_grammars_as_the_window_slides(architecture):
     lines = [Line(f"n{at}:", (r" [a-c]{2,9}", r"( -?\d\d?){3}é?")[at % 2]) for at in range(14)]
-    passages = [Passage("head\n", "earlier\n" * size, lines[:size]) for size in (0, 1, 14)]
+    passages = [Passage("head\n", "earlier\n" * size, tuple(lines[:size])) for size in (0, 1, 14)]
     written = Writer(random_model(architecture), TOKENIZER, 48, medians=True)(passages)
     assert list(map(len, written)) == [0, 1, 14]
     for line, answer in zip(lines, written[2], strict=True):
@@ -44,7 +44,7 @@ def test_lines_keep_to_their_grammars_as_the_window_slides(architecture):
 def test_a_batch_gives_what_plain_greedy_decoding_gives_each_passage():
     model, letters = random_model(), [TOKENIZER.token_to_id(letter) for letter in "abcdefgh"]
     prompts = ["x", " 12 -7 >", "a longer one:"]
-    passages = [Passage("", "", [Line(prompt, "[a-h]{4}")] * 2) for prompt in prompts]
+    passages = [Passage("", "", (Line(prompt, "[a-h]{4}"),) * 2) for prompt in prompts]
     written = Writer(model, TOKENIZER, 48, medians=False)(passages)
     for prompt, answers in zip(prompts, written, strict=True):
         text = ""
@@ -66,14 +66,14 @@ def test_numbers_are_decoded_as_a_median():
         model.lm_head.bias.fill_(-30)
         for text, chance in {" -20": 0.3, " 3": 0.3, " 25": 0.4, "\n": 1}.items():
             model.lm_head.bias[TOKENIZER.encode(text).ids] = np.log(chance)
-    passages = [Passage("", "", [Line("x", r" -?\d+")])]
+    passages = [Passage("", "", (Line("x", r" -?\d+"),))]
     assert Writer(model, TOKENIZER, 48, medians=True)(passages) == [[" 3\n"]]
     assert Writer(model, TOKENIZER, 48, medians=False)(passages) == [[" 25\n"]]
 
 
 def test_a_grammar_that_cannot_be_kept_is_named():
     with pytest.raises(KilnlineError, match=r"'\(\?=a\)a'.*look-arounds"):
-        Writer(random_model(), TOKENIZER, 48, False)([Passage("", "", [Line("", "(?=a)a")])])
+        Writer(random_model(), TOKENIZER, 48, False)([Passage("", "", (Line("", "(?=a)a"),))])
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def _passage(scene: Scene, frames: int) -> Passage:
     lines = []
     for number in range(first, first + frames):
         lines += [Line(f"Frame {number}:", MOOD), *bodies]
-    return Passage("".join(header_lines(scene)), "".join(frame_lines(scene)), lines)
+    return Passage("".join(header_lines(scene)), "".join(frame_lines(scene)), tuple(lines))
 
 
 def header_lines(scene: Scene) -> list[str]:

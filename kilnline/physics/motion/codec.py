@@ -36,7 +36,6 @@ from kilnline.physics.text.codec import Line, Passage, Window, Write
 # The version covers the meaning of every word and number: change a unit, and it must go up.
 MOTION_CODEC = Format("kilnline-motion-codec", 1)
 ANSWER = r" (free|rest|push( -?[0-9]{1,2}){5})"
-_MOST_REMEMBERED = 500_000  # answers
 
 
 @dataclass(frozen=True)
@@ -100,19 +99,15 @@ class MotionCodec:
                 world, states = world_of(scene)
             rollouts.append(Rollout(world, states[-1], self.neighbours))
         predicted = [np.empty((frames, len(scene.bodies), 6)) for scene in scenes]
-        answers: dict[str, str] = {}  # a body at rest gives the same prompt in every frame
         for frame in range(frames):
-            if len(answers) > _MOST_REMEMBERED:
-                answers.clear()
             prompts = []
             for number, rollout in enumerate(rollouts):
                 with _refusing_crowds(number):
                     prompts.append(rollout.prompts())
-            new = sorted({prompt for own in prompts for prompt in own if prompt not in answers})
-            written = write([Passage("", "", [Line(prompt, ANSWER)]) for prompt in new])
-            answers.update((prompt, lines[0]) for prompt, lines in zip(new, written, strict=True))
+            lines = [Line(prompt, ANSWER) for own in prompts for prompt in own]
+            written = iter(write([Passage("", "", (line,)) for line in lines]))
             for rollout, own, states in zip(rollouts, prompts, predicted, strict=True):
-                states[frame] = rollout.advance([answers[prompt] for prompt in own])
+                states[frame] = rollout.advance([next(written)[0] for _ in own])
         return [
             states / per_frame(scene.timestep)
             for states, scene in zip(predicted, scenes, strict=True)

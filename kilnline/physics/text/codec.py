@@ -29,7 +29,7 @@ class Passage(NamedTuple):
 
     header: str
     text: str
-    lines: Sequence[Line]
+    lines: tuple[Line, ...]
 
 
 # For each passage, what the model wrote on each of its lines, with the newline.

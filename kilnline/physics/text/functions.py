@@ -82,7 +82,7 @@ class FunctionCodec:
             lines = self._lines(scene)
             size = self._header_size(scene)
             count = len(self._lines(_with_frames(scene, len(scene.states) + frames))) - len(lines)
-            asked = [Line("", self._grammar)] * count
+            asked = (Line("", self._grammar),) * count
             passages.append(Passage("".join(lines[:size]), "".join(lines[size:]), asked))
         return [
             self._read_on(scene, passage.header + passage.text, answers, frames)

@@ -27,7 +27,8 @@ from kilnline.tokens.bpe import special_ids
 _WRITTEN_SHARE = 4  # a full window slides on by one part in so many
 _USUAL_ANSWER = 8  # tokens; a window leaves this room for each line, and slides if it needs more
 _LONGEST_ANSWER = 256  # tokens; an untrained model may never end a line
-_TOKENS_AT_ONCE = 16_384
+_TOKENS_AT_ONCE = 16_384  # on a CPU
+_MOST_REMEMBERED = 300_000  # passages
 
 
 class _Draft:
@@ -80,12 +81,22 @@ class Writer:
         numbers = list(number_tokens(self._texts)) if medians else []
         self._numbers = torch.tensor(numbers, dtype=torch.long, device=model.device)
         self._start = _decoding(model)
+        self._written: dict[Passage, list[str]] = {}
 
     def __call__(self, passages: Sequence[Passage]) -> list[list[str]]:
+        """A passage that recurs, as that of a body at rest does, is written only once."""
+        if len(self._written) > _MOST_REMEMBERED:
+            self._written.clear()
+        new = [passage for passage in dict.fromkeys(passages) if passage not in self._written]
+        self._written.update(zip(new, self._write_all(new), strict=True))
+        return [self._written[passage] for passage in passages]
+
+    def _write_all(self, passages: Sequence[Passage]) -> list[list[str]]:
         drafts = self._drafts(passages)
         most_lines = max((len(passage.lines) for passage in passages), default=1)
         room = max(1, min(self._limit // _WRITTEN_SHARE, _USUAL_ANSWER * most_lines))
-        rows = max(1, _TOKENS_AT_ONCE // self._limit)
+        tokens = _TOKENS_AT_ONCE if self._device.type == "cpu" else 16 * _TOKENS_AT_ONCE
+        rows = max(16, tokens // self._limit)
         while going := [draft for draft in drafts if not draft.is_done]:
             # Like lengths share a batch, so that little of it is padding.
             windows = [(draft, draft.window(self._limit - room)) for draft in going]
