@@ -13,10 +13,11 @@ laptop:
   # As many steps as keep the whole run under 15 minutes on two cores without bfloat16.
   train: {steps: 3200, batch_size: 48, lr: 0.003, wsd_warmup: 20}
   evaluate: {scenes_per_type: 3}
+# 300 times the laptop's compute, where its trend nears the codec's floor (docs/physics-figures.md).
 gpu:
-  data: {train_per_type: 6000, val_per_type: 50, random_scenes: 100000}
+  data: {train_per_type: 3000, val_per_type: 50, random_scenes: 50000}
   tokenizer: {max_scenes: 1000}
   tokenize: {}
-  model: {size: current}
-  train: {steps: 20000, batch_size: 2048, lr: 0.002, wsd_warmup: 200}
+  model: {size: small}
+  train: {steps: 12000, batch_size: 512, lr: 0.002, wsd_warmup: 200}
   evaluate: {scenes_per_type: 50}

@@ -342,7 +342,7 @@ def test_the_gpu_preset_fits_the_smallest_card_with_any_architecture(branch, arc
     cost = estimates.expected_cost(branch, settings, 2)
     pieces = cost.accumulation(settings.train, SMALLEST_CARD)
     assert cost.step_bytes(settings.train, pieces) < SMALLEST_CARD
-    assert cost.accumulation(settings.train, usable_bytes(79 * GIB)) <= pieces / 8
+    assert cost.accumulation(settings.train, usable_bytes(79 * GIB)) <= max(1, pieces / 8)
 
 
 @pytest.mark.parametrize("name", ["laptop", "gpu"])
