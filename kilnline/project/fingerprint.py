@@ -44,6 +44,7 @@ _TOKENIZER_FILES = (
     *("*.model", "chat_template.*", "config.json", "codec.json", "lineage.index"),
     "trained_scenes.json",
 )
+_RECORD_FILES = ("config.json", "kilnline.json", "trained_scenes.json")  # what it was trained on
 _MODEL_FILES = (*_TOKENIZER_FILES, "generation_config.json", "*.safetensors*", "*.pt*", "*.py")
 SERVER = "server"
 
@@ -240,7 +241,7 @@ def _files_near(folder: Path, endings: tuple[str, ...]) -> list[Path]:
 
 
 def _model_files(stage: str) -> tuple[str, ...]:
-    return _TOKENIZER_FILES if stage == "tokenizer" else _MODEL_FILES
+    return {"ingest": _RECORD_FILES, "tokenizer": _TOKENIZER_FILES}.get(stage, _MODEL_FILES)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
