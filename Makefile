@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PYTEST := "$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := "$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder -rfEs
 export PATH := $(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
 
