@@ -30,6 +30,7 @@ ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "OMP_NUM_THREADS": "1",
     "DVC_NO_ANALYTICS": "1",
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",  # 20 is too few on a busy machine
     "SHELL": "/bin/sh",  # as under cron and in containers; unlike bash, it outlives a killed DVC
 }
 

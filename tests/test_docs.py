@@ -77,6 +77,9 @@ def test_the_commands(project, capsys):
             if not arguments.name:
                 continue
             words += ["--target", "link"]  # enough for later commands to find it
+        if words[0] == "checkpoints" and words[2:]:  # no run here has trained, so none has any
+            assert main(words) == 1 and words[2] in capsys.readouterr().err
+            continue
         if words[0] == "generate":
             shutil.copytree(STORED / "text/export", arguments.model, dirs_exist_ok=True)
         if words[0] not in _ENDLESS_OR_LONG:

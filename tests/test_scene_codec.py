@@ -223,14 +223,14 @@ def test_scenes_encoded_together_give_the_documents_of_each_alone():
 
 
 @pytest.mark.slow
-def test_params_that_name_no_codec_train_kicks_that_beat_the_best_baseline(tmp_path):
+def test_a_short_run_of_kicks_beats_the_best_baseline(tmp_path):
     splits = {"train": {"random": range(20), "pyramid": [1, 2]}, "val": {"head_on": [0, 1]}}
     write_packed(tmp_path / "scenes", splits)
     project = Project(
         tmp_path,
         "physics.source=scenes",
         "physics.data={train_per_type: 20, frames: 91}",
-        "physics.tokenizer={steps_per_scene: 400}",
+        "physics.tokenizer={codec: kicks, steps_per_scene: 400}",
         "physics.model={hidden: 32, mlp: 64, layers: 1, heads: 2}",
         "physics.train={steps: 300, batch_size: 16}",
     )
