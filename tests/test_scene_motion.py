@@ -69,6 +69,18 @@ def test_a_wall_is_listed_before_it_is_touched_and_the_model_must_tell():
     assert list(dict.fromkeys(kinds))[:3] == [(False, "free"), (True, "free"), (True, "push")]
 
 
+def test_a_thick_wall_reads_as_a_usual_one_with_the_same_surface():
+    drop = sketch()
+    drop.floor()
+    drop.disc((400, 70), 12, BALL)
+    scene = drop.simulate("drop", 30)
+    thick = scene.statics.copy()
+    thick["position"] -= (0, 10)
+    assert lines_of(replace(scene, statics=thick)) != lines_of(scene)
+    thick["radius"] += 10
+    assert lines_of(replace(scene, statics=thick)) == lines_of(scene)
+
+
 def test_without_neighbours_the_text_has_positions_and_no_geometry():
     scene = simulated("seesaw", frames=40)
     bare = replace(scene, statics=scene.statics[:0], joints=scene.joints[:0])

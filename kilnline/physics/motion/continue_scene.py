@@ -28,6 +28,7 @@ SPEED, LENGTH = 0.2, 1.5  # pixels a frame, and pixels: below these, numbers are
 LEVELS = 12  # above them, so many numbers span a factor of e
 REACH = 4.0  # pixels; a thing further from a body's outline is not listed
 ANGLE_ARM = 60  # pixels; an angle is written as the length of its arc at this radius
+WALL_RADIUS = 2  # pixels, unless a segment gives its own
 MOST_PAIRS = 1_000_000
 _GUESSED_PIN = 150  # pixels
 
@@ -183,7 +184,10 @@ def near_shapes(world: World, place: np.ndarray, axis: np.ndarray) -> list[np.nd
         abs(offset) - extent(offset, frame, body) - world.radius[other],
         abs(back) - extent(back, frame, other) - world.radius[body],
     )
-    columns = (frame, body, other, world.kind[other], world.radius[other], offset, gap)
+    # Most walls have one thickness, so any other is written as such a wall with the same surface.
+    extra = np.where(world.kind[other] == WALL, world.radius[other] - WALL_RADIUS, 0)
+    offset -= direction(offset) * np.minimum(extra, abs(offset))
+    columns = (frame, body, other, world.kind[other], world.radius[other] - extra, offset, gap)
     return [column[gap < REACH] for column in columns]
 
 
@@ -355,7 +359,7 @@ def read_scene(header: dict[str, Any], frames: list[list[dict]]) -> tuple[World,
         if thing["type"] == "segment":
             centre = (point(thing["p1"]) + point(thing["p2"])) / 2
             reach = point(thing["p2"]) - centre
-            outline = [float(np.angle(reach)), abs(reach), 0, thing.get("radius", 2)]
+            outline = [float(np.angle(reach)), abs(reach), 0, thing.get("radius", WALL_RADIUS)]
         elif thing["type"] == "rectangle":
             centre = point(thing["position"])
             outline = [0, thing["width"] / 2, thing["height"] / 2, 0]
