@@ -31,7 +31,8 @@ class Dimensions(NamedTuple):
     def active_weights(self) -> int:
         """Those that multiply each token."""
         hidden, mlp = self.hidden, self.mlp
-        others = {"mamba": 3 * mlp, "gru": 7 * hidden + 2 * mlp, "conv": 4 * mlp}
+        mamba = 3 * mlp + 2 * MAMBA_STATE + self.heads  # with the projections that select
+        others = {"mamba": mamba, "gru": 7 * hidden + 2 * mlp, "conv": 4 * mlp}
         layers = self.layers * others.get(self.kind, 4 * hidden + 3 * mlp)
         return hidden * (layers + self.vocab + 3 * POINTER_SIZE * (self.kind == "conv"))
 
