@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from kilnline.branches.physics.data.scene import HELD_OUT, Scene
+from kilnline.branches.physics.data.settings import IMPULSES, LONG_HORIZON, TokenizerSettings
+from kilnline.branches.physics.impulses import words
+from kilnline.branches.physics.impulses.codec import ImpulseCodec
+from kilnline.branches.physics.impulses.lines import DEPTH_AS_SPEED
+from kilnline.branches.physics.impulses.rollout import roll_out
+from kilnline.branches.physics.impulses.words import HIT, JOINT, PUSH, RUB
+from kilnline.branches.physics.motion import codec as motion
+from kilnline.branches.physics.motion.continue_scene import Rollout, coast, per_frame
+from kilnline.branches.physics.predictor import MODEL
+from kilnline.branches.physics.scores import summarise
+from kilnline.branches.physics.simulation.recipes import RECIPES
+from kilnline.branches.physics.sources.files import read_file, scene_files
+from kilnline.branches.physics.trials import RESTART, run_long_trials, run_trials
 from kilnline.core.errors import KilnlineError
-from kilnline.physics.data.scene import HELD_OUT, Scene
-from kilnline.physics.data.settings import IMPULSES, LONG_HORIZON, TokenizerSettings
-from kilnline.physics.impulses import words
-from kilnline.physics.impulses.codec import ImpulseCodec
-from kilnline.physics.impulses.lines import DEPTH_AS_SPEED
-from kilnline.physics.impulses.rollout import roll_out
-from kilnline.physics.impulses.words import HIT, JOINT, PUSH, RUB
-from kilnline.physics.motion import codec as motion
-from kilnline.physics.motion.continue_scene import Rollout, coast, per_frame
-from kilnline.physics.predictor import MODEL
-from kilnline.physics.scores import summarise
-from kilnline.physics.simulation.recipes import RECIPES
-from kilnline.physics.sources.files import read_file, scene_files
-from kilnline.physics.trials import RESTART, run_long_trials, run_trials
 from kilnline.scoring.evaluation import Cell, Table
 from kilnline.scoring.tables import markdown_table
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnline.physics.data.scene import Scene
-from kilnline.physics.simulation.sketch import Sketch, polar
-from kilnline.physics.sources.packing import scene_text, write_archive
+from kilnline.branches.physics.data.scene import Scene
+from kilnline.branches.physics.simulation.sketch import Sketch, polar
+from kilnline.branches.physics.sources.packing import scene_text, write_archive
 
 _PER_TYPE, _FRAMES = 4, 124
 

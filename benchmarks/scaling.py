@@ -19,11 +19,11 @@ import psutil
 
 from kilnline.bench.ingest import write_shards
 from kilnline.bench.projects import Project
-from kilnline.physics.simulation.sketch import Sketch
-from kilnline.physics.sources.packing import scene_text, write_archive
+from kilnline.branches.physics.simulation.sketch import Sketch
+from kilnline.branches.physics.sources.packing import scene_text, write_archive
+from kilnline.branches.text.sources.standard_library import standard_library_prose
 from kilnline.scoring.evaluation import Cell, Table
 from kilnline.scoring.tables import markdown_table
-from kilnline.text.sources.standard_library import standard_library_prose
 
 Figures = tuple[float, float]  # seconds and megabytes
 _FIRST_STAGES = ("ingest", "tokenizer", "tokenize")

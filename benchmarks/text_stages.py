@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kilnline.bench.projects import Project
+from kilnline.branches.text.data.corpus import SPLITS, read_documents
 from kilnline.core.processes import batches_by_size
-from kilnline.text.data.corpus import SPLITS, read_documents
 from kilnline.tokens.bpe import load_tokenizer
 
 _ROUNDS = 3

@@ -8,11 +8,11 @@ from prefect import get_run_logger
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
 from flows.pages import address_of
+from kilnline.compare.diff import compare
+from kilnline.compare.ranking import Ranking, ranking_text
+from kilnline.compare.render import as_markdown, loss_charts
+from kilnline.compare.sources import open_run
 from kilnline.core.files import write_text
-from kilnline.diff.compare import compare
-from kilnline.diff.ranking import Ranking, ranking_text
-from kilnline.diff.render import as_markdown, loss_charts
-from kilnline.diff.sources import open_run
 from kilnline.project.layout import Layout
 from kilnline.report.charts import COLOURS, Figure
 from kilnline.report.page import line_picture, picture_address

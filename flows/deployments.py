@@ -24,8 +24,8 @@ from prefect.states import Cancelled, Crashed
 from flows.access import CLIENT_SECRET_VARIABLE
 from flows.registration import NIGHTLY, describe_nightly, register
 from flows.server import LocalServer
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
-from kilnline.core.runtime import Runtime
 
 _POLL_SECONDS = 2
 _MOST_RUNS = 4  # at once; further ones wait

@@ -16,9 +16,9 @@ from flows.artifacts import publish_ranking, publish_run
 from flows.lifetime import end_with_worker
 from flows.logs import hide_tracebacks_of_our_errors
 from flows.stages import as_tasks
+from kilnline.compare.ranking import rank
+from kilnline.compare.sweep_page import keep_page
 from kilnline.core.locations import origin
-from kilnline.diff.ranking import rank
-from kilnline.diff.sweep_page import keep_page
 from kilnline.project.params import Branch, Preset
 from kilnline.runs.records import free_name, list_records
 from kilnline.runs.request import Request

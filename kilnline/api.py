@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from kilnline.branches.physics.data.scene import Scene
+from kilnline.branches.physics.predictor import Predictor, SceneWarning, load_trained
+from kilnline.branches.physics.ranges import RANGES_KEY, USUAL
+from kilnline.branches.physics.sources.jsonl import SceneFile, read_scene, write_frames
 from kilnline.core.errors import KilnlineError
 from kilnline.export.folder import read_export
-from kilnline.physics.data.scene import Scene
-from kilnline.physics.predictor import Predictor, SceneWarning, load_trained
-from kilnline.physics.ranges import RANGES_KEY, USUAL
-from kilnline.physics.sources.jsonl import SceneFile, read_scene, write_frames
 
 __all__ = [
     "KilnlineError",

@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from kilnline.agent.data.settings import DataStages
+from kilnline.branches.agent.data.settings import DataStages
 from kilnline.core.files import atomic_folder, write_json
 from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
-    from kilnline.agent.settings import Settings
+    from kilnline.branches.agent.settings import Settings
 
 
 def ingest(stage: Stage[DataStages]) -> None:
-    from kilnline.agent.sources.ingest import ingest
+    from kilnline.branches.agent.sources.ingest import ingest
 
     with atomic_folder(stage.paths.dataset) as folder:
         summary = ingest(stage.settings.source, stage.settings.data, stage.runtime, folder)
@@ -19,7 +19,7 @@ def ingest(stage: Stage[DataStages]) -> None:
 
 
 def tokenizer(stage: Stage[DataStages]) -> None:
-    from kilnline.agent.tokenize import write_tokenizer
+    from kilnline.branches.agent.tokenize import write_tokenizer
 
     paths = stage.paths
     with atomic_folder(paths.tokenizer) as folder:
@@ -28,21 +28,21 @@ def tokenizer(stage: Stage[DataStages]) -> None:
 
 
 def tokenize(stage: Stage[DataStages]) -> None:
-    from kilnline.agent.tokenize import write_tokens
+    from kilnline.branches.agent.tokenize import write_tokens
 
     with atomic_folder(stage.paths.tokens) as folder:
         write_tokens(stage.paths.dataset, stage.paths.tokenizer, folder)
 
 
 def train(stage: Stage["Settings"]) -> None:
-    from kilnline.agent.training import train_policy
+    from kilnline.branches.agent.training import train_policy
     from kilnline.project.training import run_training
 
     run_training(stage, train_policy)
 
 
 def evaluate(stage: Stage["Settings"]) -> None:
-    from kilnline.agent.evaluate import evaluate
+    from kilnline.branches.agent.evaluate import evaluate
     from kilnline.scoring.evaluation import write_evaluation
 
     paths = stage.paths
@@ -52,7 +52,7 @@ def evaluate(stage: Stage["Settings"]) -> None:
 
 
 def export(stage: Stage["Settings"]) -> None:
-    from kilnline.agent.export import export_agent
+    from kilnline.branches.agent.export import export_agent
 
     with atomic_folder(stage.paths.export) as folder:
         export_agent(folder, stage.paths.data, stage.settings.export)

@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+from kilnline.branches.mae.data.settings import DataStages
 from kilnline.core.files import atomic_folder, write_json
-from kilnline.mae.data.settings import DataStages
 from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
-    from kilnline.mae.settings import Settings
+    from kilnline.branches.mae.settings import Settings
 
 
 def ingest(stage: Stage[DataStages]) -> None:
-    from kilnline.mae.sources.ingest import ingest
+    from kilnline.branches.mae.sources.ingest import ingest
 
     with atomic_folder(stage.paths.dataset) as folder:
         found = ingest(stage.settings.source, stage.settings.data, folder)
@@ -22,7 +22,7 @@ def ingest(stage: Stage[DataStages]) -> None:
 
 
 def tokenizer(stage: Stage[DataStages]) -> None:
-    from kilnline.mae.data.bands import write_bands
+    from kilnline.branches.mae.data.bands import write_bands
 
     start = stage.fingerprint.params.get("mae.model.checkpoint")
     with atomic_folder(stage.paths.tokenizer) as folder:
@@ -31,23 +31,23 @@ def tokenizer(stage: Stage[DataStages]) -> None:
 
 
 def tokenize(stage: Stage[DataStages]) -> None:
-    from kilnline.mae.tokenize import write_tokens
+    from kilnline.branches.mae.tokenize import write_tokens
 
     with atomic_folder(stage.paths.tokens) as folder:
         write_tokens(stage.paths.dataset, stage.paths.tokenizer, folder)
 
 
 def train(stage: Stage["Settings"]) -> None:
-    from kilnline.mae.training import train_and_save
+    from kilnline.branches.mae.training import train_and_save
     from kilnline.project.training import run_training
 
     run_training(stage, train_and_save)
 
 
 def evaluate(stage: Stage["Settings"]) -> None:
+    from kilnline.branches.mae.evaluate import evaluate
+    from kilnline.branches.mae.weights import load_model
     from kilnline.engine.devices import pick_device
-    from kilnline.mae.evaluate import evaluate
-    from kilnline.mae.weights import load_model
     from kilnline.scoring.evaluation import write_evaluation
 
     paths = stage.paths
@@ -58,7 +58,7 @@ def evaluate(stage: Stage["Settings"]) -> None:
 
 
 def export(stage: Stage["Settings"]) -> None:
-    from kilnline.mae.export import export_mae
+    from kilnline.branches.mae.export import export_mae
 
     with atomic_folder(stage.paths.export) as folder:
         export_mae(folder, stage.paths.data, stage.settings.export)

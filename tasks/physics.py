@@ -3,18 +3,18 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+from kilnline.branches.physics.data.settings import DataStages
 from kilnline.core.files import atomic_folder, write_json
-from kilnline.physics.data.settings import DataStages
 from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
-    from kilnline.physics.settings import Settings
+    from kilnline.branches.physics.settings import Settings
 
 
 def ingest(stage: Stage[DataStages]) -> None:
-    from kilnline.core.shards import open_shards
-    from kilnline.physics.sources.ingest import ingest
-    from kilnline.physics.trained import trained_by_checkpoint
+    from kilnline.branches.physics.sources.ingest import ingest
+    from kilnline.branches.physics.trained import trained_by_checkpoint
+    from kilnline.shards.cache import open_shards
 
     settings = stage.settings
     earlier = trained_by_checkpoint(settings.model.checkpoint)
@@ -28,8 +28,8 @@ def ingest(stage: Stage[DataStages]) -> None:
 
 
 def tokenizer(stage: Stage[DataStages]) -> None:
-    from kilnline.physics.corpora import corpus_of
-    from kilnline.physics.start import checkpoint_tokenizer
+    from kilnline.branches.physics.corpora import corpus_of
+    from kilnline.branches.physics.start import checkpoint_tokenizer
 
     paths, settings = stage.paths, stage.settings.tokenizer
     checkpoint = stage.settings.model.checkpoint
@@ -41,9 +41,9 @@ def tokenizer(stage: Stage[DataStages]) -> None:
 
 
 def tokenize(stage: Stage[DataStages]) -> None:
-    from kilnline.core.shards import open_shards
-    from kilnline.physics.codecs import stored_codec
-    from kilnline.physics.corpora import corpus_of
+    from kilnline.branches.physics.codecs import stored_codec
+    from kilnline.branches.physics.corpora import corpus_of
+    from kilnline.shards.cache import open_shards
 
     paths, block_size = stage.paths, stage.settings.tokenize.block_size
     write = corpus_of(stored_codec(paths.tokenizer)).write_tokens
@@ -56,8 +56,8 @@ def tokenize(stage: Stage[DataStages]) -> None:
 
 
 def train(stage: Stage["Settings"]) -> None:
+    from kilnline.branches.physics.initial import initial_model
     from kilnline.lm.training import train_and_save
-    from kilnline.physics.initial import initial_model
     from kilnline.project.training import run_training
 
     build = partial(initial_model, codec_folder=stage.paths.tokenizer)
@@ -65,7 +65,7 @@ def train(stage: Stage["Settings"]) -> None:
 
 
 def evaluate(stage: Stage["Settings"]) -> None:
-    from kilnline.physics.evaluate import evaluate
+    from kilnline.branches.physics.evaluate import evaluate
     from kilnline.scoring.evaluation import write_evaluation
 
     paths = stage.paths
@@ -75,7 +75,7 @@ def evaluate(stage: Stage["Settings"]) -> None:
 
 
 def export(stage: Stage["Settings"]) -> None:
-    from kilnline.physics.export import export_physics
+    from kilnline.branches.physics.export import export_physics
 
     with atomic_folder(stage.paths.export) as folder:
         export_physics(folder, stage.paths.data, stage.settings.export)

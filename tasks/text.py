@@ -7,13 +7,13 @@ from kilnline.core.files import atomic_folder, write_json
 from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
-    from kilnline.text.settings import Settings
-from kilnline.text.data.settings import DataStages
+    from kilnline.branches.text.settings import Settings
+from kilnline.branches.text.data.settings import DataStages
 
 
 def ingest(stage: Stage[DataStages]) -> None:
-    from kilnline.core.shards import open_shards
-    from kilnline.text.sources.ingest import ingest
+    from kilnline.branches.text.sources.ingest import ingest
+    from kilnline.shards.cache import open_shards
 
     with (
         open_shards(**stage.shard_options("ingest")) as shards,
@@ -24,7 +24,7 @@ def ingest(stage: Stage[DataStages]) -> None:
 
 
 def tokenizer(stage: Stage[DataStages]) -> None:
-    from kilnline.text.tokenize import write_tokenizer
+    from kilnline.branches.text.tokenize import write_tokenizer
 
     paths, checkpoint = stage.paths, stage.fingerprint.params.get("text.model.checkpoint")
     with atomic_folder(paths.tokenizer) as folder:
@@ -33,8 +33,8 @@ def tokenizer(stage: Stage[DataStages]) -> None:
 
 
 def tokenize(stage: Stage[DataStages]) -> None:
-    from kilnline.core.shards import open_shards
-    from kilnline.text.tokenize import write_tokens
+    from kilnline.branches.text.tokenize import write_tokens
+    from kilnline.shards.cache import open_shards
 
     paths, block_size = stage.paths, stage.settings.tokenize.block_size
     with (
@@ -55,9 +55,9 @@ def train(stage: Stage["Settings"]) -> None:
 
 
 def evaluate(stage: Stage["Settings"]) -> None:
+    from kilnline.branches.text.evaluate import evaluate
     from kilnline.engine.devices import pick_device
     from kilnline.scoring.evaluation import write_evaluation
-    from kilnline.text.evaluate import evaluate
 
     paths, device = stage.paths, pick_device(stage.runtime.device)
     scores = evaluate(paths.data, stage.settings.evaluate, device, shown=stage.runtime.progress)
@@ -66,7 +66,7 @@ def evaluate(stage: Stage["Settings"]) -> None:
 
 
 def export(stage: Stage["Settings"]) -> None:
-    from kilnline.text.export import export_text
+    from kilnline.branches.text.export import export_text
 
     with atomic_folder(stage.paths.export) as folder:
         export_text(folder, stage.paths.data, stage.settings.export)

@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 import transformers
 
-from kilnline.agent.audit.cases import Action
-from kilnline.agent.audit.environment import AuditEnvironment, AuditGame, prompt_of
-from kilnline.agent.audit.generator import generate
-from kilnline.agent.chat import load_chat_tokenizer
-from kilnline.agent.connections import Connections, LocalConnection
-from kilnline.agent.environment import TRAINING_SEEDS
-from kilnline.agent.openenv.server import serve
-from kilnline.agent.tokenize import save_chat_tokenizer, train_tokenizer
-from kilnline.core.runtime import Runtime
+from kilnline.branches.agent.audit.cases import Action
+from kilnline.branches.agent.audit.environment import AuditEnvironment, AuditGame, prompt_of
+from kilnline.branches.agent.audit.generator import generate
+from kilnline.branches.agent.chat import load_chat_tokenizer
+from kilnline.branches.agent.connections import Connections, LocalConnection
+from kilnline.branches.agent.environment import TRAINING_SEEDS
+from kilnline.branches.agent.openenv.server import serve
+from kilnline.branches.agent.tokenize import save_chat_tokenizer, train_tokenizer
+from kilnline.config.runtime import Runtime
 from kilnline.lm.architectures.modeling_conv import ConvConfig, ConvForCausalLM
 
 FIXED = functools.partial(AuditGame, "fixed")

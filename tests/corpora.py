@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import pyarrow
 import pyarrow.parquet
 
-from kilnline.core.runtime import Runtime
-from kilnline.core.schema import build
-from kilnline.core.shards import open_shards
-from kilnline.text.data.corpus import read_documents
-from kilnline.text.data.settings import DataSettings
-from kilnline.text.sources.ingest import ingest
+from kilnline.branches.text.data.corpus import read_documents
+from kilnline.branches.text.data.settings import DataSettings
+from kilnline.branches.text.sources.ingest import ingest
+from kilnline.config.runtime import Runtime
+from kilnline.config.schema import build
+from kilnline.shards.cache import open_shards
 from tests.tiny import sentences
 
 DOCUMENTS = [f"{text}, «№{number}»" for number, text in enumerate(sentences(400))]

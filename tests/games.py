@@ -12,10 +12,10 @@ BRIEF = (
 
 
 def text_of(game, **task):
-    from kilnline.agent.connections import Connections
-    from kilnline.agent.data.store import Task
-    from kilnline.agent.text.environment import TextEnvironment
-    from kilnline.core.runtime import Runtime
+    from kilnline.branches.agent.connections import Connections
+    from kilnline.branches.agent.data.store import Task
+    from kilnline.branches.agent.text.environment import TextEnvironment
+    from kilnline.config.runtime import Runtime
 
     task = Task("builtin", **{"task": "text", "max_turns": 5} | task)
     return TextEnvironment(Connections("builtin", game, Runtime()), task)

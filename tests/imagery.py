@@ -6,14 +6,14 @@ import numpy as np
 import rasterio
 import torch
 
+from kilnline.branches.mae.data.chips import Geometry
+from kilnline.branches.mae.data.settings import DataSettings
+from kilnline.branches.mae.prithvi import Config, PrithviMAE
+from kilnline.branches.mae.settings import ModelSettings
+from kilnline.branches.mae.sources.ingest import ingest
+from kilnline.branches.mae.sources.synthetic import landscape
+from kilnline.branches.mae.weights import build_model
 from kilnline.cli.main import main
-from kilnline.mae.data.chips import Geometry
-from kilnline.mae.data.settings import DataSettings
-from kilnline.mae.prithvi import Config, PrithviMAE
-from kilnline.mae.settings import ModelSettings
-from kilnline.mae.sources.ingest import ingest
-from kilnline.mae.sources.synthetic import landscape
-from kilnline.mae.weights import build_model
 
 DATES = ("2020-03-05", "2020-04-14", "2020-05-24")
 NODATA = -9999

@@ -11,13 +11,13 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from kilnline.branches.physics.sources.packing import scene_text
+from kilnline.branches.text.questions import read_questions
 from kilnline.cli.main import main
 from kilnline.core.code import loaded_modules
 from kilnline.core.errors import run_reporting_errors
 from kilnline.core.files import content_hash, list_files
-from kilnline.physics.sources.packing import scene_text
 from kilnline.project.params import BRANCHES
-from kilnline.text.questions import read_questions
 from tests.examples import write_examples
 from tests.imagery import DATES, write_npz, write_site
 from tests.project import Project

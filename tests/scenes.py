@@ -1,7 +1,7 @@
 """Small simulated scenes, and packed sources made of them."""
 
-from kilnline.physics.simulation.simulator import Order, simulate
-from kilnline.physics.sources.packing import scene_text, write_archive
+from kilnline.branches.physics.simulation.simulator import Order, simulate
+from kilnline.branches.physics.sources.packing import scene_text, write_archive
 
 FRAMES = 95
 

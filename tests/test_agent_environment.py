@@ -6,20 +6,20 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from kilnline.agent.audit import rules
-from kilnline.agent.audit.cases import Action, parse_action
-from kilnline.agent.audit.drills import Drills
-from kilnline.agent.audit.environment import INVALID, AuditGame, grade, prompt_of
-from kilnline.agent.audit.generator import generate
-from kilnline.agent.audit.oracle import oracle
-from kilnline.agent.audit.outcomes import Judge, estimates, gap_closed
-from kilnline.agent.audit.prompts import describe
-from kilnline.agent.audit.varied import generate_varied, whole_pieces
-from kilnline.agent.environment import HELD_OUT_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS
-from kilnline.agent.settings import Settings
-from kilnline.agent.tokenize import train_tokenizer
+from kilnline.branches.agent.audit import rules
+from kilnline.branches.agent.audit.cases import Action, parse_action
+from kilnline.branches.agent.audit.drills import Drills
+from kilnline.branches.agent.audit.environment import INVALID, AuditGame, grade, prompt_of
+from kilnline.branches.agent.audit.generator import generate
+from kilnline.branches.agent.audit.oracle import oracle
+from kilnline.branches.agent.audit.outcomes import Judge, estimates, gap_closed
+from kilnline.branches.agent.audit.prompts import describe
+from kilnline.branches.agent.audit.varied import generate_varied, whole_pieces
+from kilnline.branches.agent.environment import HELD_OUT_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS
+from kilnline.branches.agent.settings import Settings
+from kilnline.branches.agent.tokenize import train_tokenizer
+from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
-from kilnline.core.schema import build
 from kilnline.tokens.packed import IGNORED
 from tests.audit import audit_of
 

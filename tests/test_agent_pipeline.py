@@ -9,16 +9,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kilnline.agent import training
-from kilnline.agent.audit.cases import parse_action
-from kilnline.agent.audit.environment import prompt_of
-from kilnline.agent.audit.oracle import oracle
-from kilnline.agent.chat import ChatEncoder, load_chat_tokenizer, messages
-from kilnline.agent.data.store import read_cases
-from kilnline.agent.policy import Policy
-from kilnline.agent.reinforce import Reinforce
-from kilnline.agent.saved import load_policy
-from kilnline.agent.settings import ReinforceSettings
+from kilnline.branches.agent import training
+from kilnline.branches.agent.audit.cases import parse_action
+from kilnline.branches.agent.audit.environment import prompt_of
+from kilnline.branches.agent.audit.oracle import oracle
+from kilnline.branches.agent.chat import ChatEncoder, load_chat_tokenizer, messages
+from kilnline.branches.agent.data.store import read_cases
+from kilnline.branches.agent.policy import Policy
+from kilnline.branches.agent.reinforce import Reinforce
+from kilnline.branches.agent.saved import load_policy
+from kilnline.branches.agent.settings import ReinforceSettings
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
 from kilnline.lm.locate import find_model

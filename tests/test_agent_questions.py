@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from kilnline.agent.data.settings import DataSettings
-from kilnline.agent.data.store import read_task
-from kilnline.agent.sources.questions import read_questions
+from kilnline.branches.agent.data.settings import DataSettings
+from kilnline.branches.agent.data.store import read_task
+from kilnline.branches.agent.sources.questions import read_questions
 from kilnline.core.errors import KilnlineError
 from tests.hub_server import COMMIT, NAME, serve_dataset
 from tests.project import Project

@@ -6,17 +6,17 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from kilnline.agent.audit.cases import Case
-from kilnline.agent.audit.environment import INVALID, prompt_of
-from kilnline.agent.audit.prompts import SYSTEM
-from kilnline.agent.chat import ChatEncoder
-from kilnline.agent.environment import Episode, Prompt, Step, play
-from kilnline.agent.policy import Policy, recompute_activations
-from kilnline.agent.reinforce import Reinforce, Sampler
-from kilnline.agent.settings import ReinforceSettings
-from kilnline.agent.trees import can_share
+from kilnline.branches.agent.audit.cases import Case
+from kilnline.branches.agent.audit.environment import INVALID, prompt_of
+from kilnline.branches.agent.audit.prompts import SYSTEM
+from kilnline.branches.agent.chat import ChatEncoder
+from kilnline.branches.agent.environment import Episode, Prompt, Step, play
+from kilnline.branches.agent.policy import Policy, recompute_activations
+from kilnline.branches.agent.reinforce import Reinforce, Sampler
+from kilnline.branches.agent.settings import ReinforceSettings
+from kilnline.branches.agent.trees import can_share
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
-from kilnline.core.runtime import Runtime
 from kilnline.engine.learner import Learner
 from kilnline.engine.loop import train
 from kilnline.engine.ranks import Ranks

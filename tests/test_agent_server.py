@@ -16,16 +16,16 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
-from kilnline.agent.audit.generator import generate
-from kilnline.agent.connections import LocalConnection
-from kilnline.agent.data.store import Task
-from kilnline.agent.environment import act_at_random, play
-from kilnline.agent.environments import open_environment
-from kilnline.agent.openenv import client, server
-from kilnline.agent.openenv.protocol import Session
+from kilnline.branches.agent.audit.generator import generate
+from kilnline.branches.agent.connections import LocalConnection
+from kilnline.branches.agent.data.store import Task
+from kilnline.branches.agent.environment import act_at_random, play
+from kilnline.branches.agent.environments import open_environment
+from kilnline.branches.agent.openenv import client, server
+from kilnline.branches.agent.openenv.protocol import Session
 from kilnline.cli.main import main
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
-from kilnline.core.runtime import Runtime
 from tests.audit import FIXED, audit_of, audit_server
 from tests.doors import WEBSOCKET, foreign_headers, needs_root, status, strangers_connection
 from tests.fuzzing import mutated

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from kilnline.agent.data.store import read_episodes, read_task
-from kilnline.agent.environment import act_at_random, play
+from kilnline.branches.agent.data.store import read_episodes, read_task
+from kilnline.branches.agent.environment import act_at_random, play
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
 from kilnline.scoring.evaluation import read_evaluation

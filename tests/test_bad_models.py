@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kilnline.branches.mae.sources.products import _stated_offsets
 from kilnline.cli.main import main
+from kilnline.compare.revisions import read_at
 from kilnline.core.errors import KilnlineError
-from kilnline.diff.revisions import read_at
-from kilnline.mae.sources.products import _stated_offsets
 from kilnline.scoring.evaluation import Headline, write_evaluation
 from tests import imagery, tuning
 from tests.corpora import PARAGRAPHS

@@ -11,10 +11,10 @@ from kilnline.bench import text_race, time_to_loss
 from kilnline.bench.inputs import Inputs
 from kilnline.bench.rows import as_table, rate_row
 from kilnline.bench.time_to_loss import Outcome, best_rate, soonest
+from kilnline.branches.physics.simulation.recipes import RECIPES
+from kilnline.branches.physics.sources.files import read_file, scene_files
 from kilnline.lm.objective import mean_loss
 from kilnline.lm.settings import LmSettings
-from kilnline.physics.simulation.recipes import RECIPES
-from kilnline.physics.sources.files import read_file, scene_files
 from kilnline.project.params import load_params
 from kilnline.tokens.packed import TokenFile
 from tests.project import ROOT

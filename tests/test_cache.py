@@ -172,7 +172,7 @@ def test_a_clone_without_the_source_trains_and_deletes_nothing(finished, tmp_pat
     assert absent in named and "ingest@text: cached" in named and "train@text: done" in named
 
     dataset = content_hash(clone.root / "data/text/dataset")
-    clone.append("kilnline/text/sources/listing.py", "EDITED = 1")
+    clone.append("kilnline/branches/text/sources/listing.py", "EDITED = 1")
     assert clone.repro() == [] and "although its code has changed" in clone.output
     for change, said in [
         ("text.data.max_documents=auto", "cannot run again for the change to text.data.max_doc"),
@@ -220,7 +220,7 @@ def test_training_resumes_after_harmless_changes_and_else_says_why_not(project, 
 
     assert "afresh, because" not in interrupted()
     project.append("kilnline/engine/loop.py", "# A remark.")
-    project.append("kilnline/text/evaluate.py", "EDITED = 1")
+    project.append("kilnline/branches/text/evaluate.py", "EDITED = 1")
     project.set("text.train.accumulation=2", "text.train.activation_checkpointing=true")
     assert "`dvc repro` resumes it" in listing()
     assert "resuming at step" in interrupted()

@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 
 from kilnline.cli.main import main
+from kilnline.compare.scores import compare_scores
 from kilnline.core.files import read_json, write_json
-from kilnline.diff.scores import compare_scores
 from kilnline.scoring.evaluation import Headline, Item, read_evaluation
 from kilnline.scoring.held_out import held_out_id, shared_examples
 from tests import games, imagery, tuning

@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 
 from kilnline import api
+from kilnline.branches.physics.codecs import stored_text_codec
+from kilnline.branches.physics.trained import trained_by_model
+from kilnline.branches.text.data.corpus import read_documents
 from kilnline.cli.main import build_parser, main
-from kilnline.diff.compare import DIFF
+from kilnline.compare.diff import DIFF
 from kilnline.engine.history import History
 from kilnline.engine.snapshots import Stored
 from kilnline.export.checks import read_checks
 from kilnline.export.folder import read_export
-from kilnline.physics.codecs import stored_text_codec
-from kilnline.physics.trained import trained_by_model
 from kilnline.project.checkpoint_notes import read_notes
 from kilnline.project.fingerprint import read_fingerprint
 from kilnline.project.layout import Layout
@@ -31,7 +32,6 @@ from kilnline.runs.request import Request
 from kilnline.runs.sweep import SWEEP, Result, expand
 from kilnline.runs.sweep_plan import command_of, read_plan
 from kilnline.scoring.evaluation import read_evaluation
-from kilnline.text.data.corpus import read_documents
 from tests.imagery import kilnline, read_tiff
 from tests.project import ROOT, Project
 from tests.tiny import ALONE

@@ -12,9 +12,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kilnline.agent.cost import PROMPT_TOKENS, scored_tokens
-from kilnline.agent.policy import Policy
-from kilnline.agent.trees import build_tree, shared_pass
+from kilnline.branches.agent.cost import PROMPT_TOKENS, scored_tokens
+from kilnline.branches.agent.policy import Policy
+from kilnline.branches.agent.trees import build_tree, shared_pass
+from kilnline.branches.mae.data.bands import Bands
+from kilnline.branches.mae.data.chips import SPLITS, Geometry, write_chips
+from kilnline.branches.mae.features import chip_features
+from kilnline.branches.mae.filling import predicted_gaps
+from kilnline.branches.mae.inference.embed import embed_to_file
+from kilnline.branches.mae.inference.inputs import Options
+from kilnline.branches.mae.settings import MaeTrainSettings
+from kilnline.branches.mae.sources.synthetic import landscape
+from kilnline.branches.mae.training import MaskedObjective
+from kilnline.branches.mae.weights import build_model
 from kilnline.engine import devices, precision
 from kilnline.engine.cost import GIB, usable_bytes
 from kilnline.engine.learner import Learner
@@ -28,16 +38,6 @@ from kilnline.lm.decoding import Decoder
 from kilnline.lm.forward import Pass
 from kilnline.lm.hf_engine import OneDeviceArguments
 from kilnline.lm.models import checked_config
-from kilnline.mae.data.bands import Bands
-from kilnline.mae.data.chips import SPLITS, Geometry, write_chips
-from kilnline.mae.features import chip_features
-from kilnline.mae.filling import predicted_gaps
-from kilnline.mae.inference.embed import embed_to_file
-from kilnline.mae.inference.inputs import Options
-from kilnline.mae.settings import MaeTrainSettings
-from kilnline.mae.sources.synthetic import landscape
-from kilnline.mae.training import MaskedObjective
-from kilnline.mae.weights import build_model
 from kilnline.project import estimates
 from kilnline.project.params import load_params
 from kilnline.tokens.packed import START, TARGET, Span, write_token_files

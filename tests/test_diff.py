@@ -14,8 +14,8 @@ from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
 
 from kilnline.cli.main import main
+from kilnline.compare.weights import compare_weights
 from kilnline.core.errors import KilnlineError
-from kilnline.diff.weights import compare_weights
 from kilnline.scoring.evaluation import Chart, write_evaluation
 from tests.outputs import EVALUATION
 from tests.pipelines import TINY_TEXT

@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
-from kilnline.core.runtime import Runtime
 from kilnline.engine.checkpoints import Checkpoints, step_of
 from kilnline.engine.torchrun import placed
 from kilnline.lm.models import load_model

@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
+from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.cli.main import build_parser, main
-from kilnline.physics.sources.packing import scene_text
 from kilnline.project.link import check_project
 from kilnline.project.params import BRANCHES
 from kilnline.runs.sweep import expand

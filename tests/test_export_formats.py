@@ -18,6 +18,7 @@ import torch
 from markdown_it import MarkdownIt
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
+from kilnline.branches.text.export import _USAGE as USAGE
 from kilnline.core.errors import KilnlineError
 from kilnline.engine.loop import train
 from kilnline.export import gguf_file, onnx_file
@@ -29,7 +30,6 @@ from kilnline.export.onnx_file import check_onnx, write_onnx
 from kilnline.export.settings import LLAMA_SERVER_VARIABLE, ExportSettings, find_llama_server
 from kilnline.lm.models import build_model, load_model, save_model
 from kilnline.lm.settings import LmSettings
-from kilnline.text.export import _USAGE as USAGE
 from kilnline.tokens.bpe import begin_with_bos, save_tokenizer, train_bpe
 from tests.doors import listening
 from tests.outputs import write_outputs

@@ -61,10 +61,10 @@ def test_an_edit_reaches_exactly_the_stages_that_load_the_file(project):
         "kilnline/lm/architectures/mamba.py": set(),
         "kilnline/lm/hf_engine.py": set(),
         "kilnline/export/onnx_file.py": set(),
-        "kilnline/physics/simulation/recipes.py": {"ingest@physics"},
+        "kilnline/branches/physics/simulation/recipes.py": {"ingest@physics"},
         "kilnline/report/assets/charts.js": stages(["report"]),
         "kilnline/project/params.py": stages(STAGES),
-        "kilnline/diff/render.py": set(),
+        "kilnline/compare/render.py": set(),
     }.items():
         assert changed_by(project, lambda file=file: project.append(file, "x = 1")) == expected, (
             file

@@ -14,7 +14,7 @@ import pytest
 
 from kilnline.cli.main import main
 from kilnline.core.packages import EXTRAS, own_version
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from tests.examples import FILES, commands_naming, write_examples
 from tests.installed import InstalledProject, install, install_wheel, new_project, source_repository
 from tests.pipelines import TINY_TEXT, Background, Served, free_port

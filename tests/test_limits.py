@@ -7,12 +7,12 @@ import tracemalloc
 
 import pytest
 
+from kilnline.branches.physics.sources import files, jsonl
+from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
 from kilnline.core.text_files import as_text, json_records, open_unpacked
-from kilnline.core.yaml12 import read_yaml
-from kilnline.physics.sources import files, jsonl
-from kilnline.physics.sources.packing import scene_text
+from kilnline.core.yaml_files import read_yaml
 from tests.scenes import simulated
 
 _MEBIBYTE = gzip.compress(b"x" * 2**20)

@@ -9,18 +9,18 @@ import textwrap
 import numpy as np
 import pytest
 
-from kilnline.agent.audit.prompts import describe
-from kilnline.agent.data.store import read_cases
+from kilnline.branches.agent.audit.prompts import describe
+from kilnline.branches.agent.data.store import read_cases
+from kilnline.branches.mae.data.chips import Chips
+from kilnline.branches.mae.data.places import record_places, unseen_places
+from kilnline.branches.mae.sources.rasters import Area
+from kilnline.branches.text.data.corpus import Conversation, read_documents
+from kilnline.branches.text.data.unseen import as_document
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
-from kilnline.mae.data.chips import Chips
-from kilnline.mae.data.places import record_places, unseen_places
-from kilnline.mae.sources.rasters import Area
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.scoring.lineage import LINEAGE_FILE, Lineage, read_lineage
 from kilnline.scoring.seen_text import Document, record_text, seen_documents
-from kilnline.text.data.corpus import Conversation, read_documents
-from kilnline.text.data.unseen import as_document
 from kilnline.tokens.chat import Turn
 from kilnline.tokens.packed import TOKENS, TOKENS_FILE
 from tests import imagery, tuning

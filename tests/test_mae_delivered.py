@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import rasterio
 
+from kilnline.branches.mae.data.chips import SPLITS, Chips
+from kilnline.branches.mae.data.settings import DataSettings
+from kilnline.branches.mae.data.units import PRITHVI_BANDS
+from kilnline.branches.mae.sources.acquisitions import find_acquisitions
+from kilnline.branches.mae.sources.channels import Reading
+from kilnline.branches.mae.sources.dates import date_in_name
+from kilnline.branches.mae.sources.images import open_images, read_area
+from kilnline.branches.mae.sources.synthetic import landscape
+from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
-from kilnline.core.schema import build
-from kilnline.mae.data.chips import SPLITS, Chips
-from kilnline.mae.data.settings import DataSettings
-from kilnline.mae.data.units import PRITHVI_BANDS
-from kilnline.mae.sources.acquisitions import find_acquisitions
-from kilnline.mae.sources.channels import Reading
-from kilnline.mae.sources.dates import date_in_name
-from kilnline.mae.sources.images import open_images, read_area
-from kilnline.mae.sources.synthetic import landscape
 from tests.imagery import DATES, ingested, write_npz, write_tiff
 from tests.project import SHARED, needs_shared
 

@@ -8,18 +8,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+from kilnline.branches.mae import prithvi
+from kilnline.branches.mae.data.bands import fit_bands, write_standardised
+from kilnline.branches.mae.data.chips import Chips, Geometry
+from kilnline.branches.mae.data.settings import TokenizerSettings
+from kilnline.branches.mae.masking import fixed_batch, predict, usable_share
+from kilnline.branches.mae.settings import MaeTrainSettings, ModelSettings, Settings
+from kilnline.branches.mae.training import MaskedObjective, validation_count
+from kilnline.branches.mae.weights import load_model, model_config, save_model, start_from
+from kilnline.config.runtime import Runtime
+from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
-from kilnline.core.runtime import Runtime
-from kilnline.core.schema import build
 from kilnline.engine.loop import train
-from kilnline.mae import prithvi
-from kilnline.mae.data.bands import fit_bands, write_standardised
-from kilnline.mae.data.chips import Chips, Geometry
-from kilnline.mae.data.settings import TokenizerSettings
-from kilnline.mae.masking import fixed_batch, predict, usable_share
-from kilnline.mae.settings import MaeTrainSettings, ModelSettings, Settings
-from kilnline.mae.training import MaskedObjective, validation_count
-from kilnline.mae.weights import load_model, model_config, save_model, start_from
 from tests.imagery import ingested, perturbed, small_model
 from tests.project import SHARED, needs_shared
 

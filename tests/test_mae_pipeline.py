@@ -12,12 +12,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from kilnline.branches.mae.export import check_encoder
+from kilnline.branches.mae.inference import reconstruct
+from kilnline.branches.mae.inference.inputs import load_export
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
 from kilnline.export.checks import read_checks
-from kilnline.mae.export import check_encoder
-from kilnline.mae.inference import reconstruct
-from kilnline.mae.inference.inputs import load_export
 from kilnline.scoring.evaluation import read_evaluation
 from tests.browser import check_report
 from tests.hub_server import COMMIT, NAME, serve_dataset

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from kilnline.mae.data.bands import Bands
-from kilnline.mae.evaluation import clouds
-from kilnline.mae.evaluation.land_cover import accuracy_and_iou
-from kilnline.mae.evaluation.patches import baselines, pixel_errors
-from kilnline.mae.features import chip_features
-from kilnline.mae.probe import fit_probe
-from kilnline.mae.sources.synthetic import landscape
-from kilnline.mae.timelines import elapsed_days, from_other_dates
+from kilnline.branches.mae.data.bands import Bands
+from kilnline.branches.mae.evaluation import clouds
+from kilnline.branches.mae.evaluation.land_cover import accuracy_and_iou
+from kilnline.branches.mae.evaluation.patches import baselines, pixel_errors
+from kilnline.branches.mae.features import chip_features
+from kilnline.branches.mae.probe import fit_probe
+from kilnline.branches.mae.sources.synthetic import landscape
+from kilnline.branches.mae.timelines import elapsed_days, from_other_dates
 from tests.imagery import perturbed, small_model
 
 

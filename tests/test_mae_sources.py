@@ -5,15 +5,15 @@ from datetime import date
 import numpy as np
 import pytest
 
+from kilnline.branches.mae.data.bands import fit_bands, write_standardised
+from kilnline.branches.mae.data.chips import SPLITS, Chips
+from kilnline.branches.mae.data.settings import TokenizerSettings
+from kilnline.branches.mae.sources import geotiff
+from kilnline.branches.mae.sources.acquisitions import find_acquisitions
+from kilnline.branches.mae.sources.dates import date_in_name, read_dates
+from kilnline.branches.mae.sources.synthetic import landscape
+from kilnline.branches.mae.windows import Windows
 from kilnline.core.errors import KilnlineError
-from kilnline.mae.data.bands import fit_bands, write_standardised
-from kilnline.mae.data.chips import SPLITS, Chips
-from kilnline.mae.data.settings import TokenizerSettings
-from kilnline.mae.sources import geotiff
-from kilnline.mae.sources.acquisitions import find_acquisitions
-from kilnline.mae.sources.dates import date_in_name, read_dates
-from kilnline.mae.sources.synthetic import landscape
-from kilnline.mae.windows import Windows
 from tests.imagery import DATES, NODATA, ingested, write_npz, write_site, write_tiff
 from tests.project import SHARED, needs_shared
 

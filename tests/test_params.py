@@ -5,7 +5,7 @@ from dvc.utils.serialize import parse_yaml as parse_as_dvc
 
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
-from kilnline.core.yaml12 import parse_yaml
+from kilnline.core.yaml_files import parse_yaml
 from kilnline.project.link import check_project
 from kilnline.project.params import BRANCHES, load_params
 from tests.project import ROOT

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from kilnline import api
+from kilnline.branches.physics.sources.packing import scene_text
+from kilnline.branches.physics.trials import BASELINES
 from kilnline.cli.main import main
 from kilnline.core.files import content_hash
-from kilnline.physics.sources.packing import scene_text
-from kilnline.physics.trials import BASELINES
 from tests.browser import check_report
 from tests.project import SHARED, STAGES, Project, needs_shared, wait_for
 from tests.scenes import simulated, write_packed

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.engine.learner import Learner
@@ -17,7 +18,6 @@ from kilnline.lm.forward import Pass, perturbed_copy
 from kilnline.lm.hf_engine import train_with_trainer
 from kilnline.lm.models import hidden_matrices, load_model, save_model
 from kilnline.lm.objective import mean_loss
-from kilnline.physics.sources.packing import scene_text
 from tests.examples import FILES, PAGE, write_examples
 from tests.faults.__main__ import BRANCHES as TINY
 from tests.project import STAGES, Project

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kilnline.branches.text.data.corpus import read_documents
 from kilnline.core.errors import KilnlineError
 from kilnline.core.user_stages import outputs_at
 from kilnline.project.link import check_project
@@ -13,7 +14,6 @@ from kilnline.project.producers import produced_inputs
 from kilnline.runs.request import Request
 from kilnline.runs.run import prepare
 from kilnline.runs.sweep_plan import inputs_digest
-from kilnline.text.data.corpus import read_documents
 from tests.project import Project
 from tests.tiny import write_corpus
 from tests.tuning import TINY

@@ -14,7 +14,7 @@ from dvc.utils.serialize import YAMLFileCorruptedError, load_yaml
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash, list_files
-from kilnline.core.yaml12 import parse_yaml
+from kilnline.core.yaml_files import parse_yaml
 from kilnline.runs.records import list_records
 from kilnline.runs.repository import open_repository
 from kilnline.runs.sweep import expand

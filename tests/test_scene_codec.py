@@ -5,21 +5,35 @@ import numpy as np
 import pymunk
 import pytest
 
-from kilnline.physics.data.scene import JOINT, POSE, SHAPE, VELOCITY, Scene, box, disc, segment
-from kilnline.physics.data.settings import TokenizerSettings
-from kilnline.physics.geometry.anchors import locate_joints
-from kilnline.physics.geometry.proximity import REACH, find_touches
-from kilnline.physics.geometry.world import build_world
-from kilnline.physics.kicks import words
-from kilnline.physics.kicks.answers import STILL, apply_answers, measure_speeds, write_answers
-from kilnline.physics.kicks.codec import Codec
-from kilnline.physics.kicks.rollout import roll_out
-from kilnline.physics.simulation.recipes import RECIPES
-from kilnline.physics.simulation.sketch import Sketch
-from kilnline.physics.sources.files import Raw
-from kilnline.physics.sources.packing import scene_text
-from kilnline.physics.vocabulary import NO_WORD
-from kilnline.physics.word_corpus import END, in_groups, pack
+from kilnline.branches.physics.data.scene import (
+    JOINT,
+    POSE,
+    SHAPE,
+    VELOCITY,
+    Scene,
+    box,
+    disc,
+    segment,
+)
+from kilnline.branches.physics.data.settings import TokenizerSettings
+from kilnline.branches.physics.geometry.anchors import locate_joints
+from kilnline.branches.physics.geometry.proximity import REACH, find_touches
+from kilnline.branches.physics.geometry.world import build_world
+from kilnline.branches.physics.kicks import words
+from kilnline.branches.physics.kicks.answers import (
+    STILL,
+    apply_answers,
+    measure_speeds,
+    write_answers,
+)
+from kilnline.branches.physics.kicks.codec import Codec
+from kilnline.branches.physics.kicks.rollout import roll_out
+from kilnline.branches.physics.simulation.recipes import RECIPES
+from kilnline.branches.physics.simulation.sketch import Sketch
+from kilnline.branches.physics.sources.files import Raw
+from kilnline.branches.physics.sources.packing import scene_text
+from kilnline.branches.physics.vocabulary import NO_WORD
+from kilnline.branches.physics.word_corpus import END, in_groups, pack
 from kilnline.tokens.bpe import train_bpe
 from kilnline.tokens.packed import START, TARGET
 from tests.project import Project

@@ -6,10 +6,10 @@ import numpy as np
 
 from benchmarks.floors import ImpulseLaws, true_answers
 from kilnline import api
-from kilnline.physics.impulses import words
-from kilnline.physics.impulses.codec import ImpulseCodec
-from kilnline.physics.impulses.rollout import roll_out
-from kilnline.physics.simulation.sketch import Sketch
+from kilnline.branches.physics.impulses import words
+from kilnline.branches.physics.impulses.codec import ImpulseCodec
+from kilnline.branches.physics.impulses.rollout import roll_out
+from kilnline.branches.physics.simulation.sketch import Sketch
 from tests.project import Project
 from tests.scenes import simulated, write_packed
 

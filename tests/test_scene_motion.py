@@ -12,15 +12,15 @@ import pytest
 
 from benchmarks.floors import MotionReplay
 from kilnline import api
+from kilnline.branches.physics.data.store import SceneStore
+from kilnline.branches.physics.motion.codec import ANSWER, MotionCodec, world_of
+from kilnline.branches.physics.simulation.sketch import Sketch
+from kilnline.branches.physics.sources.packing import scene_text
+from kilnline.branches.physics.trials import run_trials
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.export.checks import read_checks
 from kilnline.export.settings import find_llama_server
-from kilnline.physics.data.store import SceneStore
-from kilnline.physics.motion.codec import ANSWER, MotionCodec, world_of
-from kilnline.physics.simulation.sketch import Sketch
-from kilnline.physics.sources.packing import scene_text
-from kilnline.physics.trials import run_trials
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import IGNORED, TokenFile
 from tests.browser import check_report, opened

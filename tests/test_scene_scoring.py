@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kilnline.physics.examples import typical_and_worst
-from kilnline.physics.geometry.anchors import locate_joints
-from kilnline.physics.realism import measure
-from kilnline.physics.scores import summarise
-from kilnline.physics.simulation.sketch import Sketch
-from kilnline.physics.trials import ballistic, copy, linear, run_long_trials, run_trials
+from kilnline.branches.physics.examples import typical_and_worst
+from kilnline.branches.physics.geometry.anchors import locate_joints
+from kilnline.branches.physics.realism import measure
+from kilnline.branches.physics.scores import summarise
+from kilnline.branches.physics.simulation.sketch import Sketch
+from kilnline.branches.physics.trials import ballistic, copy, linear, run_long_trials, run_trials
 from kilnline.scoring.bootstrap import interval, stratified_means
 from tests.scenes import simulated
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from kilnline.branches.physics.data.scene import HELD_OUT
+from kilnline.branches.physics.data.settings import DataSettings
+from kilnline.branches.physics.data.store import SceneStore, pack_scene, unpack_scene
+from kilnline.branches.physics.simulation.recipes import RECIPES
+from kilnline.branches.physics.sources.files import Raw, read_file
+from kilnline.branches.physics.sources.ingest import ingest
+from kilnline.branches.physics.sources.jsonl import read_scene
+from kilnline.branches.physics.sources.packing import scene_text, write_archive
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
-from kilnline.core.runtime import Runtime
-from kilnline.core.shards import open_shards
-from kilnline.physics.data.scene import HELD_OUT
-from kilnline.physics.data.settings import DataSettings
-from kilnline.physics.data.store import SceneStore, pack_scene, unpack_scene
-from kilnline.physics.simulation.recipes import RECIPES
-from kilnline.physics.sources.files import Raw, read_file
-from kilnline.physics.sources.ingest import ingest
-from kilnline.physics.sources.jsonl import read_scene
-from kilnline.physics.sources.packing import scene_text, write_archive
+from kilnline.shards.cache import open_shards
 from tests.hub_server import COMMIT, NAME, serve_dataset
 from tests.project import SHARED, Project, needs_shared
 from tests.scenes import FRAMES, simulated, write_packed

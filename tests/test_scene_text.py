@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from kilnline.branches.physics.text.codec import Line, Passage
+from kilnline.branches.physics.text.functions import FunctionCodec
+from kilnline.branches.physics.text.writer import Writer
 from kilnline.core.errors import KilnlineError
 from kilnline.lm.models import build_model
 from kilnline.lm.settings import LmSettings
-from kilnline.physics.text.codec import Line, Passage
-from kilnline.physics.text.functions import FunctionCodec
-from kilnline.physics.text.writer import Writer
 from kilnline.tokens.bpe import special_ids, split_at_spaces, train_bpe
 from tests.examples import FILES
 from tests.project import Project

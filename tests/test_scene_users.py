@@ -10,11 +10,11 @@ from PIL import Image
 
 from benchmarks.floors import ImpulseLaws
 from kilnline import api
+from kilnline.branches.physics.data.scene import SEGMENT_RADIUS
+from kilnline.branches.physics.data.store import SceneStore
+from kilnline.branches.physics.sources.files import Raw
+from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.cli.main import main
-from kilnline.physics.data.scene import SEGMENT_RADIUS
-from kilnline.physics.data.store import SceneStore
-from kilnline.physics.sources.files import Raw
-from kilnline.physics.sources.packing import scene_text
 from tests.project import ROOT
 from tests.scenes import simulated
 

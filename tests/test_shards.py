@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from kilnline.core import cluster
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
+from kilnline.shards import cluster
 from tests.corpora import PARAGRAPHS, write_files
 from tests.pipelines import Background, free_port
 from tests.project import Project, wait_for

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+from kilnline.compare.scores import OVERALL, compare_scores
 from kilnline.core.errors import KilnlineError
-from kilnline.diff.scores import OVERALL, compare_scores
 from kilnline.scoring import bootstrap
 from kilnline.scoring.evaluation import Evaluation, Headline, Item
 from kilnline.scoring.scaling import Point, fit_law

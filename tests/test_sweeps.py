@@ -15,8 +15,8 @@ import yaml
 from safetensors.numpy import save_file
 
 from kilnline.cli.main import build_parser, main
+from kilnline.config.schema import dotted
 from kilnline.core.files import content_hash, read_json, write_json, write_text
-from kilnline.core.schema import dotted
 from kilnline.engine.history import TRAINING
 from kilnline.project.layout import Layout
 from kilnline.project.params import with_overrides

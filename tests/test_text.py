@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from kilnline.branches.text.data.corpus import corpus_files, read_documents
+from kilnline.branches.text.data.settings import TokenizerSettings
+from kilnline.branches.text.sampling import Sampling, draw, generate
+from kilnline.branches.text.tokenize import encode_documents, sample, write_tokenizer, write_tokens
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
-from kilnline.core.shards import open_shards
 from kilnline.lm.models import load_with_tokenizer
-from kilnline.text.data.corpus import corpus_files, read_documents
-from kilnline.text.data.settings import TokenizerSettings
-from kilnline.text.sampling import Sampling, draw, generate
-from kilnline.text.tokenize import encode_documents, sample, write_tokenizer, write_tokens
+from kilnline.shards.cache import open_shards
 from kilnline.tokens.bpe import load_tokenizer, special_ids
 from tests.browser import check_report
 from tests.corpora import DOCUMENTS, PARAGRAPHS, ingested, json_lines, write_files
@@ -75,7 +75,7 @@ def test_a_tokenizer_that_would_give_a_false_score_is_refused(
 
 def test_text_that_is_lost_beyond_the_sample_is_noticed_too(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kilnline.text.tokenize._MEASURED_BYTES", 1)
+    monkeypatch.setattr("kilnline.branches.text.tokenize._MEASURED_BYTES", 1)
     text = "\n\n".join([*map(str, range(300)), "№"])
     with pytest.raises(KilnlineError, match="does not give the text back"):
         tokenized(tmp_path, text, file=given(tmp_path, _letters(0)))

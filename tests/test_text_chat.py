@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 import transformers
 
+from kilnline.branches.text import sampling
+from kilnline.branches.text.data.corpus import read_documents
+from kilnline.branches.text.models import open_model
+from kilnline.branches.text.packing import Packer
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.export.llama_cpp import llama_server
 from kilnline.export.settings import find_llama_server
-from kilnline.text import sampling
-from kilnline.text.data.corpus import read_documents
-from kilnline.text.models import open_model
-from kilnline.text.packing import Packer
 from kilnline.tokens.chat import ChatFormat, Turn
 from kilnline.tokens.packed import IGNORED, START, TARGET, Span, TokenFile
 from kilnline.tokens.pretrained import open_tokenizer

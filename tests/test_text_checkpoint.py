@@ -8,15 +8,15 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from kilnline.branches.physics.start import checkpoint_tokenizer
+from kilnline.branches.text.sampling import Sampling, generate
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
 from kilnline.export.checks import read_checks
 from kilnline.lm.locate import find_model
 from kilnline.lm.models import load_with_tokenizer
-from kilnline.physics.start import checkpoint_tokenizer
 from kilnline.project.link import check_project
-from kilnline.text.sampling import Sampling, generate
 from kilnline.tokens.bpe import special_ids
 from kilnline.tokens.chat import ChatFormat, Turn
 from kilnline.tokens.packed import TokenFile

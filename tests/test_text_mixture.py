@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from kilnline.branches.text.data.corpus import Conversation, by_source, corpus_files, documents_in
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
 from kilnline.lm.mixture import MixedObjective, Schedule
@@ -14,7 +15,6 @@ from kilnline.lm.models import load_with_tokenizer
 from kilnline.lm.settings import LmTrainSettings
 from kilnline.project.link import check_project
 from kilnline.scoring.evaluation import read_evaluation
-from kilnline.text.data.corpus import Conversation, by_source, corpus_files, documents_in
 from kilnline.tokens.packed import TokenFile
 from tests.corpora import DOCUMENTS, PARAGRAPHS, json_lines, write_files
 from tests.project import ROOT, STAGES, Project

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kilnline.text.ngram import ngram_losses
+from kilnline.branches.text.ngram import ngram_losses
 from kilnline.tokens.packed import START, TARGET, Span, TokenFile, write_token_files
 
 BOS = 1

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.cli.main import build_parser, main
 from kilnline.core.files import content_hash
-from kilnline.physics.sources.packing import scene_text
 from kilnline.project.link import check_project
 from tests.corpora import DOCUMENTS, PARAGRAPHS, write_files
 from tests.odd_files import STORED

@@ -11,9 +11,9 @@ import pytest
 import torch
 import transformers
 
+from kilnline.branches.text.questions import Question, read_questions
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
-from kilnline.text.questions import Question, read_questions
 from tests.corpora import DOCUMENTS, PARAGRAPHS, json_lines, parquet, table, write_files
 from tests.project import SHARED, Project, needs_shared
 from tests.tuning import CHATS, TINY, due_after, named_run, write_foreign

@@ -15,13 +15,13 @@ import pyarrow
 import pytest
 from huggingface_hub import HfApi
 
+from kilnline.branches.text.data.corpus import read_documents
+from kilnline.branches.text.data.settings import DataSettings
+from kilnline.branches.text.sources import documents, listing, reading, selection
 from kilnline.core import retries
 from kilnline.core.errors import KilnlineError
 from kilnline.core.hub import ask_hub
-from kilnline.core.yaml12 import parse_yaml
-from kilnline.text.data.corpus import read_documents
-from kilnline.text.data.settings import DataSettings
-from kilnline.text.sources import documents, listing, reading, selection
+from kilnline.core.yaml_files import parse_yaml
 from tests.corpora import (
     COMPRESSED,
     DOCUMENTS,

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from kilnline.core.runtime import Runtime
+from kilnline.branches.text.tokenize import encode_documents
+from kilnline.config.runtime import Runtime
 from kilnline.engine.ranks import Ranks
 from kilnline.lm.models import build_model
 from kilnline.lm.objective import LanguageObjective
 from kilnline.lm.settings import LmSettings, LmTrainSettings
-from kilnline.text.tokenize import encode_documents
 from kilnline.tokens.bpe import begin_with_bos, train_bpe
 from kilnline.tokens.packed import write_token_files
 

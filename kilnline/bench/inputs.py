@@ -11,14 +11,14 @@ import torch
 
 from kilnline.bench.projects import Project
 from kilnline.bench.rows import describe_hardware
+from kilnline.branches.physics.corpora import corpus_of
+from kilnline.branches.physics.data import settings as physics
+from kilnline.branches.text.data import settings as text
+from kilnline.branches.text.sources.ingest import ingest as ingest_text
+from kilnline.branches.text.tokenize import write_tokenizer, write_tokens
+from kilnline.config.runtime import Runtime
 from kilnline.core.files import atomic_folder, read_json, write_json
-from kilnline.core.runtime import Runtime
-from kilnline.core.shards import open_shards
-from kilnline.physics.corpora import corpus_of
-from kilnline.physics.data import settings as physics
-from kilnline.text.data import settings as text
-from kilnline.text.sources.ingest import ingest as ingest_text
-from kilnline.text.tokenize import write_tokenizer, write_tokens
+from kilnline.shards.cache import open_shards
 
 QUIET = Runtime(progress=False)
 TEXT_BLOCK, SCENE_BLOCK = 256, 64
@@ -80,7 +80,7 @@ class Inputs:
 
     def scenes(self) -> Path:
         def simulate(folder: Path) -> None:
-            from kilnline.physics.sources.ingest import ingest
+            from kilnline.branches.physics.sources.ingest import ingest
 
             with open_shards(QUIET) as shards:
                 ingest("builtin", _SCENES, shards, folder)

@@ -10,10 +10,10 @@ from kilnline.bench.inputs import Inputs
 from kilnline.bench.peer import PEER, alternate_with_trainer
 from kilnline.bench.rows import Row, rate_row
 from kilnline.bench.timing import training_burst
+from kilnline.branches.mae.prithvi import Config, PrithviMAE
+from kilnline.branches.mae.settings import SIZES
 from kilnline.engine.objective import Batch, Loss, Objective
 from kilnline.engine.settings import TrainSettings
-from kilnline.mae.prithvi import Config, PrithviMAE
-from kilnline.mae.settings import SIZES
 
 _BANDS, _FRAMES, _PATCHES_ACROSS, _BATCH = 6, 4, 8, 16
 

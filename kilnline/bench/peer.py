@@ -12,8 +12,8 @@ import torch
 from transformers import TrainerCallback
 
 from kilnline.bench.timing import ROUNDS, Burst, burst_steps, now
+from kilnline.config.runtime import Runtime
 from kilnline.core.processes import keep_freed_memory
-from kilnline.core.runtime import Runtime
 from kilnline.engine.cost import Cost
 from kilnline.engine.memory import fitting_accumulation
 from kilnline.engine.precision import autocast, compute_type

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 import yaml
 
+from kilnline.branches.physics.data.scene import JOINT, SEGMENT_RADIUS, SHAPE, Scene, disc, segment
+from kilnline.branches.physics.data.settings import SCORED_FRAMES
+from kilnline.branches.physics.data.store import SCENES, SplitWriter, pack_scene
 from kilnline.core.code import INSTALLED
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_folder, read_json, write_text
 from kilnline.core.formats import write_manifest
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from kilnline.engine.checkpoints import FINISHED, step_of
 from kilnline.engine.history import TRAINING, TRAINING_FILE
-from kilnline.physics.data.scene import JOINT, SEGMENT_RADIUS, SHAPE, Scene, disc, segment
-from kilnline.physics.data.settings import SCORED_FRAMES
-from kilnline.physics.data.store import SCENES, SplitWriter, pack_scene
 from kilnline.project.checkpoints import CHECKPOINTS
 from kilnline.project.installation import templates
 from kilnline.project.layout import Layout

@@ -15,7 +15,10 @@ from kilnline.bench.inputs import Inputs
 from kilnline.bench.projects import Project
 from kilnline.bench.rows import Row, rate_row
 from kilnline.bench.timing import now
-from kilnline.core.runtime import Runtime
+from kilnline.branches.mae.data.chips import Chips
+from kilnline.branches.mae.training import MaskedObjective
+from kilnline.branches.mae.weights import build_model as build_mae
+from kilnline.config.runtime import Runtime
 from kilnline.engine.checkpoints import Checkpoints
 from kilnline.engine.feeder import Feeder
 from kilnline.engine.learner import Learner
@@ -23,9 +26,6 @@ from kilnline.engine.ranks import Ranks
 from kilnline.engine.snapshots import Writer
 from kilnline.lm.models import build_model
 from kilnline.lm.objective import LanguageObjective
-from kilnline.mae.data.chips import Chips
-from kilnline.mae.training import MaskedObjective
-from kilnline.mae.weights import build_model as build_mae
 from kilnline.tokens.bpe import load_tokenizer
 
 _ROUNDS = 3

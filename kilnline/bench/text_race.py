@@ -25,13 +25,13 @@ from kilnline.bench.time_to_loss import (
     timed_peer,
     timed_training,
 )
+from kilnline.branches.text.data.corpus import read_documents, scored_text
 from kilnline.engine.optimizers import rate_for_width
 from kilnline.engine.optimizers.muon import Muon
 from kilnline.engine.precision import has_native_bfloat16
 from kilnline.lm.models import build_model
 from kilnline.lm.settings import LmSettings
 from kilnline.lm.sizing import SECONDS_WORTH_COMPILING, Sized, sized_for
-from kilnline.text.data.corpus import read_documents, scored_text
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import TokenFile
 

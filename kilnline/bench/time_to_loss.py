@@ -17,11 +17,11 @@ from kilnline.bench.inputs import QUIET, Inputs
 from kilnline.bench.peer import PeerRows, run_trainer, tuning
 from kilnline.bench.rows import Row
 from kilnline.bench.timing import now
+from kilnline.branches.physics.initial import initial_model
 from kilnline.engine.loop import train
 from kilnline.lm.models import construct_model
 from kilnline.lm.objective import LanguageObjective, mean_loss
 from kilnline.lm.settings import LmSettings, LmTrainSettings
-from kilnline.physics.initial import initial_model
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import IGNORED, TokenFile
 

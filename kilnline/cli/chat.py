@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.branches.text.sampling import reply
     from kilnline.core.text_files import is_undecoded
-    from kilnline.text.sampling import reply
     from kilnline.tokens.bpe import options_of
     from kilnline.tokens.chat import ASSISTANT, SYSTEM, USER, ChatFormat, Turn
 

@@ -11,8 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kilnline.core.plugins import load_plugin
-    from kilnline.core.schema import is_plugin
+    from kilnline.core.plugins import is_plugin, load_plugin
     from kilnline.project.estimates import describe_cost
     from kilnline.project.link import absence_notes, check_project
 

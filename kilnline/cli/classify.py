@@ -15,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.branches.mae.data.published import model_path
+    from kilnline.branches.mae.inference.inputs import load_export, site_to_map
+    from kilnline.branches.mae.inference.maps import choose_probe, write_land_cover
+    from kilnline.branches.mae.probe import read_probes
     from kilnline.engine.devices import pick_device
-    from kilnline.mae.data.published import model_path
-    from kilnline.mae.inference.inputs import load_export, site_to_map
-    from kilnline.mae.inference.maps import choose_probe, write_land_cover
-    from kilnline.mae.probe import read_probes
 
     folder, out = model_path(arguments.model), arguments.out
     model, bands = load_export(folder, pick_device(arguments.device, "--device"))

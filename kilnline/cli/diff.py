@@ -21,11 +21,11 @@ def run(arguments: argparse.Namespace) -> None:
     import tempfile
     from dataclasses import asdict
 
+    from kilnline.compare.diff import DIFF, compare
+    from kilnline.compare.render import as_markdown, as_page, as_text
+    from kilnline.compare.sources import open_pair
     from kilnline.core.files import write_text
     from kilnline.core.locations import origin
-    from kilnline.diff.compare import DIFF, compare
-    from kilnline.diff.render import as_markdown, as_page, as_text
-    from kilnline.diff.sources import open_pair
 
     with tempfile.TemporaryDirectory() as scratch:
         a, b = open_pair(origin(), arguments.a, arguments.b, Path(scratch))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kilnline.cli.options import add_device_option
 
 if TYPE_CHECKING:
-    from kilnline.mae.inference.inputs import Options
+    from kilnline.branches.mae.inference.inputs import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,18 +40,18 @@ def _bands(text: str) -> tuple[int | str, ...]:
 
 
 def image_options(arguments: argparse.Namespace) -> "Options":
-    from kilnline.mae.inference.inputs import Options
+    from kilnline.branches.mae.inference.inputs import Options
 
     return Options(*(getattr(arguments, name) for name in Options._fields))
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.branches.mae.data.published import model_path
+    from kilnline.branches.mae.inference.embed import embed_to_file
+    from kilnline.branches.mae.inference.inputs import load_export, site_to_map
+    from kilnline.branches.mae.inference.maps import write_feature_map
+    from kilnline.branches.mae.sources.rasters import TIFF_SUFFIXES
     from kilnline.engine.devices import pick_device
-    from kilnline.mae.data.published import model_path
-    from kilnline.mae.inference.embed import embed_to_file
-    from kilnline.mae.inference.inputs import load_export, site_to_map
-    from kilnline.mae.inference.maps import write_feature_map
-    from kilnline.mae.sources.rasters import TIFF_SUFFIXES
 
     device, out = pick_device(arguments.device, "--device"), arguments.out
     model, bands = load_export(model_path(arguments.model), device)

@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
-    from kilnline.agent.connections import local_games
-    from kilnline.agent.environments import builtin_game
-    from kilnline.agent.openenv.server import serve
+    from kilnline.branches.agent.connections import local_games
+    from kilnline.branches.agent.environments import builtin_game
+    from kilnline.branches.agent.openenv.server import serve
 
     games = local_games(arguments.source, builtin_game(arguments.task, arguments.level), "--source")
     games()  # a class that cannot work says so now

@@ -28,10 +28,10 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
 def sampler(arguments: argparse.Namespace, command: str) -> tuple[Any, Any, Any]:
     """The model, its tokenizer, and how to sample from it."""
-    from kilnline.core.schema import build
+    from kilnline.branches.text.models import open_model
+    from kilnline.branches.text.sampling import Sampling
+    from kilnline.config.schema import build
     from kilnline.engine.devices import pick_device
-    from kilnline.text.models import open_model
-    from kilnline.text.sampling import Sampling
 
     given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     sampling, device = build(Sampling, given, command), pick_device(arguments.device, "--device")
@@ -42,7 +42,7 @@ def sampler(arguments: argparse.Namespace, command: str) -> tuple[Any, Any, Any]
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kilnline.text.sampling import generate
+    from kilnline.branches.text.sampling import generate
 
     model, tokenizer, sampling = sampler(arguments, "generate")
     print(arguments.prompt, end="", flush=True)

@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.branches.physics.sources.packing import pack_store
     from kilnline.core.files import atomic_folder
-    from kilnline.physics.sources.packing import pack_store
 
     out = arguments.out
     if out.exists() and (not out.is_dir() or any(out.iterdir())):

@@ -49,10 +49,10 @@ def run(arguments: argparse.Namespace) -> None:
     outputs = _output_paths(arguments.scenes, arguments.out)
 
     from kilnline.api import load_predictor
+    from kilnline.branches.physics.doubts import naming_crowds, print_doubts
+    from kilnline.branches.physics.predictor import require_scale
     from kilnline.core.processes import batches_by_size
     from kilnline.engine.devices import pick_device
-    from kilnline.physics.doubts import naming_crowds, print_doubts
-    from kilnline.physics.predictor import require_scale
 
     require_scale(arguments.scale, "--scale")
     files = [_read(path, arguments) for path in arguments.scenes]
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _read(path: Path, arguments: argparse.Namespace) -> "SceneFile":
-    from kilnline.physics.sources.jsonl import MAX_BODY_FRAMES, has_frames, read_scene
+    from kilnline.branches.physics.sources.jsonl import MAX_BODY_FRAMES, has_frames, read_scene
 
     context = arguments.context
     if context is None:
@@ -92,9 +92,9 @@ def _read(path: Path, arguments: argparse.Namespace) -> "SceneFile":
 def _write(
     output: Path, file: "SceneFile", states: "np.ndarray", arguments: argparse.Namespace
 ) -> None:
-    from kilnline.physics.data.scene import filled_in, scaled_states
-    from kilnline.physics.examples import describe_rollout
-    from kilnline.physics.sources.jsonl import write_frames
+    from kilnline.branches.physics.data.scene import filled_in, scaled_states
+    from kilnline.branches.physics.examples import describe_rollout
+    from kilnline.branches.physics.sources.jsonl import write_frames
 
     scene, scale = file.scene, arguments.scale
     states, missing = filled_in(states, scene)

@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.branches.mae.data.published import model_path
+    from kilnline.branches.mae.inference.inputs import given_images, load_export
+    from kilnline.branches.mae.inference.reconstruct import reconstruct
     from kilnline.engine.devices import pick_device
-    from kilnline.mae.data.published import model_path
-    from kilnline.mae.inference.inputs import given_images, load_export
-    from kilnline.mae.inference.reconstruct import reconstruct
 
     device = pick_device(arguments.device, "--device")
     model, bands = load_export(model_path(arguments.model), device)

@@ -63,9 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def run_several(arguments: argparse.Namespace, points: list[dict[str, str]], form: str) -> None:
+    from kilnline.compare.ranking import print_ranking, rank
+    from kilnline.compare.sweep_page import keep_page
     from kilnline.core.locations import origin
-    from kilnline.diff.ranking import print_ranking, rank
-    from kilnline.diff.sweep_page import keep_page
     from kilnline.runs.executor import in_threads
     from kilnline.runs.sweep import require_success, run_sweep, unfinished_name
 

@@ -33,11 +33,11 @@ def add_forms(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.compare.ranking import print_ranking, rank
+    from kilnline.compare.sweep_page import sweep_page
     from kilnline.core.errors import KilnlineError, listed
     from kilnline.core.files import write_text
     from kilnline.core.locations import origin
-    from kilnline.diff.ranking import print_ranking, rank
-    from kilnline.diff.sweep_page import sweep_page
     from kilnline.runs.listing import listing
     from kilnline.runs.sweep import find_sweep, list_sweeps
 

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kilnline.mae.inference.recognise import is_mae
+    from kilnline.branches.mae.inference.recognise import is_mae
     from kilnline.scoring.tables import plain_table
 
     is_for_scenes = _scores_scenes(arguments)
@@ -84,7 +84,7 @@ def _scores_scenes(arguments: argparse.Namespace) -> bool:
     source = local_path(arguments.source)
     if source is None or arguments.data or arguments.task != "text":
         return False
-    from kilnline.physics.recognise import holds_scenes
+    from kilnline.branches.physics.recognise import holds_scenes
 
     return holds_scenes(source)
 
@@ -103,11 +103,11 @@ def _physics_export(name: str, branches: tuple[str, ...]) -> Path | None:
 
 def _models(arguments: argparse.Namespace) -> Iterator[tuple[str, Any, Any, int]]:
     """One at a time, each with its tokenizer and context. All are found before any is scored."""
+    from kilnline.branches.text.likelihood import usual_context
+    from kilnline.branches.text.models import open_model
     from kilnline.engine.devices import pick_device
     from kilnline.lm.locate import find_model
     from kilnline.lm.pretrained import context_length
-    from kilnline.text.likelihood import usual_context
-    from kilnline.text.models import open_model
 
     device, context = pick_device(arguments.device, "--device"), arguments.context
     for name in arguments.models[1:]:
@@ -120,10 +120,10 @@ def _models(arguments: argparse.Namespace) -> Iterator[tuple[str, Any, Any, int]
 
 
 def _score_text(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any]]:
-    from kilnline.core.schema import build
+    from kilnline.branches.text.data.settings import DataSettings
+    from kilnline.branches.text.score import costs_of, read_corpus, summarise
+    from kilnline.config.schema import build
     from kilnline.project.params import with_overrides
-    from kilnline.text.data.settings import DataSettings
-    from kilnline.text.score import costs_of, read_corpus, summarise
 
     settings = build(DataSettings, with_overrides({}, arguments.data), "--data")
     documents = read_corpus(arguments.source, settings)
@@ -136,8 +136,8 @@ def _score_text(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any
 
 
 def _score_choices(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any]]:
-    from kilnline.text.choices import accuracy_table, group_tables, score_questions
-    from kilnline.text.questions import read_questions
+    from kilnline.branches.text.choices import accuracy_table, group_tables, score_questions
+    from kilnline.branches.text.questions import read_questions
 
     questions = read_questions(arguments.source, pairs=arguments.task == "minimal-pairs")
     scores = {
@@ -149,8 +149,8 @@ def _score_choices(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[
 
 
 def _score_scenes(arguments: argparse.Namespace) -> None:
+    from kilnline.branches.physics.score_files import SceneFiles
     from kilnline.engine.devices import pick_device
-    from kilnline.physics.score_files import SceneFiles
     from kilnline.scoring.tables import plain_table
 
     if arguments.task != "text" or arguments.data or arguments.context is not None:
@@ -175,8 +175,8 @@ def _score_scenes(arguments: argparse.Namespace) -> None:
 
 
 def _score_images(arguments: argparse.Namespace) -> None:
+    from kilnline.branches.mae.inference.score import score_images
     from kilnline.engine.devices import pick_device
-    from kilnline.mae.inference.score import score_images
     from kilnline.project.params import with_overrides
     from kilnline.scoring.tables import plain_table
 

@@ -19,6 +19,13 @@ class KilnlineError(Exception):
     status = 1  # the command's
 
 
+class SettingError(KilnlineError):
+    """Raised by a settings class's `__post_init__`; `build` puts the section before the key."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
 def listed(names: list[str], most: int = 8) -> str:
     """The first few, for a message."""
     more = len(names) - most

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from kilnline.core.errors import SettingError
 from kilnline.core.files import walk_files
-from kilnline.core.schema import SettingError
 from kilnline.core.user_stages import Output, outputs_at
 
 BUILTIN = "builtin"

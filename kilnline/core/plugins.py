@@ -20,10 +20,14 @@ from kilnline.core.code import find_module, is_ours, syntax_tree
 from kilnline.core.errors import KilnlineError, advice
 from kilnline.core.locations import origin
 from kilnline.core.reads import join_watch
-from kilnline.core.schema import is_plugin
 
 # Libraries write these modules to their caches, which may lie inside the project.
 _GENERATED = ("transformers_modules", "torch.", "_remote_module")
+
+
+def is_plugin(value: Any) -> bool:
+    module, _, name = str(value).partition(":")
+    return isinstance(value, str) and all(map(str.isidentifier, [*module.split("."), name]))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kilnline.core.errors import KilnlineError
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 
 PIPELINE_FILE = Path("dvc.yaml")
 _OUR_STAGES = ("link", "ingest", "tokenizer", "tokenize", "train", "evaluate", "export", "report")

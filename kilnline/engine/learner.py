@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError, is_out_of_memory
 from kilnline.core.processes import keep_freed_memory
 from kilnline.core.progress import say
-from kilnline.core.runtime import Runtime
 from kilnline.engine.devices import compiled_or_eager, ordered_sums
 from kilnline.engine.feeder import Feeder
 from kilnline.engine.memory import HALVINGS, NeedsSmallerPieces, fitting_accumulation

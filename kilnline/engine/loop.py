@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.packages import versions
 from kilnline.core.progress import Progress, say
-from kilnline.core.runtime import Runtime
 from kilnline.engine.checkpoints import Checkpoints, is_sound, step_of
 from kilnline.engine.cost import GIB
 from kilnline.engine.curves import Curves

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import MEMORY_ADVICE, KilnlineError, is_out_of_memory
-from kilnline.core.runtime import Runtime
 from kilnline.engine.cost import GIB, Cost, usable_bytes
 from kilnline.engine.ranks import Ranks
 from kilnline.engine.settings import TrainSettings

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kilnline.core.schema import SettingError, is_plugin, setting
+from kilnline.config.schema import setting
+from kilnline.core.errors import SettingError
+from kilnline.core.plugins import is_plugin
 
 OPTIMIZERS = ("muon", "adamw", "lion")  # modules of engine/optimizers
 # These leave each step's result as it is, so a checkpoint outlives them.

@@ -10,10 +10,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
 from kilnline.core.processes import available_cores, is_rank
 from kilnline.core.progress import say
-from kilnline.core.runtime import Runtime
 from kilnline.engine.memory import HALVINGS, NeedsSmallerPieces
 from kilnline.engine.ranks import MEETING_VARIABLE, world_size
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kilnline.config.schema import dotted, spelt
 from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import content_hash, list_files, read_json, write_text
 from kilnline.core.formats import EXPORT_FILE, MANIFEST_FILE, Format
 from kilnline.core.hashes import output_hash
 from kilnline.core.packages import spelt_versions, versions
-from kilnline.core.schema import dotted, spelt
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.scoring.evaluation import EVALUATION_FILE, Table, read_evaluation
 from kilnline.scoring.tables import escape_markdown, markdown_table

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from kilnline.core.errors import KilnlineError
+from kilnline.config.schema import dotted, setting, spelt
+from kilnline.core.errors import KilnlineError, SettingError
 from kilnline.core.files import read_json
 from kilnline.core.locations import local_path
 from kilnline.core.packages import has_extra, install_advice
-from kilnline.core.schema import SettingError, dotted, setting, spelt
 from kilnline.tokens.splitting import SPACED_WORD
 
 EXPORTABLE = {"onnx": ("llama", "moe", "mamba", "gru", "mae"), "gguf": ("llama", "moe", "gpt2")}

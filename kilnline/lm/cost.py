@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kilnline.core.schema import is_plugin
+from kilnline.core.plugins import is_plugin
 from kilnline.engine.cost import Cost
 from kilnline.lm.settings import ARCHITECTURES, SHAPE_OPTIONS, LmSettings
 

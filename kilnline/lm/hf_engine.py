@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.files import content_hash, write_text
 from kilnline.core.packages import versions
 from kilnline.core.progress import Progress, say
-from kilnline.core.runtime import Runtime
 from kilnline.engine.checkpoints import Checkpoints
 from kilnline.engine.curves import Curves
 from kilnline.engine.devices import device_name, pick_device

@@ -16,10 +16,10 @@ from torch import nn
 from transformers.activations import ACT2FN
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from kilnline.config.schema import reject_unknown
 from kilnline.core.errors import KilnlineError, advice
 from kilnline.core.files import read_json
-from kilnline.core.plugins import load_plugin, pointing_into_plugins
-from kilnline.core.schema import is_plugin, reject_unknown
+from kilnline.core.plugins import is_plugin, load_plugin, pointing_into_plugins
 from kilnline.engine.ranks import is_main_rank
 from kilnline.lm.architectures import PLUGIN_KEY, architecture_of, built_in
 from kilnline.lm.forward import same_logits

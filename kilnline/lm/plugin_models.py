@@ -11,8 +11,7 @@ import transformers
 
 from kilnline.core.code import Module, imported_from, is_ours, loaded_modules, syntax_hash
 from kilnline.core.errors import KilnlineError
-from kilnline.core.plugins import Plugin, is_from_project, load_plugin
-from kilnline.core.schema import is_plugin
+from kilnline.core.plugins import Plugin, is_from_project, is_plugin, load_plugin
 from kilnline.lm.architectures import PLUGIN_KEY
 from kilnline.lm.forward import accepted_inputs, perturbed_copy, probe_row, same_logits
 

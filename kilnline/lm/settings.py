@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from kilnline.config.schema import setting
+from kilnline.core.errors import SettingError
 from kilnline.core.locations import local_path, model_location
 from kilnline.core.packages import has_extra, install_advice
-from kilnline.core.schema import SettingError, is_plugin, setting
+from kilnline.core.plugins import is_plugin
 from kilnline.engine.settings import TrainSettings
 from kilnline.lm.start import StartSettings
 

@@ -5,8 +5,8 @@ It is apart from the other `model` keys since the tokenizer stage reads it too.
 
 from dataclasses import dataclass
 
+from kilnline.config.schema import setting
 from kilnline.core.locations import check_model_name
-from kilnline.core.schema import setting
 
 
 @dataclass(frozen=True, kw_only=True)

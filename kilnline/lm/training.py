@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.files import atomic_folder
-from kilnline.core.runtime import Runtime
-from kilnline.core.schema import is_plugin
+from kilnline.core.plugins import is_plugin
 from kilnline.engine.checkpoints import Folders
 from kilnline.engine.history import TRAINING, TRAINING_FILE, write_history
 from kilnline.engine.loop import params_record, train

@@ -14,7 +14,7 @@ from typing import Any
 
 from kilnline.core.files import atomic_file
 from kilnline.core.hashes import file_hashes
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from kilnline.project.fingerprint import (
     Fingerprint,
 )

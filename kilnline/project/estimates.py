@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kilnline.agent.cost import PROMPT_TOKENS, scored_tokens
+from kilnline.branches.agent.cost import PROMPT_TOKENS, scored_tokens
+from kilnline.branches.mae.cost import masked_cost, with_refiner
+from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import read_json
 from kilnline.core.locations import hub_model, local_path, model_location
-from kilnline.core.runtime import Runtime
 from kilnline.engine.cost import GIB, Cost
 from kilnline.lm.cost import Dimensions, dimensions_of, language_cost, planned_dimensions
-from kilnline.mae.cost import masked_cost, with_refiner
 
 _FLOP_UNITS = ("G", "T", "P", "E", "Z")
 

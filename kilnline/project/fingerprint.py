@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from kilnline.config.schema import dotted
 from kilnline.core.code import Module, home_of, loaded_modules, module_inputs
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import is_clutter, list_files, write_text
@@ -21,7 +22,6 @@ from kilnline.core.formats import Format
 from kilnline.core.hashes import file_hashes
 from kilnline.core.hub import DATASET, MODEL
 from kilnline.core.locations import hub_dataset, is_absent, local_path, model_location
-from kilnline.core.schema import dotted
 from kilnline.project.layout import Layout
 from kilnline.project.params import settings_module
 from kilnline.project.pins import Pins, read_pins

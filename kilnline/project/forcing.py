@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 
-from kilnline.core.runtime import RUN_VARIABLE
-from kilnline.core.schema import value_at
-from kilnline.core.yaml12 import read_yaml
+from kilnline.config.runtime import RUN_VARIABLE
+from kilnline.config.schema import value_at
+from kilnline.core.yaml_files import read_yaml
 from kilnline.project.cache import cache_folder, cached_files
 from kilnline.project.checkpoint_notes import Notes
 from kilnline.project.fingerprint import Fingerprint

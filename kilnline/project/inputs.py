@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kilnline.config.schema import value_at
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import list_files
-from kilnline.core.schema import value_at
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from kilnline.project.cache import cache_folder, locked_outputs, recache, repair_objects
 
 

@@ -11,7 +11,7 @@ from kilnline.core.code import INSTALLED, PACKAGES
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import write_text
 from kilnline.core.packages import own_version
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from kilnline.project.layout import PIN_FILE
 from kilnline.project.upgrade import upgrade
 

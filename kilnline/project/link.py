@@ -14,7 +14,9 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kilnline.agent.settings import SMALL_CONTEXT
+from kilnline.branches.agent.settings import SMALL_CONTEXT
+from kilnline.config.runtime import RUN_VARIABLE, Runtime
+from kilnline.config.schema import dotted, value_at
 from kilnline.core.errors import KilnlineError, listed, run_reporting_errors
 from kilnline.core.files import read_json
 from kilnline.core.locations import (
@@ -26,9 +28,7 @@ from kilnline.core.locations import (
     outputs_behind,
 )
 from kilnline.core.packages import own_version, switch_off_telemetry
-from kilnline.core.plugins import require_plugin
-from kilnline.core.runtime import RUN_VARIABLE, Runtime
-from kilnline.core.schema import dotted, is_plugin, value_at
+from kilnline.core.plugins import is_plugin, require_plugin
 from kilnline.core.user_stages import PIPELINE_FILE
 from kilnline.project.cache import cache_folder, locked_stages, made_with, repair_objects
 from kilnline.project.fingerprint import (

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_type_hints
 
+from kilnline.config.runtime import Runtime
+from kilnline.config.schema import DEFAULT, UnknownKey, build, convert, reject_unknown, value_at
 from kilnline.core.errors import KilnlineError
-from kilnline.core.runtime import Runtime
-from kilnline.core.schema import DEFAULT, UnknownKey, build, convert, reject_unknown, value_at
-from kilnline.core.yaml12 import parse_yaml, read_yaml
+from kilnline.core.yaml_files import parse_yaml, read_yaml
 
 Preset = Literal["smoke", "laptop", "gpu"]
 Branch = Literal["physics", "text", "mae", "agent"]
@@ -57,9 +57,9 @@ class Params:
 def settings_module(branch: str, stage: str | None = None) -> str:
     """A stage before training loads only its part, so that the others' code cannot rerun it."""
     return (
-        f"kilnline.{branch}.data.settings"
+        f"kilnline.branches.{branch}.data.settings"
         if stage in DATA_STAGES
-        else f"kilnline.{branch}.settings"
+        else f"kilnline.branches.{branch}.settings"
     )
 
 

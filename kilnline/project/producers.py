@@ -14,7 +14,7 @@ from kilnline.core.code import is_ours, loaded_modules, module_inputs
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
 from kilnline.core.locations import is_absent, local_path, origin, outputs_behind
-from kilnline.core.schema import is_plugin
+from kilnline.core.plugins import is_plugin
 from kilnline.core.user_stages import PIPELINE_FILE, Output, outputs_at
 from kilnline.project.fingerprint import STAGES, NamedPath, named_paths
 from kilnline.project.layout import Layout

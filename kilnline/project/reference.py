@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, get_type_hints
 
+from kilnline.config.runtime import Runtime
+from kilnline.config.schema import describe, describe_choices, spelt
 from kilnline.core.errors import KilnlineError
-from kilnline.core.runtime import Runtime
-from kilnline.core.schema import describe, describe_choices, spelt
 from kilnline.engine.settings import TrainSettings
 from kilnline.lm.settings import LmSettings, LmTrainSettings
 from kilnline.project.params import BRANCHES, all_keys, settings_class

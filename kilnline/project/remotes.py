@@ -14,11 +14,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from kilnline.config.runtime import Runtime
 from kilnline.core import hub
 from kilnline.core.errors import KilnlineError
 from kilnline.core.hashes import remembering
 from kilnline.core.locations import STATE, HubDataset, hub_dataset, hub_model, origin
-from kilnline.core.runtime import Runtime
 from kilnline.project.fingerprint import (
     SERVER,
     STAGES,
@@ -195,7 +195,7 @@ class _Resolver:
         return Pin("", {"episodes": _digest(found)}, chosen_by)
 
     def _branch_module(self) -> Any:
-        return importlib.import_module(f"kilnline.{self.paths.branch}.sources.remote")
+        return importlib.import_module(f"kilnline.branches.{self.paths.branch}.sources.remote")
 
 
 def _repository(remote: Remote) -> hub.Repository:

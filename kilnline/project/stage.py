@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
+from kilnline.config.runtime import Runtime
 from kilnline.core.code import is_ours, module_inputs, syntax_hash
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.locations import absence, local_path, origin
 from kilnline.core.plugins import imported_project_files, pointing_into_plugins
 from kilnline.core.processes import is_rank
 from kilnline.core.reads import watching_reads
-from kilnline.core.runtime import Runtime
 from kilnline.project.fingerprint import (
     STAGES,
     Fingerprint,

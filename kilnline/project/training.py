@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kilnline.config.runtime import RUN_VARIABLE, Runtime
 from kilnline.core.files import list_files
 from kilnline.core.hashes import file_hashes
 from kilnline.core.locations import STATE, origin
 from kilnline.core.processes import is_rank
-from kilnline.core.runtime import RUN_VARIABLE, Runtime
 from kilnline.engine.checkpoints import Checkpoints, Folders
 from kilnline.engine.devices import require_gpu
 from kilnline.engine.memory import refusing_excess

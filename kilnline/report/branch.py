@@ -8,9 +8,9 @@ from typing import Any
 
 from markupsafe import Markup
 
+from kilnline.config.runtime import RUN_MARK, RUN_VARIABLE
 from kilnline.core.files import read_json, write_text
 from kilnline.core.packages import spelt_versions
-from kilnline.core.runtime import RUN_MARK, RUN_VARIABLE
 from kilnline.engine.history import TRAINING, TRAINING_FILE, first_score
 from kilnline.export.checks import checks_table, read_checks
 from kilnline.export.folder import EXPORT, EXPORT_FILE, flattened

@@ -13,10 +13,10 @@ from contextlib import chdir, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from kilnline.config.runtime import RUN_VARIABLE
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import ORIGIN_VARIABLE
 from kilnline.core.progress import RELAY_VARIABLE, relayed_bars
-from kilnline.core.runtime import RUN_VARIABLE
 from kilnline.runs.graph import Graph
 from kilnline.runs.repository import open_repository
 from kilnline.runs.reuse import record_links, reuse

@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kilnline.config.runtime import Runtime
+from kilnline.config.schema import value_at
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import read_json
+from kilnline.core.plugins import is_plugin
 from kilnline.core.processes import available_cores
-from kilnline.core.runtime import Runtime
-from kilnline.core.schema import is_plugin, value_at
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.lm.sizing import SECONDS_WORTH_COMPILING, sized_for
 from kilnline.project.estimates import expected_cost

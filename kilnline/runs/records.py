@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from kilnline.config.runtime import RUN_MARK
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_folder, write_text
 from kilnline.core.formats import Format
 from kilnline.core.locations import STATE
 from kilnline.core.packages import versions
-from kilnline.core.runtime import RUN_MARK
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.cache import cached_files
 from kilnline.project.layout import Layout

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import STATE
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from kilnline.project.cache import cache_folder, locked_outputs, repair_objects
 from kilnline.runs.repository import open_repository
 

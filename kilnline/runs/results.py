@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kilnline.config.schema import dotted, spelt
 from kilnline.core.files import read_json
-from kilnline.core.schema import dotted, spelt
-from kilnline.core.yaml12 import parse_yaml
+from kilnline.core.yaml_files import parse_yaml
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.layout import Layout
 from kilnline.runs.records import RUN_FILE, RUNS, read_record

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.user_stages import PIPELINE_FILE
-from kilnline.core.yaml12 import read_yaml
+from kilnline.core.yaml_files import read_yaml
 from kilnline.project.layout import Layout
 from kilnline.project.link import absence_notes, write_fingerprints
 from kilnline.project.params import Params, load_params, with_overrides

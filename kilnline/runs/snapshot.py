@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 from kilnline.core.code import code_folder, is_ours, loaded_modules, module_inputs
 from kilnline.core.files import write_text
 from kilnline.core.locations import STATE
-from kilnline.core.schema import is_plugin
+from kilnline.core.plugins import is_plugin
 from kilnline.project.params import Params
 from kilnline.runs.graph import Graph
 from kilnline.runs.locks import project_lock

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from kilnline.core.plugins import load_plugin
-from kilnline.core.schema import is_plugin
+from kilnline.core.plugins import is_plugin, load_plugin
 from kilnline.engine.objective import Objective
 from kilnline.engine.settings import TrainSettings
 

@@ -1,0 +1,107 @@
+"""What each policy did on each held-out case, and the measures that follow from it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kilnline.branches.agent.audit.cases import APPROVE, DECISIONS, FLAG, Action, Case
+from kilnline.branches.agent.audit.environment import AuditEnvironment
+from kilnline.scoring.bootstrap import interval, resampled_means
+from kilnline.scoring.shares import wilson
+
+MEASURES = {
+    "reward": "mean reward",
+    "accuracy": "accuracy",
+    "miss_rate": "misses",
+    "false_alarm_rate": "false alarms",
+    "citation_accuracy": "citation accuracy",
+    "valid_action_rate": "valid actions",
+}
+
+
+class Estimate(NamedTuple):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Judge:
+    """A case's right answer is the legal action that the environment rewards most."""
+
+    def __init__(self, environment: AuditEnvironment, cases: Sequence[Case]) -> None:
+        self._environment, self.cases = environment, cases
+        self._rewards: list[dict[Action | None, float]] = [{} for _ in cases]
+        self._play([(at, one) for at, case in enumerate(cases) for one in case.legal_actions()])
+        self.answers = [
+            max(case.legal_actions(), key=known.__getitem__)
+            for case, known in zip(cases, self._rewards, strict=True)
+        ]
+
+    def outcomes(self, actions: Sequence[Action | None]) -> np.ndarray:
+        """(cases, MEASURES) for the first cases; NaN where a measure does not apply to a case."""
+        self._play([(at, one) for at, one in enumerate(actions) if one not in self._rewards[at]])
+        return np.array([self._outcome(at, action) for at, action in enumerate(actions)])
+
+    def random_outcomes(self) -> np.ndarray:
+        """The exact mean of a uniform draw from the legal actions."""
+        return np.array(
+            [
+                np.mean([self._outcome(at, action) for action in case.legal_actions()], axis=0)
+                for at, case in enumerate(self.cases)
+            ]
+        )
+
+    def constants(self) -> dict[str, np.ndarray]:
+        """Each decision, with the one citation that serves it best on these very cases."""
+        citations = sorted({cited for case in self.cases for cited in case.citations()})
+        best = {}
+        for decision in DECISIONS:
+            candidates = (
+                self.outcomes([Action(case.target_id, decision, cited) for case in self.cases])
+                for cited in citations
+            )
+            best[decision] = max(candidates, key=lambda outcomes: outcomes[:, 0].sum())
+        return best
+
+    def _play(self, pairs: Sequence[tuple[int, Action | None]]) -> None:
+        rewards = self._environment.rewards([(self.cases[at], action) for at, action in pairs])
+        for (at, action), reward in zip(pairs, rewards, strict=True):
+            self._rewards[at][action] = reward
+
+    def _outcome(self, at: int, action: Action | None) -> list[float]:
+        known, answer = self._rewards[at], self.answers[at]
+        decision = action.action_type if action else None
+        is_violation = answer.action_type == FLAG
+        return [
+            known[action],
+            decision == answer.action_type,
+            decision == APPROVE if is_violation else np.nan,
+            np.nan if is_violation else decision == FLAG,
+            action == answer if is_violation else np.nan,
+            action is not None,
+        ]
+
+
+def estimates(outcomes: np.ndarray) -> dict[str, Estimate | None]:
+    """None for a measure that applies to none of these cases."""
+    found: dict[str, Estimate | None] = dict.fromkeys(MEASURES)
+    for measure, column in zip(MEASURES, outcomes.T, strict=True):
+        if len(values := column[~np.isnan(column)]):
+            bounds = interval(resampled_means(values)) if measure == "reward" else wilson(values)
+            found[measure] = Estimate(*(round(float(x), 6) for x in (values.mean(), *bounds)))
+    return found
+
+
+def gap_closed(policy: np.ndarray, constant: np.ndarray, oracle: np.ndarray) -> Estimate | None:
+    """From each case's rewards, paired. None unless the oracle clearly beats the constant."""
+    gains = np.stack([policy - constant, oracle - constant], axis=1)
+    resampled = resampled_means(gains)
+    if interval(resampled[:, 1])[0] <= 0:
+        return None
+    resampled = resampled[resampled[:, 1] > 0]
+    value = gains[:, 0].sum() / gains[:, 1].sum()
+    bounds = interval(resampled[:, 0] / resampled[:, 1])
+    return Estimate(*(round(float(x), 6) for x in (value, *bounds)))

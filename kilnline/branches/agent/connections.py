@@ -1,0 +1,147 @@
+"""OpenEnv's messages, exchanged with a class in this process or with a server."""
+
+import importlib
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
+
+from kilnline.branches.agent.data.settings import CLIENT
+from kilnline.config.runtime import Runtime
+from kilnline.core.errors import KilnlineError
+from kilnline.core.plugins import Plugin, is_plugin, load_plugin, pointing_into_plugins
+
+Message = dict[str, Any]
+Script = list[Message]  # requests that one connection must get in a row
+STATE: Message = {"type": "state"}
+
+
+def reset(seed: int) -> Message:
+    return {"type": "reset", "data": {"seed": seed}}
+
+
+def step(action: Message) -> Message:
+    return {"type": "step", "data": action}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e30
+
+
+class Connection(Protocol):
+    """It has one environment to itself."""
+
+    def exchange(self, script: Script) -> list[Message]:
+        """The data of each request's reply."""
+
+    def is_available(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class LocalConnection:
+    """To an object whose `reset`, `step` and `state` take and return the messages' data."""
+
+    def __init__(self, kind: Callable[[], Any]) -> None:
+        self._game = kind()
+
+    def exchange(self, script: Script) -> list[Message]:
+        return list(map(self._reply, script))
+
+    def is_available(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+    def _reply(self, request: Message) -> Message:
+        if request["type"] == "reset":
+            return self._game.reset(request["data"]["seed"])
+        if request["type"] == "step":
+            return self._game.step(request["data"])
+        return self._game.state() if hasattr(self._game, "state") else {}
+
+
+class PluginConnection(LocalConnection):
+    """To a class of the project, which may get anything wrong."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        super().__init__(plugin)
+        self._plugin = plugin
+        for method in ("reset", "step"):
+            if not callable(getattr(self._game, method, None)):
+                raise plugin.error(f"has no method `{method}`. An environment needs it.")
+
+    def _reply(self, request: Message) -> Message:
+        with pointing_into_plugins():
+            reply = super()._reply(request)
+        with suppress(TypeError, ValueError):
+            if isinstance(reply, dict):  # copied as a server would, since the class may reuse it
+                return json.loads(json.dumps(reply, allow_nan=False, ensure_ascii=False).encode())
+        raise self._plugin.error(
+            f"returned {reply!r:.60} from `{request['type']}`. Return a dict that JSON can hold."
+        )
+
+
+def local_games(name: str | None, builtin: Callable[[], Any], key: str) -> Callable[[], Connection]:
+    """What makes a new environment in this process: the plug-in `name`, or else `builtin`."""
+    if name is not None:
+        return partial(PluginConnection, load_plugin(name, key))
+    return partial(LocalConnection, builtin)
+
+
+class Connections:
+    """Up to `runtime.server_connections` of them, to one source."""
+
+    def __init__(self, source: str, builtin: Callable[[], Any], runtime: Runtime) -> None:
+        self.source, self._untried = source, runtime.server_connections - 1
+        self._is_remote = "://" in source
+        self._connect = local_games(source if is_plugin(source) else None, builtin, "agent.source")
+        if self._is_remote:
+            remote = importlib.import_module(CLIENT).RemoteConnection
+            self._connect = partial(remote, source, runtime.server_seconds)
+        # A training process keeps to one until the others have theirs, which a server may lack.
+        self.is_sparing = False
+        self._is_closing = False
+        self._open = [self._connect()]
+        self._threads = ThreadPoolExecutor(runtime.server_connections)
+
+    def count(self) -> int:
+        """How many there are, once as many are open as the server allows."""
+        if self.is_sparing:
+            return 1
+        if self._untried:
+            self._open[0].exchange([reset(0)])
+        while self._untried and (extra := self._connect()).is_available():
+            self._open.append(extra)
+            self._untried -= 1
+        self._untried = 0
+        return len(self._open)
+
+    def exchange(
+        self, scripts: Sequence[Script], slots: Sequence[int] | None = None
+    ) -> list[list[Message]]:
+        """Each script's replies. `slots` names the connection that each must use."""
+        if slots is None:
+            count = self.count() if self._is_remote and len(scripts) > 1 else 1
+            slots = [at % count for at in range(len(scripts))]
+        replies: list[list[Message]] = [[] for _ in scripts]
+
+        def send(slot: int) -> None:
+            for at in (at for at, own in enumerate(slots) if own == slot and not self._is_closing):
+                replies[at] = self._open[slot].exchange(scripts[at])
+
+        is_parallel = self._is_remote and len(set(slots)) > 1
+        list((self._threads.map if is_parallel else map)(send, sorted(set(slots))))
+        return replies
+
+    def error(self, problem: str) -> KilnlineError:
+        return KilnlineError(f"agent.source: {self.source}: {problem}.")
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._threads.shutdown(cancel_futures=True)
+        for connection in self._open:
+            connection.close()

@@ -1,0 +1,92 @@
+"""The stored cases or episodes, and what a stage needs to play more of them."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from kilnline.branches.agent.audit.cases import Case
+from kilnline.branches.agent.data.settings import AUDIT, FIXED
+from kilnline.branches.agent.environment import Episode, Step
+from kilnline.core.errors import RESTORE, KilnlineError
+from kilnline.core.formats import MANIFEST_FILE, Format
+from kilnline.core.text_files import read_lines
+
+T = TypeVar("T")
+
+CASES = Format("kilnline-cases", 1)
+EPISODES = Format("kilnline-episodes", 1)
+TASK = Format("kilnline-agent-task", 2)  # version 1 had only the first two fields
+TASK_FILE = "task.json"
+
+
+class Task(NamedTuple):
+    """Where episodes come from. The tokenize stage hands a copy on to the train stage."""
+
+    source: str
+    questions: Sequence[Sequence[str]] = ()  # [question, answer] pairs for the prompts
+    task: str = AUDIT
+    level: str = FIXED
+    system: str | None = None
+    prompt: str | None = None
+    action_field: str = "message"
+    max_turns: int = 1
+    # What random play showed:
+    repeatable: bool = True
+    reward_scale: float = 1.0  # the returns' standard deviation
+    lowest_return: float = 0.0
+
+
+def write_task(folder: Path, task: Task) -> None:
+    TASK.write(folder / TASK_FILE, task._asdict())
+
+
+def read_task(folder: Path) -> Task:
+    stored = TASK.read(folder / TASK_FILE)
+    return Task(
+        *(stored[name] for name in Task._fields[: 2 if stored["format_version"] == 1 else None])
+    )
+
+
+def write_cases(folder: Path, split: str, cases: Iterable[Case]) -> None:
+    _write(folder, split, (case._asdict() for case in cases))
+
+
+def read_cases(folder: Path, split: str) -> list[Case]:
+    """`split` is "train" or "held_out"."""
+    return _read(folder, split, CASES, Case)
+
+
+def write_episodes(folder: Path, split: str, episodes: Iterable[Episode]) -> None:
+    def fields(episode: Episode) -> dict[str, Any]:
+        steps = [dict(zip(Step._fields[:4], step, strict=False)) for step in episode.steps]
+        return {"seed": episode.seed, "steps": steps, "actions": episode.actions}
+
+    _write(folder, split, map(fields, episodes))
+
+
+def read_episodes(folder: Path, split: str) -> list[Episode]:
+    """As the random policy played them."""
+
+    def episode(seed: int, steps: list[dict[str, Any]], actions: list[str]) -> Episode:
+        read = tuple(Step(**step)._replace(legal=tuple(step["legal"])) for step in steps)
+        return Episode(0, seed, (0,), read, tuple(actions))
+
+    return _read(folder, split, EPISODES, episode)
+
+
+def _write(folder: Path, split: str, rows: Iterable[dict[str, Any]]) -> None:
+    with (folder / f"{split}.jsonl").open("wb") as lines:
+        lines.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+
+
+def _read(folder: Path, split: str, kind: Format, build: Callable[..., T]) -> list[T]:
+    expected = sum(kind.read(folder / MANIFEST_FILE)["counts"][split].values())
+    path = folder / f"{split}.jsonl"
+    try:
+        rows = [build(**json.loads(line)) for _, line in read_lines(path)]
+    except (ValueError, TypeError, KeyError):
+        rows = []
+    if len(rows) != expected:
+        raise KilnlineError(f"{path} is damaged. {RESTORE}")
+    return rows

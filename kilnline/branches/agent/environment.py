@@ -1,0 +1,126 @@
+"""What training and scoring know of an environment, and how they play its episodes."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any, NamedTuple
+
+from kilnline.branches.agent.connections import Connections
+
+# Three ranges of seeds. The builtin audit keeps the first one's accounts to itself.
+HELD_OUT_SEEDS = range(10**6)
+VALIDATION_SEEDS = range(10**6, 2 * 10**6)
+TRAINING_SEEDS = range(2 * 10**6, 2**31)
+
+
+class Prompt(NamedTuple):
+    """All that a policy acts on."""
+
+    system: str | None
+    turns: tuple[str, ...]  # the environment's texts and the policy's in turn
+    legal: tuple[str, ...] = ()  # without any, the policy writes freely
+
+
+class Step(NamedTuple):
+    """An environment's answer to a reset or an action."""
+
+    text: str
+    legal: tuple[str, ...]
+    reward: float | None
+    done: bool
+    is_valid: bool = True  # an invalid action is never sent, and ends its episode
+    detail: Any = None  # what the environment needs in order to send the next action
+
+
+class Episode(NamedTuple):
+    """One game, which the `samples` of a row share for as long as they act alike."""
+
+    row: int
+    seed: int
+    samples: tuple[int, ...]
+    steps: tuple[Step, ...] = ()  # the first answers the reset
+    actions: tuple[str, ...] = ()
+    slot: int = 0  # its place among the episodes that began together
+
+    @property
+    def total(self) -> float:
+        """The return."""
+        return sum(step.reward or 0.0 for step in self.steps)
+
+    def prompt(self, system: str | None) -> Prompt:
+        pairs = zip(self.steps, self.actions, strict=False)
+        earlier = (text for step, action in pairs for text in (step.text, action))
+        return Prompt(system, (*earlier, self.steps[-1].text), self.steps[-1].legal)
+
+    def prompts(self, system: str | None) -> list[Prompt]:
+        """What each action was taken on."""
+        turns = range(len(self.actions))
+        pasts = (
+            self._replace(steps=self.steps[: at + 1], actions=self.actions[:at]) for at in turns
+        )
+        return [past.prompt(system) for past in pasts]
+
+
+# For each episode, an action for each of its samples.
+Actor = Callable[[Sequence[Episode]], Sequence[Sequence[str]]]
+
+
+class Environment(ABC):
+    system: str | None = None
+    max_turns = 1
+    is_repeatable = True  # whether a seed and the actions fix all that happens
+    reward_scale = 1.0  # the unit of the entropy bonus and the KL penalty
+
+    def __init__(self, connections: Connections) -> None:
+        self.connections = connections
+
+    @abstractmethod
+    def advance(self, episodes: Sequence[Episode]) -> list[Step]:
+        """The answer to each episode's last action, or to its reset if it has none."""
+
+
+def act_at_random(episodes: Sequence[Episode]) -> list[list[str]]:
+    """A legal action, or where none is listed, a word of the observation."""
+
+    def draw(episode: Episode, sample: int) -> str:
+        last, rng = episode.steps[-1], Random(f"{episode.seed} {len(episode.actions)} {sample}")
+        return rng.choice(last.legal or re.findall(r"\w+", last.text) or ["?"])
+
+    return [[draw(episode, sample) for sample in episode.samples] for episode in episodes]
+
+
+def play(
+    environment: Environment, actor: Actor, seeds: Sequence[int], samples: int = 1
+) -> list[Episode]:
+    """Play `samples` episodes of each seed to their end, and return them by row."""
+    group = tuple(range(samples))
+    if environment.is_repeatable:  # any connection can replay an episode, so all go at once
+        waves = [[Episode(row, seed, group) for row, seed in enumerate(seeds)]]
+    else:  # an episode keeps its connection
+        size = environment.connections.count()
+        alone = [Episode(row, seed, (one,)) for row, seed in enumerate(seeds) for one in group]
+        placed = [episode._replace(slot=at % size) for at, episode in enumerate(alone)]
+        waves = [placed[at : at + size] for at in range(0, len(placed), size)]
+    ended = [episode for wave in waves for episode in _play_together(environment, actor, wave)]
+    return sorted(ended, key=lambda episode: (episode.row, episode.samples))
+
+
+def _play_together(environment: Environment, actor: Actor, going: list[Episode]) -> list[Episode]:
+    ended: list[Episode] = []
+    while going:
+        answered, going = zip(going, environment.advance(going), strict=True), []
+        waiting: list[Episode] = []
+        for episode, step in answered:
+            is_over = step.done or len(episode.actions) == environment.max_turns
+            (ended if is_over else waiting).append(episode._replace(steps=(*episode.steps, step)))
+        for episode, actions in zip(waiting, actor(waiting) if waiting else (), strict=True):
+            alike = defaultdict(list)
+            for sample, action in zip(episode.samples, actions, strict=True):
+                alike[action].append(sample)
+            going += [
+                episode._replace(samples=tuple(samples), actions=(*episode.actions, action))
+                for action, samples in alike.items()
+            ]
+    return ended

@@ -1,0 +1,74 @@
+"""The policy after REINFORCE, and its scores, as a transformers folder."""
+
+from pathlib import Path
+from pprint import pformat
+
+from kilnline.branches.agent.audit.environment import prompt_of
+from kilnline.branches.agent.chat import load_chat_tokenizer, messages
+from kilnline.branches.agent.data.settings import AUDIT
+from kilnline.branches.agent.data.store import read_cases, read_episodes, read_task
+from kilnline.branches.agent.environment import Prompt
+from kilnline.branches.agent.saved import trained_with
+from kilnline.branches.agent.unseen import record_openings
+from kilnline.export.folder import copy_files, describe_export
+from kilnline.export.language import export_language_model
+from kilnline.export.settings import ExportSettings
+from kilnline.scoring.lineage import read_lineage
+from kilnline.scoring.tables import escape_markdown
+
+_AUDITS = (
+    "It reads an audit case and writes an action as JSON. It was trained by REINFORCE on a "
+    "simulated task, and gives no compliance advice."
+)
+_PLAYS = (
+    "It was trained by REINFORCE to act in one environment. Give it each observation as the "
+    "user's turn, and keep the earlier turns in the conversation."
+)
+_ABOUT = (
+    "{} {} Plain `generate` does not constrain the action, so where the scores have rows named "
+    "unconstrained, those apply to it."
+)
+_LOADING = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(".")
+tokenizer = AutoTokenizer.from_pretrained(".")
+"""
+_USAGE = """messages = {}
+prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+written = model.generate(**prompt, max_new_tokens=64, do_sample=False, repetition_penalty=1.0)
+print(tokenizer.decode(written[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True))
+"""
+
+
+def export_agent(folder: Path, data: Path, settings: ExportSettings) -> None:
+    tokenizer, base = load_chat_tokenizer(data / "model"), trained_with(data / "model")["model"]
+    task = read_task(data / "dataset")
+    if task.task == AUDIT:
+        use, prompt = (
+            _AUDITS,
+            prompt_of(read_cases(data / "dataset", "held_out")[0], task.questions),
+        )
+    else:
+        first = read_episodes(data / "dataset", "held_out")[0]
+        use, prompt = _PLAYS, Prompt(task.system, (first.steps[0].text,))
+    example = messages(tokenizer, prompt.system, prompt.turns)
+    # An escaped backtick is the same string to Python, and cannot end the card's code block.
+    usage = _USAGE.format(pformat(example, width=90, sort_dicts=False).replace("`", "\\x60"))
+    if name := base["chat_model"]:
+        origin = f"The chat model {escape_markdown(name)}, whose licence applies, fine-tuned."
+        about = _ABOUT.format(origin + " Its LoRA is merged." * bool(base["lora_rank"]), use)
+        copy_files(data / "model", folder)
+        describe_export(folder, "agent", data, about=about, usage=_LOADING + usage)
+    else:
+        export_language_model(
+            folder,
+            "agent",
+            data,
+            settings,
+            about=_ABOUT.format("A small language model.", use),
+            usage=usage,
+            prompt="".join(f"{message['content']}\n" for message in example),
+        )
+    inherited = read_lineage(data / "model", base["chat_model"])
+    inherited.then(record_openings(data / "dataset")).write(folder)

@@ -1,0 +1,92 @@
+"""Questions and answers for the prompts, from a file or a Hub data set."""
+
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kilnline.branches.agent.data.settings import DataSettings
+from kilnline.core.errors import KilnlineError
+from kilnline.core.hub import count_files, pin, stream_rows
+from kilnline.core.locations import hub_dataset, local_path
+from kilnline.core.text_files import (
+    Corrupt,
+    Records,
+    as_text,
+    column_name,
+    file_kind,
+    find_header,
+    json_records,
+    naming_damage,
+    open_unpacked,
+    read_lines,
+    table_records,
+    whole_characters,
+)
+
+_COLUMNS = ("question", "answer")
+Rows = Iterator[tuple[str, Any]]  # each with its place
+
+
+def read_questions(settings: DataSettings) -> tuple[list[list[str]], str]:
+    """[question, answer] pairs, and a sentence on where they came from."""
+    if settings.questions is None:
+        return [], ""
+    if dataset := hub_dataset(settings.questions):
+        dataset = pin(dataset)
+        origin = f"the Hub data set {dataset.name} at commit {dataset.revision}"
+        keys = ("agent.data.hub_config", "agent.data.hub_split")
+        count_files(dataset, settings.hub_split, settings.hub_config, keys)  # for its advice
+        numbered = enumerate(stream_rows(dataset, settings.hub_split, name=settings.hub_config), 1)
+        rows: Rows = ((f"hf://{dataset.name}, row {number}", row) for number, row in numbered)
+    else:
+        origin = settings.questions
+        rows = _file_rows(local_path(origin) or Path())
+    pairs = [_pair(row, place) for place, row in itertools.islice(rows, settings.max_questions)]
+    if not pairs:
+        raise KilnlineError(f"agent.data.questions: {origin} holds no questions. Add some.")
+    limit = settings.max_characters
+    if cut := sum(len(text) > limit for pair in pairs for text in pair):
+        print(f"{cut:,} texts were cut at agent.data.max_characters ({limit})", file=sys.stderr)
+    sentence = f" Prompts draw on {len(pairs):,} questions from {origin}."
+    return [[text[:limit] for text in pair] for pair in pairs], sentence
+
+
+def _pair(row: Any, place: str) -> list[str]:
+    if isinstance(row, Corrupt):
+        raise KilnlineError(f"{place}: {row.problem}. {row.fix}.")
+    fields = {column_name(key): one for key, one in row.items()} if isinstance(row, dict) else {}
+    texts = []
+    for column in _COLUMNS:
+        value = fields.get(column)
+        is_number = isinstance(value, int | float) and value == value  # pandas's null is NaN
+        text = json.dumps(value) if is_number else value
+        if not isinstance(text, str) or not text.strip():
+            raise KilnlineError(
+                f"{place}: no text under {column!r}. Give each row a question and an answer."
+            )
+        if isinstance(fault := whole_characters(text), Corrupt):
+            raise KilnlineError(f"{place}: {fault.problem}. {fault.fix}.")
+        texts.append(" ".join(text.split()))  # one line, so that it cannot pose as evidence
+    return texts
+
+
+def _file_rows(path: Path) -> Rows:
+    kind = file_kind(path)
+    if path.is_dir() or kind not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+        raise KilnlineError(f"agent.data.questions: {path} is no .jsonl or .csv file. Give one.")
+    with naming_damage(path), open_unpacked(path) as stream:
+        records = _table_rows(path) if kind.endswith("sv") else json_records(as_text(stream), path)
+        yield from ((f"{path}, line {number}", record) for number, record in records)
+
+
+def _table_rows(path: Path) -> Records:
+    lines = read_lines(path)
+    found = find_header(lines, column_name, _COLUMNS)
+    if found is None or any(found.columns.count(column) > 1 for column in _COLUMNS):
+        raise KilnlineError(
+            f"{path}: no line names the columns question and answer once each. Add such a header."
+        )
+    return table_records(lines, found)

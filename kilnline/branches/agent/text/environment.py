@@ -1,0 +1,113 @@
+"""Any OpenEnv environment as a conversation."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from kilnline.branches.agent.connections import Connections, Message, Script, is_number, reset, step
+from kilnline.branches.agent.data.store import Task
+from kilnline.branches.agent.environment import Environment, Episode, Step
+from kilnline.core.errors import KilnlineError
+
+MAX_LEGAL_ACTIONS = 256
+_FIELD = re.compile(r"\{([A-Za-z_][\w.]*)\}")
+
+
+class NotRepeatable(KilnlineError):
+    """The same seed and actions gave another episode."""
+
+
+class TextEnvironment(Environment):
+    """A step's `detail` holds its legal actions as the environment listed them, by their text."""
+
+    def __init__(self, connections: Connections, task: Task) -> None:
+        super().__init__(connections)
+        self.system, self.max_turns, self._task = task.system, task.max_turns, task
+        self.is_repeatable, self.reward_scale = task.repeatable, task.reward_scale
+
+    def advance(self, episodes: Sequence[Episode]) -> list[Step]:
+        scripts = [self._script(episode) for episode in episodes]
+        slots = [one.slot for one, script in zip(episodes, scripts, strict=True) if script]
+        sent = [script for script in scripts if script]
+        replies = iter(self.connections.exchange(sent, None if self.is_repeatable else slots))
+        return [
+            self._last_step(episode, next(replies))
+            if script
+            else Step("", (), self._task.lowest_return - episode.total, True, is_valid=False)
+            for episode, script in zip(episodes, scripts, strict=True)
+        ]
+
+    def _script(self, episode: Episode) -> Script:
+        """Empty if the last action is not among those that were listed."""
+        script = [reset(episode.seed)]
+        for asked, text in zip(episode.steps, episode.actions, strict=True):
+            action = asked.detail.get(text, asked.detail.get(text.strip())) if asked.legal else text
+            if action is None:
+                return []
+            script.append(step({self._task.action_field: action}))
+        return script if self.is_repeatable else script[-1:]
+
+    def _last_step(self, episode: Episode, replies: list[Message]) -> Step:
+        *earlier, last = replies
+        pairs = zip(earlier, episode.steps, strict=False)
+        if any(self._read(reply, episode.seed) != known for reply, known in pairs):
+            raise NotRepeatable(
+                f"agent.source: {self.connections.source}: seed {episode.seed} gave another "
+                "episode for the same actions. Draw all of the environment's random numbers from "
+                "the seed, or set agent.data.repeatable to false."
+            )
+        return self._read(last, episode.seed)
+
+    def _read(self, reply: Message, seed: int) -> Step:
+        observation, reward, done = map(reply.get, ("observation", "reward", "done"))
+        if done not in (True, False):
+            raise self._error(seed, "a reply has no `done`. Set it to true or false")
+        if reward is not None and not is_number(reward):
+            raise self._error(seed, f"the reward is {reward!r:.40}. Give a number or null")
+        reward = None if reward is None else float(reward)
+        if done:  # no policy reads this observation, so it may be of any shape
+            return Step(self._text(observation) if observation else "", (), reward, True)
+        if observation is None:
+            raise self._error(seed, "a reply has no `observation`. Give one until `done` is true")
+        legal = self._legal_actions(observation, seed)
+        text = self._filled(observation, seed) if self._task.prompt else self._text(observation)
+        return Step(text, tuple(legal), reward, False, detail=legal)
+
+    def _text(self, observation: Any) -> str:
+        has_prompt = isinstance(observation, dict) and observation.get("prompt") is not None
+        return _as_text(observation["prompt"] if has_prompt else observation)
+
+    def _filled(self, observation: Any, seed: int) -> str:
+        def value(field: re.Match[str]) -> str:
+            found = observation
+            for name in field[1].split("."):
+                if not isinstance(found, dict) or name not in found:
+                    known = ", ".join(found) if isinstance(found, dict) else ""
+                    raise KilnlineError(
+                        f"agent.data.prompt: an observation of seed {seed} has no field {name!r}. "
+                        f"Use one that it has: {known or 'none'!r:.200}."
+                    )
+                found = found[name]
+            return _as_text(found)
+
+        return _FIELD.sub(value, self._task.prompt or "")
+
+    def _legal_actions(self, observation: Any, seed: int) -> dict[str, Any]:
+        listed = observation.get("legal_actions") if isinstance(observation, dict) else None
+        if listed is None:
+            return {}
+        if not isinstance(listed, list) or None in listed or len(listed) > MAX_LEGAL_ACTIONS:
+            raise self._error(
+                seed,
+                f"legal_actions is {listed!r:.40}. Give a list of up to {MAX_LEGAL_ACTIONS} "
+                "actions, or leave it out to let the policy write freely",
+            )
+        return {_as_text(action): action for action in listed}
+
+    def _error(self, seed: int, problem: str) -> KilnlineError:
+        return self.connections.error(f"on seed {seed}, {problem}")
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

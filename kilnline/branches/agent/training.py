@@ -1,0 +1,75 @@
+"""The train stage: a starting policy, and then REINFORCE."""
+
+import shutil
+from contextlib import nullcontext
+
+from kilnline.branches.agent.chat import ChatEncoder, load_chat_tokenizer
+from kilnline.branches.agent.data.store import read_task
+from kilnline.branches.agent.environments import open_environment
+from kilnline.branches.agent.policy import Policy, recompute_activations
+from kilnline.branches.agent.reinforce import Reinforce
+from kilnline.branches.agent.saved import BEFORE
+from kilnline.branches.agent.settings import SMALL_CONTEXT, ModelSettings, ReinforceSettings
+from kilnline.branches.agent.warm_start import warm_policy
+from kilnline.config.runtime import Runtime
+from kilnline.core.files import atomic_folder, list_files
+from kilnline.engine.checkpoints import Folders
+from kilnline.engine.history import History, write_history
+from kilnline.engine.loop import params_record, train
+from kilnline.engine.ranks import is_main_rank
+from kilnline.lm.locate import find_model
+from kilnline.lm.models import load_model, save_model
+from kilnline.lm.pretrained import extend_context, with_lora
+from kilnline.scoring.lineage import inherit_lineage
+
+
+def train_policy(
+    shape: ModelSettings, settings: ReinforceSettings, runtime: Runtime, folders: Folders
+) -> None:
+    task = read_task(folders.tokens)
+    if shape.chat_model:
+        source, commit = find_model(shape.chat_model, "text", "agent.model.chat_model")
+        tokenizer, model = load_chat_tokenizer(source), load_model(source)
+        extend_context(model, SMALL_CONTEXT)  # a small text model's is shorter than a case
+        warm_history = History()
+    else:
+        source, commit = folders.tokenizer, None
+        tokenizer = load_chat_tokenizer(source)
+        model, warm_history = warm_policy(shape, settings, runtime, folders)
+    encoder = ChatEncoder(tokenizer)
+    with atomic_folder(folders.output) if is_main_rank() else nullcontext() as output:
+        if output:
+            save_model(model, output / BEFORE)
+        model = model.float()
+        if settings.activation_checkpointing:
+            recompute_activations(model)
+        adapted = None
+        if shape.lora_rank:
+            adapted = with_lora(model, shape.lora_rank, settings.seed, "agent.model.lora_rank")
+        policy = Policy(
+            model,
+            encoder,
+            constrained=settings.constrained,
+            max_action_tokens=settings.max_action_tokens,
+        )
+        with open_environment(task, runtime) as environment:
+            environment.connections.is_sparing = True
+            objective = Reinforce(policy, environment, settings)
+            environment.connections.is_sparing = False  # the processes meet before the first step
+            checkpoints = folders.checkpoints(commit=commit)
+            history = train(objective, settings, runtime, checkpoints, "REINFORCE")
+        if not output:
+            return
+        model = adapted.merge_and_unload() if adapted else model
+        save_model(model, output)
+        if shape.chat_model:
+            tokenizer.save_pretrained(output)
+            inherit_lineage(source, commit, output)
+        else:
+            for file in list_files(source):
+                shutil.copyfile(file, output / file.name)
+        params = params_record(shape, settings)
+        if commit:
+            params["model"]["chat_model_commit"] = commit
+        history.follow(warm_history)
+        write_history(history, params, model.num_parameters(), output, folders.reports)

@@ -1,0 +1,115 @@
+"""A masked autoencoder's export: weights, band statistics, its source, and the encoder as ONNX."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kilnline.branches.mae import prithvi, refiner
+from kilnline.branches.mae.data.places import inherited_lineage, record_places
+from kilnline.branches.mae.prithvi import Config, Encoder
+from kilnline.branches.mae.probe import PROBES_FILE
+from kilnline.branches.mae.weights import REFINER_FILE, load_model
+from kilnline.export.checks import Check, passed, write_checks
+from kilnline.export.folder import copy_files, describe_export
+from kilnline.export.onnx_tracing import open_session, trace_to_file
+from kilnline.export.settings import ExportSettings
+
+_ABOUT = (
+    "A masked autoencoder for dated satellite images, with the architecture and state-dict keys of "
+    "Prithvi-EO-2.0. prithvi.py is its whole source, and needs only torch and safetensors."
+)
+_ABOUT_REFINER = (
+    " Its scores for hidden pixels and clouds include a small second network, in refiner.py and "
+    "refiner.safetensors, which corrects the decoder's pixels. Features do not need it."
+)
+_USAGE = """
+import json
+import torch
+import prithvi
+
+model = prithvi.load(".")
+bands = json.load(open("band_statistics.json"))
+mean, std = (torch.tensor(bands[key]).view(-1, 1, 1, 1) for key in ("mean", "std"))
+config = model.config
+# Your images go here: (batch, bands, dates, height, width), in the training data's units.
+images = mean + std * torch.randn(1, config.in_chans, config.num_frames, *config.img_size)
+time = torch.tensor([[[2024.0, 100.0 + 10 * at] for at in range(config.num_frames)]])  # year, day
+location = torch.tensor([[50.8, 3.0]])  # latitude, longitude
+with torch.no_grad():
+    features = model.encoder((images - mean) / std, time, location)
+embedding = features[:, 1:].mean(1)
+print(embedding.shape)
+"""
+_ONNX_USAGE = """
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+inputs = {"pixels": (images - mean) / std, "time": time, "location": location}
+session = onnxruntime.InferenceSession("encoder.onnx")
+(same,) = session.run(None, {one.name: inputs[one.name].numpy() for one in session.get_inputs()})
+print(abs(same - features.numpy()).max())
+"""
+
+
+def export_mae(folder: Path, data: Path, settings: ExportSettings) -> None:
+    copy_files(data / "model", folder)
+    copy_files(data / "tokenizer", folder)
+    shutil.copyfile(prithvi.__file__, folder / "prithvi.py")
+    inherited_lineage(data).then(record_places(data / "dataset")).write(folder)
+    about, usage = _ABOUT, _USAGE
+    if (folder / REFINER_FILE).exists():
+        shutil.copyfile(refiner.__file__, folder / "refiner.py")
+        about += _ABOUT_REFINER
+    if (probes := data / "evaluation" / PROBES_FILE).exists():
+        shutil.copyfile(probes, folder / PROBES_FILE)
+    if "onnx" in settings.formats:
+        export_encoder(load_model(folder).encoder, folder)
+        usage += _ONNX_USAGE
+    describe_export(folder, "mae", data, about=about, usage=usage)
+
+
+ONNX_FILE = "encoder.onnx"
+_LIMIT = 1e-3
+
+
+def export_encoder(encoder: Encoder, folder: Path) -> None:
+    """The batch size is free. Frames and image size are those of training."""
+    inputs = _inputs(encoder.config, 2)
+    batch = torch.export.Dim("batch")
+    trace_to_file(
+        encoder,
+        folder / ONNX_FILE,
+        kwargs=inputs,
+        output_names=["features"],
+        dynamic_shapes={name: {0: batch} for name in inputs},
+    )
+    write_checks(folder, [check_encoder(encoder, folder / ONNX_FILE)])
+
+
+def check_encoder(encoder: Encoder, file: Path) -> Check:
+    session = open_session(file)
+    errors = []
+    for rows in (1, 3):
+        inputs = _inputs(encoder.config, rows)
+        (found,) = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+        with torch.no_grad():
+            expected = encoder(**inputs).numpy()
+        errors.append(np.abs(found - expected).max() / np.abs(expected).max())
+    measure = "largest difference, as a share of the largest feature"
+    return passed(file, "onnxruntime", measure, float(np.max(errors)), _LIMIT)
+
+
+def _inputs(config: Config, rows: int) -> dict[str, torch.Tensor]:
+    """Seeded, and the rows after the first have no coordinates in turn."""
+    rng, frames = np.random.default_rng(rows), config.num_frames
+    time = rng.integers((2015, 1), (2026, 366), (rows, frames, 2)).astype(float)
+    location = rng.uniform((-90, -180), (90, 180), (rows, 2))
+    time[1:2], location[2:3] = np.nan, np.nan
+    coordinates = {"time": time, "location": location}
+    arrays = {"pixels": rng.standard_normal((rows, config.in_chans, frames, *config.img_size))}
+    arrays |= {name: one for name, one in coordinates.items() if name in config.coords_encoding}
+    return {name: torch.from_numpy(array).float() for name, array in arrays.items()}

@@ -1,0 +1,21 @@
+"""Whether `kilnline score` was given a MAE. A run may hold a model of each branch."""
+
+from kilnline.branches.mae.data.published import CONFIG_FILE, read_published
+from kilnline.core.files import read_json, walk_files
+from kilnline.core.locations import local_path, model_location
+
+_IMAGE_SUFFIXES = (".tif", ".tiff", ".jp2", ".npz")
+
+
+def is_mae(name: str, source: str) -> bool:
+    """A folder's own files tell. For a Hub name, or a run of several branches, the source does."""
+    folder = local_path(model_location(name, "mae"))
+    if folder and not (folder / CONFIG_FILE).is_file():
+        return False
+    others = (local_path(model_location(name, branch)) for branch in ("text", "physics"))
+    if folder and not any(one and one != folder and one.is_dir() for one in others):
+        stored = read_json(folder / CONFIG_FILE)
+        is_ours = isinstance(stored, dict) and stored.get("format") == "kilnline-mae-model"
+        return is_ours or read_published(folder) is not None
+    files = walk_files(path) if (path := local_path(source)) else ()
+    return any(file.suffix.lower() in _IMAGE_SUFFIXES for file in files)

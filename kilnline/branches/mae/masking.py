@@ -1,0 +1,65 @@
+"""Batches of masked windows, and the model's prediction for them as images."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kilnline.branches.mae.prithvi import PrithviMAE, patchify, unpatchify
+from kilnline.branches.mae.refined import by_pixel
+from kilnline.branches.mae.windows import Window, Windows
+from kilnline.engine.objective import Batch
+
+_FIXED_SEED = 1  # validation masks do not follow train.seed, so that runs can be compared
+_PATCHES_AT_ONCE = 8192
+
+
+def windows_at_once(model: PrithviMAE) -> int:
+    """A batch size for work without gradients."""
+    return max(1, _PATCHES_AT_ONCE // math.prod(model.config.grid()))
+
+
+def stacked(windows: Sequence[Window]) -> Batch:
+    columns = zip(Window._fields, zip(*windows, strict=True), strict=True)
+    return {name: torch.from_numpy(np.stack(values)) for name, values in columns}
+
+
+def usable_share(model: PrithviMAE, usable: Tensor) -> Tensor:
+    """Of each patch: (batch, patches)."""
+    return patchify(usable[:, None], model.config.patch_size).float().mean(-1)
+
+
+def shown_patches(model: PrithviMAE, usable: Tensor, noise: Tensor) -> Tensor:
+    """Whole patches are shown first, then partly usable ones: a cloud tells the model nothing."""
+    share = usable_share(model, usable)
+    return model.visible_patches(noise + (share < 1) + (share == 0))
+
+
+def fixed_batch(model: PrithviMAE, windows: Windows, numbers: range, draw: int = 0) -> Batch:
+    """The same masks in every run."""
+    batch, patches = stacked([windows.fixed(at) for at in numbers]), math.prod(model.config.grid())
+    noise = [np.random.default_rng([_FIXED_SEED, draw, at]).random(patches) for at in numbers]
+    visible = shown_patches(model, batch["usable"], torch.from_numpy(np.stack(noise)))
+    return batch | {"pixels": batch["pixels"].float(), "visible": visible}
+
+
+@torch.no_grad()
+def predict(model: PrithviMAE, batch: Batch, refine: bool = True) -> tuple[Tensor, Tensor]:
+    """Standardised pixels, and which were hidden: (batch, frames, height, width). On the CPU."""
+    config, device = model.config, model.encoder.cls_token.device
+    forward = model if refine else partial(PrithviMAE.forward, model)
+    output = forward(**{name: value.to(device) for name, value in batch.items()})
+    patches, hidden = output.patches.cpu(), output.hidden.cpu()
+    if config.norm_pix_loss:
+        # Such a model predicts no brightness or contrast, and the hidden patch's own would leak
+        # the answer. The visible patches' stand in.
+        shown = ((1 - hidden) * usable_share(model, batch["usable"]))[..., None]
+        shown = shown / shown.sum(1, keepdim=True).clamp_min(1e-6)
+        truth = patchify(batch["pixels"], config.patch_size)
+        spread, mean = torch.std_mean(truth, -1, correction=0, keepdim=True)
+        patches = patches * (spread * shown).sum(1, True) + (mean * shown).sum(1, True)
+    image = unpatchify(patches, config.patch_size, config.grid(batch["pixels"].shape))
+    return image, by_pixel(config, hidden, image)

@@ -1,0 +1,99 @@
+"""What kind of scenes a model was trained on, and where another scene lies outside them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kilnline.branches.physics.data.scene import Scene, is_round
+from kilnline.scoring.evaluation import Cell, Table
+
+Ranges = Mapping[str, Sequence[float]]  # by quantity, the least and the most
+RANGES_KEY = "scene_ranges"  # in an export's manifest
+
+
+class _Quantity(NamedTuple):
+    label: str
+    unit: str
+    leeway: float  # the factor by which a value may leave the range
+    has_floor: bool = False  # whether a small value is strange too
+
+
+_QUANTITIES = {
+    "size": _Quantity("a body's width", " px", 2, has_floor=True),
+    "timestep": _Quantity("the timestep", " s", 1.03, has_floor=True),
+    "gravity": _Quantity("gravity", " px/s^2", 1.5),
+    "speed": _Quantity("a body's speed", " px/s", 1.5),
+    "friction": _Quantity("friction", "", 1.1),
+    "elasticity": _Quantity("elasticity", "", 1.1),
+}
+# For exports that recorded none: about what the public data set and our simulator cover.
+USUAL: Ranges = {
+    "size": (6, 70),
+    "timestep": (1 / 60, 1 / 60),
+    "gravity": (0, 1500),
+    "speed": (0, 4000),
+    "friction": (0, 1),
+    "elasticity": (0, 1),
+}
+_EARTH = 9.81  # metres a second squared; the public data set's gravity is 100 times that
+
+
+def _measured(scene: Scene) -> dict[str, np.ndarray]:
+    bodies, shapes = scene.bodies, np.concatenate([scene.bodies, scene.statics])
+    return {
+        "size": 2 * np.where(is_round(bodies), bodies["radius"], bodies["half"].min(1)),
+        "timestep": np.array([scene.timestep]),
+        "gravity": np.array([math.hypot(*scene.gravity)]),
+        "speed": np.hypot(scene.states[..., 3], scene.states[..., 4]),
+        "friction": shapes["friction"],
+        "elasticity": shapes["elasticity"],
+    }
+
+
+def ranges_of(scenes: Iterable[Scene]) -> dict[str, list[float]]:
+    ranges = {name: [math.inf, 0.0] for name in _QUANTITIES}
+    for scene in scenes:
+        for name, values in _measured(scene).items():
+            low, high = ranges[name]
+            ranges[name] = [min(low, float(values.min())), max(high, float(values.max()))]
+    return {name: [float(f"{end:.4g}") for end in ends] for name, ends in ranges.items()}
+
+
+def ranges_table(ranges: Ranges) -> Table:
+    rows: list[list[Cell]] = [
+        [one.label, _span(ranges[name], one.unit)] for name, one in _QUANTITIES.items()
+    ]
+    return Table("", ["quantity", "in the training scenes"], rows)
+
+
+def outside(scene: Scene, ranges: Ranges, scale: float = 1.0) -> list[str]:
+    """A sentence for each quantity that is out of range. `scene` is already in pixels."""
+    sentences = []
+    for name, values in _measured(scene).items():
+        one, (low, high) = _QUANTITIES[name], ranges[name]
+        if one.has_floor and values.min() < low / one.leeway:
+            found = values.min()
+        elif values.max() > high * one.leeway:
+            found = values.max()
+        else:
+            continue
+        sentence = (
+            f"{one.label} is {found:.4g}{one.unit}, but the model was trained on "
+            f"{_span(ranges[name], one.unit)}."
+        )
+        if name == "size" and not low <= np.median(values) <= high:
+            better = scale * _fitting_factor(scene, float(np.median(values)), low, high)
+            sentence += f" If lengths are not in pixels, give a scale, as in --scale {better:g}."
+        sentences.append(sentence)
+    return sentences
+
+
+def _fitting_factor(scene: Scene, size: float, low: float, high: float) -> float:
+    in_metres = abs(math.hypot(*scene.gravity) / _EARTH - 1) < 0.05 and low <= 100 * size <= high
+    return 100 if in_metres else float(f"{math.sqrt(low * high) / size:.1g}")
+
+
+def _span(ends: Sequence[float], unit: str) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends)) + unit

@@ -1,0 +1,130 @@
+"""The part of the `text` section that the stages before training read."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from kilnline.config.schema import build, setting
+from kilnline.core.errors import SettingError
+from kilnline.core.locations import check_location
+from kilnline.lm.start import StartSettings
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    document: Literal["line", "paragraph", "file"] = setting(
+        "paragraph", "one document of plain text"
+    )
+    field: str = setting("text", "the key or column that holds the text; nested: doc.text")
+    validation: str | None = setting(
+        None, "a file or folder; auto: files so named, or 5% of the documents", path=True
+    )
+    hub_config: str | None = setting(None, "a Hub data set's configuration name")
+    hub_validation_split: str | None = setting(None, "a Hub split to validate on")
+    max_documents: int | None = setting(None, "read only this many; auto: all", at_least=2)
+    separator: str | None = setting(None, "text that ends a document; it replaces `document`")
+    max_characters: int = setting(100_000, "a longer document is cut", at_least=16, at_most=2**22)
+    encoding: str | None = setting(None, "of text files; auto: UTF-8, or as a byte-order mark says")
+    skip_corrupt: bool = setting(False, "skip and count corrupt documents instead of stopping")
+    drop_duplicates: bool = setting(False, "keep only the first of equal documents")
+    validation_megabytes: float = setting(2.0, "the most validation text", above=0)
+    split_names: bool = setting(True, "hold out files with names such as valid.txt or test/a.txt")
+    exclude: tuple[str, ...] = setting((), "patterns of files or folders to leave out")
+    read_as_text: tuple[str, ...] = setting((), "more endings of plain text files, such as .py")
+    chat: bool = setting(True, "train on a conversation's responses only; false: on it as text")
+    prompt_field: str | None = setting(None, "a prompt's key or column; auto: the usual names")
+    response_field: str | None = setting(None, "its response's key or column")
+
+    def __post_init__(self) -> None:
+        if bool(self.prompt_field) != bool(self.response_field):
+            raise SettingError("prompt_field", "it goes with response_field. Set both, or neither.")
+        check_location(self.validation, "validation", hub=False)
+        if self.separator == "":
+            raise SettingError("separator", "is empty. Remove the key.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise SettingError(
+                "encoding", f"found {self.encoding!r}. Give Python's name for it, such as cp1252."
+            ) from None
+        if any(one and (one != one.lower() or one[0] != ".") for one in self.read_as_text):
+            raise SettingError("read_as_text", "write each ending as in .py, in small letters.")
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    vocab_size: int = setting(16_384, "256 bytes, 3 special tokens and the merges", at_least=259)
+    file: str | None = setting(None, "a tokenizer.json to use instead of training one", path=True)
+    sample_megabytes: float | None = setting(
+        None, "text that the BPE trains on; auto: 2 for 1,000 tokens, at least 4", above=0
+    )
+    seed: int = setting(0, "seeds that sample", at_least=0)
+
+    def __post_init__(self) -> None:
+        check_location(self.file, "file", hub=False)
+
+
+@dataclass(frozen=True)
+class TokenizeSettings:
+    block_size: int = setting(256, "tokens in a row", at_least=8, at_most=2**16)
+
+
+@dataclass(frozen=True)
+class WeightedSource:
+    """One corpus of a mixture."""
+
+    path: str = setting("", "anything that `source` takes")
+    weight: float | None = setting(None, "its share of training; 0: it is only scored", at_least=0)
+    data: dict[str, Any] = setting({}, "keys of `data` that differ for this corpus")
+
+    def paths(self) -> list[str]:
+        return [self.path, *filter(None, [self.data.get("validation")])]
+
+    def settings(self, shared: DataSettings, key: str = "text.source") -> DataSettings:
+        """The shared `validation` is the whole mixture's."""
+        return build(DataSettings, asdict(shared) | {"validation": None} | self.data, f"{key}.data")
+
+    def __post_init__(self) -> None:
+        for key in ("path", "weight"):
+            if getattr(self, key) in ("", None):
+                raise SettingError(key, "is missing. Write each as in {path: a.txt, weight: 3}.")
+
+
+@dataclass(frozen=True)
+class DataStages:
+    source: str | tuple[WeightedSource, ...] = setting(
+        "builtin",
+        "builtin, a file or folder, hf://OWNER/NAME[@REVISION], or a mixture of those: "
+        "[{path: P, weight: W}, ...]",
+        path=True,
+    )
+    data: DataSettings = field(default_factory=DataSettings)
+    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
+    tokenize: TokenizeSettings = field(default_factory=TokenizeSettings)
+    model: StartSettings = field(default_factory=StartSettings)
+
+    def modules(self) -> dict[str, list[str]]:
+        """By stage, the modules and plug-ins that it loads by name."""
+        return {}
+
+    def borrowed(self) -> dict[str, dict[str, Any]]:
+        """By stage, the values of other sections that it reads."""
+        start = self.model.borrowed()
+        if isinstance(self.source, str):
+            return {"tokenizer": start, "evaluate": start}
+        # No stage before training depends on the weights, so mixtures share their token files.
+        weights = {"source.weights": [[one.path, one.weight] for one in self.source]}
+        return {"tokenizer": start, "train": weights, "evaluate": start}
+
+    def __post_init__(self) -> None:
+        if isinstance(self.source, str):
+            check_location(self.source, "source")
+            return
+        if not any(one.weight for one in self.source):
+            raise SettingError("source", "no corpus has a weight above 0. Give one such a weight.")
+        paths = [self.data.validation]
+        for at, one in enumerate(self.source):
+            check_location(one.path, "source")
+            one.settings(self.data, f"text.source.{at}")
+            if one.path in paths:
+                raise SettingError("source", f"{one.path!r} is named twice. Name it once.")
+            paths.append(one.path)

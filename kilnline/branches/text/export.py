@@ -1,0 +1,45 @@
+"""A text model's export."""
+
+from pathlib import Path
+
+from kilnline.branches.text.data.unseen import record_corpus
+from kilnline.core.files import read_json, write_json
+from kilnline.engine.history import TRAINING, TRAINING_FILE
+from kilnline.export.language import export_language_model
+from kilnline.export.settings import ExportSettings
+from kilnline.scoring.lineage import read_lineage
+from kilnline.tokens.bpe import load_tokenizer, options_of
+from kilnline.tokens.chat import ChatFormat
+
+_ABOUT = "A causal language model. It only continues text."
+_USAGE = """
+prompt = tokenizer("The", return_tensors="pt")
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=30)[0], skip_special_tokens=True))
+"""
+_ABOUT_CHAT = "A causal language model with a chat template. `kilnline chat .` talks to it."
+_USAGE_CHAT = """
+messages = [{"role": "user", "content": "Hello."}]
+prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+written = model.generate(**prompt, max_new_tokens=30)
+print(tokenizer.decode(written[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True))
+"""
+
+
+def export_text(folder: Path, data: Path, settings: ExportSettings) -> None:
+    tokenizer = load_tokenizer(data / "tokenizer")
+    if options_of(tokenizer).get("chat_template"):
+        export_language_model(folder, "text", data, settings, about=_ABOUT_CHAT, usage=_USAGE_CHAT)
+        _stop_at(ChatFormat(tokenizer).end, folder / "generation_config.json")
+    else:
+        export_language_model(folder, "text", data, settings, about=_ABOUT, usage=_USAGE)
+    params = TRAINING.read(data / "model" / TRAINING_FILE)["params"]
+    inherited = read_lineage(data / "tokenizer", params["model"].get("checkpoint"))
+    inherited.then(record_corpus(data / "dataset", params.get("mixture", {}))).write(folder)
+
+
+def _stop_at(token: int, path: Path) -> None:
+    """A base model's template may end a turn with a token at which `generate` would not stop."""
+    config = read_json(path) if path.exists() else {}
+    ends = config.get("eos_token_id", token)
+    if token not in (ends := ends if isinstance(ends, list) else [ends]):
+        write_json(path, config | {"eos_token_id": [*ends, token]})

@@ -1,0 +1,57 @@
+"""The `text` section of params.yaml."""
+
+from dataclasses import dataclass, field
+
+from kilnline.branches.text.data.settings import DataStages
+from kilnline.config.schema import setting
+from kilnline.core.errors import SettingError
+from kilnline.core.locations import local_path
+from kilnline.export.settings import ExportSettings
+from kilnline.lm.settings import LmSettings, LmTrainSettings
+
+CHOICE_KEYS = ("minimal_pairs", "multiple_choice")
+
+
+@dataclass(frozen=True)
+class EvaluateSettings:
+    samples: int = setting(4, "texts to generate", at_least=0)
+    sample_tokens: int = setting(80, "the longest sample", at_least=1)
+    ngram_tokens: int = setting(
+        32_000_000, "the most training tokens that the 4-gram baseline counts", at_least=1
+    )
+    metrics: tuple[str, ...] = setting((), "functions that give extra scores", plugin_or=())
+    minimal_pairs: str | tuple[str, ...] | None = setting(
+        None, "files or folders of a good and a bad sentence a row, as in BLiMP", path=True
+    )
+    multiple_choice: str | tuple[str, ...] | None = setting(
+        None, "files or folders of a question, its choices and the answer a row", path=True
+    )
+
+    def locations(self, key: str) -> tuple[str, ...]:
+        value = getattr(self, key)
+        return (value,) if isinstance(value, str) else value or ()
+
+    def __post_init__(self) -> None:
+        for key in CHOICE_KEYS:
+            for location in self.locations(key):
+                if local_path(location) is None or "\0" in location:
+                    raise SettingError(key, f"cannot read {location!r}. Give a path.")
+
+
+@dataclass(frozen=True)
+class Settings(DataStages):
+    model: LmSettings = field(default_factory=LmSettings)
+    train: LmTrainSettings = field(default_factory=LmTrainSettings)
+    evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
+
+    def modules(self) -> dict[str, list[str]]:
+        return {
+            "train": [*self.model.modules(), *self.train.modules()],
+            "evaluate": [*self.model.modules(), *self.evaluate.metrics],
+            "export": self.export.modules(self.model.modules()),
+        }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.export.require_support(self.model, self.tokenizer.file)

@@ -1,0 +1,300 @@
+"""Opens the workspace, a git revision, a named run, a sweep or an export folder as a `Version`."""
+
+import functools
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from kilnline.compare.revisions import find_commit, read_at
+from kilnline.compare.standings import standings
+from kilnline.compare.version import MissingArtifact, StageState, Version
+from kilnline.config.schema import dotted, value_at
+from kilnline.core.errors import KilnlineError, listed
+from kilnline.core.files import write_text
+from kilnline.core.yaml_files import parse_yaml, read_yaml
+from kilnline.export.folder import EXPORT, EXPORT_FILE
+from kilnline.project.cache import cache_folder, cached_files, made_with
+from kilnline.project.fingerprint import Fingerprint, parse_fingerprint, read_fingerprint
+from kilnline.project.layout import Layout
+from kilnline.project.link import absence_notes, current_fingerprints
+from kilnline.project.params import load_params
+from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, WORKSPACE, read_record
+from kilnline.runs.repository import open_repository, pipeline_stages
+from kilnline.runs.results import kept_folder
+from kilnline.runs.sweep import Sweep, find_sweep
+
+Read = Callable[[str], Any]  # a YAML file's content, or {} if there is no such file
+ReadFingerprint = Callable[[str], Fingerprint | None]
+
+
+def open_pair(root: Path, first: str, second: str, scratch: Path) -> tuple[Version, Version]:
+    """Beside an export folder, the other side stands for its export of the same branch."""
+    a, b = (_open(root, name, scratch) for name in (first, second))
+    if not (a.data_hashes or b.data_hashes):
+        return a, b
+    [branch] = (a if a.data_hashes else b).branches
+    return _as_export(a, branch), _as_export(b, branch)
+
+
+def _open(root: Path, name: str, scratch: Path) -> Version:
+    folder = Path(name)
+    if name == WORKSPACE:
+        return _workspace(root)
+    if (folder / EXPORT_FILE).is_file():
+        return _export(folder, name)
+    if (folder / RUN_FILE).is_file():
+        return open_run(folder.resolve())
+    is_run, commit = (root / RUNS / name / RUN_FILE).is_file(), find_commit(root, name)
+    if is_run and commit:
+        raise KilnlineError(
+            f"{name} is both a run and a git revision. Write {RUNS / name} or {name}^0."
+        )
+    if (is_run or commit) and (root / SWEEPS / name).is_dir():
+        print(f"{name} is a sweep too. For that, write {SWEEPS / name}.", file=sys.stderr)
+    if is_run:
+        return open_run(root / RUNS / name)
+    if commit:
+        return _revision(root, name, commit, Path(tempfile.mkdtemp(dir=scratch)))
+    if sweep := find_sweep(root, name):
+        return _best_group(root, sweep)
+    if name == "HEAD":
+        raise KilnlineError("there is no commit yet. Commit, or name two runs or export folders.")
+    raise KilnlineError(
+        f"{name} is no git revision, run or sweep (see `kilnline runs`) or export folder (one "
+        f"with {EXPORT_FILE}), nor `{WORKSPACE}`. Check the name."
+    )
+
+
+def open_run(folder: Path) -> Version:
+    record = read_record(folder)
+
+    def locate(path: str) -> Path | None:
+        if _output(record.stages, path) is None:
+            return None
+        if not (folder / path).exists():
+            again = [word for override in record.overrides for word in ("--set", override)]
+            raise MissingArtifact(record.name, path, shlex.join(["kilnline", "run", *again]))
+        return folder / path
+
+    return _from_files(
+        record.name, _reader(folder), _fingerprint_reader(folder), record.stages, locate
+    )
+
+
+def _best_group(root: Path, sweep: Sweep) -> Version:
+    """By the score of the sweep's first branch."""
+    found = standings(root, sweep, sweep.branches[0])
+    groups = found.groups
+    if not found.is_ranked and len(groups) > 1:
+        raise KilnlineError(
+            f"{sweep.name} has no best row, since the scores of its rows do not compare. Name one "
+            f"of them: {listed([group.name for group in groups])}."
+        )
+    folders = {one.run: kept_folder(root, one) for one in groups[0].results}
+    runs = [open_run(folder) for folder in folders.values() if folder]
+    if not runs:
+        raise KilnlineError(
+            f"{sweep.name} has no run to compare: {listed([*folders])} failed or were "
+            "deleted. Run it again; what is cached does not train again."
+        )
+    best, rivals = groups[0], max(1, sum(bool(group.scored) for group in groups))
+    notes = []
+    if len(groups) > 1:
+        notes.append(f"{sweep.name} stands for {best.name}, the best of its {len(groups)} rows.")
+    if rivals > 1:
+        notes[0] += " Luck helps to choose a best, so the intervals are widened for that choice."
+    if lost := [name for name, folder in folders.items() if not folder]:
+        notes.append(f"{best.name} lacks {listed(lost)}, which failed or was deleted.")
+    return replace(
+        runs[0],
+        label=best.name,
+        repeats=tuple(runs[1:]),
+        chosen_from=rivals,
+        notes=tuple(notes),
+    )
+
+
+def _workspace(root: Path) -> Version:
+    """Its inputs as they are now, which may be ahead of its outputs."""
+    read = _reader(root)
+    params = load_params(root)
+    for note in absence_notes(root, params):
+        print(note, file=sys.stderr)
+    current = {
+        Layout(Path(), branch).fingerprint(stage).as_posix(): fingerprint
+        for branch, settings in params.branches.items()
+        for stage, fingerprint in current_fingerprints(Layout(root, branch), settings).items()
+    }
+
+    def locate(path: str) -> Path | None:
+        if _output(locked, path) is None:
+            return None
+        if not (root / path).exists():
+            raise MissingArtifact(WORKSPACE, path, f"dvc pull {path}")
+        return root / path
+
+    with open_repository(root) as repo:
+        locked = read("dvc.lock").get("stages", {})
+        version = _from_files(WORKSPACE, read, _fingerprint_reader(root), locked, locate)
+        stages = {}
+        for name, stage in pipeline_stages(repo).items():
+            was = version.stages.get(name, StageState("", (), {}, {}))
+            deps = [dep for dep in stage.deps if dep not in stage.params]
+            inputs = _hashes([dep for dep in deps if dep.def_path not in current], was.inputs)
+            if inputs.items() <= was.inputs.items():
+                inputs = was.inputs  # DVC reruns nothing for a dependency that was only removed
+            own = next((dep.def_path for dep in deps if dep.def_path in current), None)
+            fingerprint = current.get(own or "")
+            outputs = _hashes(stage.outs, was.outputs) if was.outputs else {}
+            command = str(stage.cmd)
+            # With a fingerprint, only its hash in dvc.lock tells what the stage last ran on.
+            is_stale = (
+                was.is_stale
+                if fingerprint is None
+                else not made_with(locked.get(name, {}), fingerprint)
+            )
+            is_stale |= (command, inputs) != (was.command, was.inputs)
+            stages[name] = StageState(command, was.sections, inputs, outputs, is_stale, fingerprint)
+    return replace(version, stages=stages)
+
+
+def _hashes(entries: list[Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """An absent file counts as unchanged, since `dvc pull` would bring the recorded one."""
+    return {
+        entry.def_path: entry.get_hash().value if entry.exists else recorded.get(entry.def_path)
+        for entry in entries
+    }
+
+
+def _revision(root: Path, label: str, commit: str, scratch: Path) -> Version:
+    @functools.cache
+    def read(path: str) -> Any:
+        return parse_yaml(read_at(root, commit, path) or "", f"{path} of {label}") or {}
+
+    @functools.cache
+    def locate(path: str) -> Path | None:
+        output = _output(locked, path)
+        if output is None:
+            return None
+        if (text := read_at(root, commit, path)) is not None:  # metrics are in git
+            write_text(scratch / path, text)
+        elif (files := cached_files(cache(), output)) is not None:
+            for name, stored in files.items():
+                if name.is_absolute() or ".." in name.parts:
+                    raise KilnlineError(f"{path} of {label} lists {name}, outside the project.")
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / name).symlink_to(stored)
+        elif path.startswith("reports/"):  # a metric that was not committed; no fetch brings it
+            return None
+        else:
+            raise MissingArtifact(label, path, f"dvc fetch --all-commits {path}")
+        return scratch / path
+
+    cache = functools.cache(lambda: cache_folder(root))
+    locked = read("dvc.lock").get("stages", {})
+
+    def fingerprints(path: str) -> Fingerprint | None:
+        return parse_fingerprint(read_at(root, commit, path) or "")
+
+    return _from_files(label, read, fingerprints, locked, locate)
+
+
+def _export(folder: Path, label: str) -> Version:
+    manifest = EXPORT.read(folder / EXPORT_FILE)
+    branch = manifest["branch"]
+    params = dotted({"source": manifest["dataset"]["source"], **manifest["params"]}, branch)
+    return Version(
+        label=label,
+        branches=[branch],
+        params={key: value for key, value in params.items() if value is not None},
+        stages={},
+        # An export holds, side by side, the files of the outputs that it was made from.
+        locate=lambda path: folder if path.startswith("data/") else None,
+        data_hashes={f"data/{branch}/{name}": one for name, one in manifest["hashes"].items()},
+    )
+
+
+def _as_export(version: Version, branch: str) -> Version:
+    folder = version.locate(f"data/{branch}/export") if branch in version.branches else None
+    if folder is None:
+        raise KilnlineError(
+            f"{version.label} has no {branch} export. Compare two exports of the same branch."
+        )
+    return replace(
+        _export(folder, version.label),
+        repeats=tuple(_as_export(run, branch) for run in version.repeats),
+        chosen_from=version.chosen_from,
+        notes=version.notes,
+    )
+
+
+def _from_files(
+    label: str,
+    read: Read,
+    fingerprints: ReadFingerprint,
+    locked: Mapping[str, Any],
+    locate: Callable[[str], Path | None],
+) -> Version:
+    """Nothing is validated, since an old revision need not fit this release's schema."""
+    raw = read("params.yaml")
+    preset, branches = raw.get("preset"), list(raw.get("branches") or [])
+    params = {"preset": preset, "branches": branches}
+    for branch in branches:
+        for section in (read(f"presets/{branch}.yaml").get(preset, {}), raw.get(branch, {})):
+            given = dotted(section, branch).items()
+            params |= {key: value for key, value in given if value not in ("auto", None)}
+    stages = {}
+    for name, entry in locked.items():
+        branch = name.partition("@")[2]
+        if branch in raw and branch not in branches:  # dvc.lock keeps switched-off branches
+            continue
+        sections, is_stale = [], False
+        for file, values in entry.get("params", {}).items():
+            for key, was in values.items():
+                if PurePosixPath(file).parent.name == "presets":
+                    # Release 0.1 tracked sections. Take the same one of the preset chosen now.
+                    section = key.partition(".")[2]
+                    is_stale |= bool(section) and was != value_at(read(file), f"{preset}.{section}")
+                    continue
+                is_readable = file.endswith((".yaml", ".yml", ".json")) and read(file)
+                now = value_at(read(file), key) if is_readable else was
+                is_stale |= was != now
+                sections.append(key if file == "params.yaml" else f"{file}:{key}")
+                if sections[-1].partition(".")[0] not in branches:  # read by a user's own stage
+                    params |= dotted(now, sections[-1])
+        used = {dep["path"]: dep.get("md5") for dep in entry.get("deps", [])}
+        fingerprint = None
+        if (own := Layout(Path(), branch).fingerprint(name.partition("@")[0]).as_posix()) in used:
+            del used[own]
+            fingerprint = fingerprints(own)
+            is_stale |= fingerprint is not None and not made_with(entry, fingerprint)
+        # An earlier stage may have run again since this one did.
+        inputs = {path: (_output(locked, path) or {}).get("md5", used[path]) for path in used}
+        stages[name] = StageState(
+            command=str(entry["cmd"]),
+            sections=tuple(sections),
+            inputs=inputs,
+            outputs={out["path"]: out.get("md5") for out in entry.get("outs", [])},
+            is_stale=is_stale or inputs != used,
+            fingerprint=fingerprint,
+        )
+    return Version(label, branches, params, stages, locate)
+
+
+def _reader(folder: Path) -> Read:
+    return functools.cache(
+        lambda path: (read_yaml(folder / path) or {}) if (folder / path).exists() else {}
+    )
+
+
+def _fingerprint_reader(folder: Path) -> ReadFingerprint:
+    return lambda path: read_fingerprint(folder / path)
+
+
+def _output(locked: Mapping[str, Any], path: str) -> Any:
+    outputs = (out for entry in locked.values() for out in entry.get("outs", []))
+    return next((out for out in outputs if out["path"] == path), None)
