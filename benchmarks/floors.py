@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from kilnline.branches.physics.codecs.impulses import words
+from kilnline.branches.physics.codecs.impulses.codec import ImpulseCodec
+from kilnline.branches.physics.codecs.impulses.lines import DEPTH_AS_SPEED
+from kilnline.branches.physics.codecs.impulses.rollout import roll_out
+from kilnline.branches.physics.codecs.impulses.words import HIT, JOINT, PUSH, RUB
+from kilnline.branches.physics.codecs.motion import codec as motion
+from kilnline.branches.physics.codecs.motion.continue_scene import Rollout, coast, per_frame
 from kilnline.branches.physics.data.scene import HELD_OUT, Scene
 from kilnline.branches.physics.data.settings import IMPULSES, LONG_HORIZON, TokenizerSettings
-from kilnline.branches.physics.impulses import words
-from kilnline.branches.physics.impulses.codec import ImpulseCodec
-from kilnline.branches.physics.impulses.lines import DEPTH_AS_SPEED
-from kilnline.branches.physics.impulses.rollout import roll_out
-from kilnline.branches.physics.impulses.words import HIT, JOINT, PUSH, RUB
-from kilnline.branches.physics.motion import codec as motion
-from kilnline.branches.physics.motion.continue_scene import Rollout, coast, per_frame
-from kilnline.branches.physics.predictor import MODEL
-from kilnline.branches.physics.scores import summarise
+from kilnline.branches.physics.model.predictor import MODEL
+from kilnline.branches.physics.scoring.summary import summarise
+from kilnline.branches.physics.scoring.trials import RESTART, run_long_trials, run_trials
 from kilnline.branches.physics.simulation.recipes import RECIPES
 from kilnline.branches.physics.sources.files import read_file, scene_files
-from kilnline.branches.physics.trials import RESTART, run_long_trials, run_trials
 from kilnline.core.errors import KilnlineError
 from kilnline.scoring.evaluation import Cell, Table
 from kilnline.scoring.tables import markdown_table

@@ -5,9 +5,9 @@ from pathlib import Path
 from kilnline.api import load_predictor
 from kilnline.branches.physics.data.settings import CONTEXTS, LONG_HORIZON
 from kilnline.branches.physics.data.store import SceneStore
-from kilnline.branches.physics.examples import describe_rollout
-from kilnline.branches.physics.predictor import MODEL
-from kilnline.branches.physics.trials import run_trials
+from kilnline.branches.physics.model.predictor import MODEL
+from kilnline.branches.physics.scoring.examples import describe_rollout
+from kilnline.branches.physics.scoring.trials import run_trials
 from kilnline.report.animation import write_gif
 
 TYPE = "angry_birds"  # stacked, and never trained on

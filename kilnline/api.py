@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from kilnline.branches.physics.data.scene import Scene
-from kilnline.branches.physics.predictor import Predictor, SceneWarning, load_trained
-from kilnline.branches.physics.ranges import RANGES_KEY, USUAL
+from kilnline.branches.physics.model.predictor import Predictor, SceneWarning, load_trained
+from kilnline.branches.physics.model.ranges import RANGES_KEY, USUAL
 from kilnline.branches.physics.sources.jsonl import SceneFile, read_scene, write_frames
 from kilnline.core.errors import KilnlineError
 from kilnline.export.folder import read_export

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 
 def ingest(stage: Stage[DataStages]) -> None:
+    from kilnline.branches.physics.model.trained import trained_by_checkpoint
     from kilnline.branches.physics.sources.ingest import ingest
-    from kilnline.branches.physics.trained import trained_by_checkpoint
     from kilnline.shards.cache import open_shards
 
     settings = stage.settings
@@ -28,8 +28,8 @@ def ingest(stage: Stage[DataStages]) -> None:
 
 
 def tokenizer(stage: Stage[DataStages]) -> None:
-    from kilnline.branches.physics.corpora import corpus_of
-    from kilnline.branches.physics.start import checkpoint_tokenizer
+    from kilnline.branches.physics.codecs.corpora import corpus_of
+    from kilnline.branches.physics.model.start import checkpoint_tokenizer
 
     paths, settings = stage.paths, stage.settings.tokenizer
     checkpoint = stage.settings.model.checkpoint
@@ -41,8 +41,8 @@ def tokenizer(stage: Stage[DataStages]) -> None:
 
 
 def tokenize(stage: Stage[DataStages]) -> None:
-    from kilnline.branches.physics.codecs import stored_codec
-    from kilnline.branches.physics.corpora import corpus_of
+    from kilnline.branches.physics.codecs.corpora import corpus_of
+    from kilnline.branches.physics.codecs.registry import stored_codec
     from kilnline.shards.cache import open_shards
 
     paths, block_size = stage.paths, stage.settings.tokenize.block_size
@@ -56,7 +56,7 @@ def tokenize(stage: Stage[DataStages]) -> None:
 
 
 def train(stage: Stage["Settings"]) -> None:
-    from kilnline.branches.physics.initial import initial_model
+    from kilnline.branches.physics.model.initial import initial_model
     from kilnline.lm.training import train_and_save
     from kilnline.project.training import run_training
 
@@ -65,7 +65,7 @@ def train(stage: Stage["Settings"]) -> None:
 
 
 def evaluate(stage: Stage["Settings"]) -> None:
-    from kilnline.branches.physics.evaluate import evaluate
+    from kilnline.branches.physics.scoring.evaluate import evaluate
     from kilnline.scoring.evaluation import write_evaluation
 
     paths = stage.paths
@@ -75,7 +75,7 @@ def evaluate(stage: Stage["Settings"]) -> None:
 
 
 def export(stage: Stage["Settings"]) -> None:
-    from kilnline.branches.physics.export import export_physics
+    from kilnline.branches.physics.model.export import export_physics
 
     with atomic_folder(stage.paths.export) as folder:
         export_physics(folder, stage.paths.data, stage.settings.export)

@@ -21,14 +21,14 @@ from kilnline.branches.agent.audit.cases import Action, parse_action
 from kilnline.branches.agent.audit.environment import AuditGame
 from kilnline.branches.agent.connections import LocalConnection
 from kilnline.branches.agent.openenv.protocol import Session
+from kilnline.branches.physics.codecs.kicks.codec import CODEC, Codec
+from kilnline.branches.physics.codecs.kicks.rollout import roll_out
+from kilnline.branches.physics.codecs.kicks.words import KICK, VOCABULARY
+from kilnline.branches.physics.codecs.words.vocabulary import NO_WORD
 from kilnline.branches.physics.data.settings import CODEC_FILE
 from kilnline.branches.physics.data.store import pack_scene, unpack_scene
-from kilnline.branches.physics.kicks.codec import CODEC, Codec
-from kilnline.branches.physics.kicks.rollout import roll_out
-from kilnline.branches.physics.kicks.words import KICK, VOCABULARY
 from kilnline.branches.physics.sources.files import Raw, read_file
 from kilnline.branches.physics.sources.packing import scene_text
-from kilnline.branches.physics.vocabulary import NO_WORD
 from kilnline.branches.text.questions import read_questions
 from kilnline.core.errors import KilnlineError
 from kilnline.project.link import check_project

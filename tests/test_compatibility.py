@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from kilnline import api
-from kilnline.branches.physics.codecs import stored_text_codec
-from kilnline.branches.physics.trained import trained_by_model
+from kilnline.branches.physics.codecs.registry import stored_text_codec
+from kilnline.branches.physics.model.trained import trained_by_model
 from kilnline.branches.text.data.corpus import read_documents
 from kilnline.cli.main import build_parser, main
 from kilnline.compare.diff import DIFF

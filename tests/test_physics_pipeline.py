@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from kilnline import api
+from kilnline.branches.physics.scoring.trials import BASELINES
 from kilnline.branches.physics.sources.packing import scene_text
-from kilnline.branches.physics.trials import BASELINES
 from kilnline.cli.main import main
 from kilnline.core.files import content_hash
 from tests.browser import check_report

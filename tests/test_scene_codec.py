@@ -5,6 +5,17 @@ import numpy as np
 import pymunk
 import pytest
 
+from kilnline.branches.physics.codecs.kicks import words
+from kilnline.branches.physics.codecs.kicks.answers import (
+    STILL,
+    apply_answers,
+    measure_speeds,
+    write_answers,
+)
+from kilnline.branches.physics.codecs.kicks.codec import Codec
+from kilnline.branches.physics.codecs.kicks.rollout import roll_out
+from kilnline.branches.physics.codecs.words.corpus import END, in_groups, pack
+from kilnline.branches.physics.codecs.words.vocabulary import NO_WORD
 from kilnline.branches.physics.data.scene import (
     JOINT,
     POSE,
@@ -19,21 +30,10 @@ from kilnline.branches.physics.data.settings import TokenizerSettings
 from kilnline.branches.physics.geometry.anchors import locate_joints
 from kilnline.branches.physics.geometry.proximity import REACH, find_touches
 from kilnline.branches.physics.geometry.world import build_world
-from kilnline.branches.physics.kicks import words
-from kilnline.branches.physics.kicks.answers import (
-    STILL,
-    apply_answers,
-    measure_speeds,
-    write_answers,
-)
-from kilnline.branches.physics.kicks.codec import Codec
-from kilnline.branches.physics.kicks.rollout import roll_out
 from kilnline.branches.physics.simulation.recipes import RECIPES
 from kilnline.branches.physics.simulation.sketch import Sketch
 from kilnline.branches.physics.sources.files import Raw
 from kilnline.branches.physics.sources.packing import scene_text
-from kilnline.branches.physics.vocabulary import NO_WORD
-from kilnline.branches.physics.word_corpus import END, in_groups, pack
 from kilnline.tokens.bpe import train_bpe
 from kilnline.tokens.packed import START, TARGET
 from tests.project import Project

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
+from kilnline.branches.physics.codecs.frames.codec import FramesCodec, frame_lines
 from kilnline.branches.physics.data.store import SceneStore
-from kilnline.branches.physics.frames.codec import FramesCodec, frame_lines
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import IGNORED, TokenFile
 from tests.project import Project

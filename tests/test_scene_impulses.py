@@ -6,9 +6,9 @@ import numpy as np
 
 from benchmarks.floors import ImpulseLaws, true_answers
 from kilnline import api
-from kilnline.branches.physics.impulses import words
-from kilnline.branches.physics.impulses.codec import ImpulseCodec
-from kilnline.branches.physics.impulses.rollout import roll_out
+from kilnline.branches.physics.codecs.impulses import words
+from kilnline.branches.physics.codecs.impulses.codec import ImpulseCodec
+from kilnline.branches.physics.codecs.impulses.rollout import roll_out
 from kilnline.branches.physics.simulation.sketch import Sketch
 from tests.project import Project
 from tests.scenes import simulated, write_packed

@@ -12,11 +12,11 @@ import pytest
 
 from benchmarks.floors import MotionReplay
 from kilnline import api
+from kilnline.branches.physics.codecs.motion.codec import ANSWER, MotionCodec, world_of
 from kilnline.branches.physics.data.store import SceneStore
-from kilnline.branches.physics.motion.codec import ANSWER, MotionCodec, world_of
+from kilnline.branches.physics.scoring.trials import run_trials
 from kilnline.branches.physics.simulation.sketch import Sketch
 from kilnline.branches.physics.sources.packing import scene_text
-from kilnline.branches.physics.trials import run_trials
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.export.checks import read_checks

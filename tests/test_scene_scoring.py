@@ -3,12 +3,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kilnline.branches.physics.examples import typical_and_worst
 from kilnline.branches.physics.geometry.anchors import locate_joints
-from kilnline.branches.physics.realism import measure
-from kilnline.branches.physics.scores import summarise
+from kilnline.branches.physics.scoring.examples import typical_and_worst
+from kilnline.branches.physics.scoring.realism import measure
+from kilnline.branches.physics.scoring.summary import summarise
+from kilnline.branches.physics.scoring.trials import (
+    ballistic,
+    copy,
+    linear,
+    run_long_trials,
+    run_trials,
+)
 from kilnline.branches.physics.simulation.sketch import Sketch
-from kilnline.branches.physics.trials import ballistic, copy, linear, run_long_trials, run_trials
 from kilnline.scoring.bootstrap import interval, stratified_means
 from tests.scenes import simulated
 

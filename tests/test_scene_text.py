@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from kilnline.branches.physics.text.codec import Line, Passage
-from kilnline.branches.physics.text.functions import FunctionCodec
-from kilnline.branches.physics.text.writer import Writer
+from kilnline.branches.physics.codecs.plugins.functions import FunctionCodec
+from kilnline.branches.physics.codecs.text.codec import Line, Passage
+from kilnline.branches.physics.codecs.text.writer import Writer
 from kilnline.core.errors import KilnlineError
 from kilnline.lm.models import build_model
 from kilnline.lm.settings import LmSettings

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from kilnline.branches.physics.start import checkpoint_tokenizer
+from kilnline.branches.physics.model.start import checkpoint_tokenizer
 from kilnline.branches.text.sampling import Sampling, generate
 from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError

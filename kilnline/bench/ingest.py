@@ -17,13 +17,13 @@ from tokenizers import Tokenizer
 from kilnline.bench.inputs import QUIET, SCENE_BLOCK, Inputs
 from kilnline.bench.rows import Row, rate_row
 from kilnline.bench.timing import alternate, burst
+from kilnline.branches.physics.codecs.words.corpus import write_tokens
 from kilnline.branches.physics.data.scene import HELD_OUT
 from kilnline.branches.physics.data.settings import IMPULSES, DataSettings
 from kilnline.branches.physics.simulation.recipes import RECIPES
 from kilnline.branches.physics.simulation.simulator import Order, simulate
 from kilnline.branches.physics.sources.ingest import ingest
 from kilnline.branches.physics.sources.packing import scene_text, write_archive
-from kilnline.branches.physics.word_corpus import write_tokens
 from kilnline.shards.cache import open_shards
 from kilnline.tokens.bpe import train_bpe
 

@@ -11,7 +11,7 @@ import torch
 
 from kilnline.bench.projects import Project
 from kilnline.bench.rows import describe_hardware
-from kilnline.branches.physics.corpora import corpus_of
+from kilnline.branches.physics.codecs.corpora import corpus_of
 from kilnline.branches.physics.data import settings as physics
 from kilnline.branches.text.data import settings as text
 from kilnline.branches.text.sources.ingest import ingest as ingest_text

@@ -11,16 +11,16 @@ import torch
 from kilnline.bench.inputs import QUIET, SCENE_BLOCK, Inputs
 from kilnline.bench.rows import Row, rate_row
 from kilnline.bench.timing import Burst, alternate, burst
+from kilnline.branches.physics.codecs.kicks.answers import SPEEDS
+from kilnline.branches.physics.codecs.kicks.codec import Codec
+from kilnline.branches.physics.codecs.kicks.prompts import Prompts, right_aligned
+from kilnline.branches.physics.codecs.kicks.rollout import roll_out
+from kilnline.branches.physics.codecs.kicks.words import SPEED, VOCABULARY, speed_at
+from kilnline.branches.physics.codecs.words.vocabulary import NO_WORD
 from kilnline.branches.physics.data.settings import CONTEXTS, HORIZON, IMPULSES, KICKS
 from kilnline.branches.physics.data.store import SceneStore
-from kilnline.branches.physics.initial import initial_model
-from kilnline.branches.physics.kicks.answers import SPEEDS
-from kilnline.branches.physics.kicks.codec import Codec
-from kilnline.branches.physics.kicks.prompts import Prompts, right_aligned
-from kilnline.branches.physics.kicks.rollout import roll_out
-from kilnline.branches.physics.kicks.words import SPEED, VOCABULARY, speed_at
-from kilnline.branches.physics.predictor import Predictor, load_trained
-from kilnline.branches.physics.vocabulary import NO_WORD
+from kilnline.branches.physics.model.initial import initial_model
+from kilnline.branches.physics.model.predictor import Predictor, load_trained
 from kilnline.engine.loop import train
 from kilnline.lm.models import save_model
 from kilnline.lm.objective import LanguageObjective

@@ -17,7 +17,7 @@ from kilnline.bench.inputs import QUIET, Inputs
 from kilnline.bench.peer import PeerRows, run_trainer, tuning
 from kilnline.bench.rows import Row
 from kilnline.bench.timing import now
-from kilnline.branches.physics.initial import initial_model
+from kilnline.branches.physics.model.initial import initial_model
 from kilnline.engine.loop import train
 from kilnline.lm.models import construct_model
 from kilnline.lm.objective import LanguageObjective, mean_loss

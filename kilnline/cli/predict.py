@@ -49,8 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     outputs = _output_paths(arguments.scenes, arguments.out)
 
     from kilnline.api import load_predictor
-    from kilnline.branches.physics.doubts import naming_crowds, print_doubts
-    from kilnline.branches.physics.predictor import require_scale
+    from kilnline.branches.physics.model.doubts import naming_crowds, print_doubts
+    from kilnline.branches.physics.model.predictor import require_scale
     from kilnline.core.processes import batches_by_size
     from kilnline.engine.devices import pick_device
 
@@ -93,7 +93,7 @@ def _write(
     output: Path, file: "SceneFile", states: "np.ndarray", arguments: argparse.Namespace
 ) -> None:
     from kilnline.branches.physics.data.scene import filled_in, scaled_states
-    from kilnline.branches.physics.examples import describe_rollout
+    from kilnline.branches.physics.scoring.examples import describe_rollout
     from kilnline.branches.physics.sources.jsonl import write_frames
 
     scene, scale = file.scene, arguments.scale

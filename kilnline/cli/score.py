@@ -84,7 +84,7 @@ def _scores_scenes(arguments: argparse.Namespace) -> bool:
     source = local_path(arguments.source)
     if source is None or arguments.data or arguments.task != "text":
         return False
-    from kilnline.branches.physics.recognise import holds_scenes
+    from kilnline.branches.physics.sources.recognise import holds_scenes
 
     return holds_scenes(source)
 
@@ -149,7 +149,7 @@ def _score_choices(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[
 
 
 def _score_scenes(arguments: argparse.Namespace) -> None:
-    from kilnline.branches.physics.score_files import SceneFiles
+    from kilnline.branches.physics.scoring.files import SceneFiles
     from kilnline.engine.devices import pick_device
     from kilnline.scoring.tables import plain_table
 

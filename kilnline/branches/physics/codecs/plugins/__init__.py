@@ -1,0 +1,1 @@
+"""A project's own codec, written as two functions or as a class."""

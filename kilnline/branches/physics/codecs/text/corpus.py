@@ -1,0 +1,152 @@
+"""A BPE that is learnt from whole scenes, and training rows that hold windows of them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from kilnline.branches.physics.codecs.registry import new_text_codec, stored_text_codec
+from kilnline.branches.physics.codecs.rows import place_in_rows
+from kilnline.branches.physics.codecs.text.codec import TextCodec, Window
+from kilnline.branches.physics.codecs.text.encoding import encode, header_tokens
+from kilnline.branches.physics.data.settings import CODEC_FILE, TokenizerSettings
+from kilnline.branches.physics.data.store import SPLITS, SceneStore
+from kilnline.config.runtime import Runtime
+from kilnline.core.errors import KilnlineError
+from kilnline.core.hashes import file_hashes
+from kilnline.core.processes import parallel_map
+from kilnline.shards.cache import Job, Shards
+from kilnline.tokens.bpe import (
+    TOKENIZER_FILE,
+    begin_with_bos,
+    length_statistics,
+    load_tokenizer,
+    save_tokenizer,
+    special_ids,
+    split_at_spaces,
+    train_bpe,
+)
+from kilnline.tokens.packed import START, TARGET, Span, write_token_files
+
+_SCENES_IN_A_SHARD = 64
+_CUT_HEADER = "windows keep only a part of their header, which may fill a quarter of a row"
+_CUT_PROMPT = "windows lose the start of their prompt, which is too long for a row"
+
+
+def write_tokenizer(
+    dataset: Path,
+    settings: TokenizerSettings,
+    runtime: Runtime,
+    folder: Path,
+    given: Tokenizer | None = None,
+) -> dict[str, int]:
+    """Train the BPE on whole scenes, or keep the given one. Return their statistics."""
+    store = SceneStore(dataset, "train")
+    codec = new_text_codec(settings)
+    codec.save(folder)
+    scenes = range(min(len(store), settings.max_scenes or len(store)))
+    tokenizer = given
+    if tokenizer is None:
+        documents = map(codec.document, store.read(scenes))
+        tokenizer = train_bpe(documents, settings.vocab_size, split_at_spaces())
+        begin_with_bos(tokenizer)
+    save_tokenizer(tokenizer, folder)
+    measure = partial(_scene_length, store, folder.absolute())
+    lengths = parallel_map(measure, scenes, runtime.workers)
+    return length_statistics(lengths, tokenizer.get_vocab_size(), "scene")
+
+
+def _scene_length(store: SceneStore, folder: Path, number: int) -> int:
+    codec, tokenizer = _opened(folder)
+    (scene,) = store.read(range(number, number + 1))
+    return 1 + len(encode(tokenizer, [codec.document(scene)])[0])  # with <bos>
+
+
+def _opened(folder: Path) -> tuple[TextCodec, Tokenizer]:
+    return stored_text_codec(folder), load_tokenizer(folder)
+
+
+def write_tokens(
+    dataset: Path, tokenizer_folder: Path, block_size: int, shards: Shards, folder: Path
+) -> dict[str, int]:
+    """Write both splits, and return the training split's counts."""
+    tokenizer = load_tokenizer(tokenizer_folder)
+    splits = {
+        split: _rows(dataset, split, tokenizer_folder.absolute(), block_size, shards)
+        for split in SPLITS
+    }
+    pad = special_ids(tokenizer)[0]
+    counts = write_token_files(folder, splits, block_size, tokenizer.get_vocab_size(), pad)
+    for split in SPLITS:
+        if not counts[split]["targets"]:
+            raise KilnlineError(
+                f"physics.tokenizer.codec: it wrote no frames for the {split} scenes. Check it."
+            )
+    return counts["train"]
+
+
+def _rows(
+    dataset: Path, split: str, tokenizer_folder: Path, block_size: int, shards: Shards
+) -> Iterator[Span]:
+    store = SceneStore(dataset, split)
+    scenes = [dataset / f"{split}.scenes", dataset / f"{split}.index"]
+    text = [tokenizer_folder / TOKENIZER_FILE, tokenizer_folder / CODEC_FILE]
+    inputs = file_hashes(scenes + text, linked=True)
+    jobs = []
+    for first in range(0, len(store), _SCENES_IN_A_SHARD):
+        span = range(first, min(first + _SCENES_IN_A_SHARD, len(store)))
+        key = [inputs, block_size, span.start, span.stop]
+        jobs.append(Job((store, tokenizer_folder, block_size, span), key, len(span)))
+    notes: Counter[str] = Counter()
+    for shard in shards.map(store_rows, jobs, f"tokenize {split}", "scene"):
+        notes.update(shard.result)
+        yield Span(*np.fromfile(shard.folder / "rows", "<i4").reshape(2, -1))
+    for note, count in notes.items():
+        print(f"{count:,} {split} {note}. To keep it, raise physics.tokenize.block_size.")
+
+
+def store_rows(order: tuple[SceneStore, Path, int, range], folder: Path) -> dict[str, int]:
+    """Write tokens and then flags, in whole rows. Returns counts of what had to be cut."""
+    store, tokenizer_folder, block_size, span = order
+    codec, tokenizer = _opened(tokenizer_folder)
+    windows: list[Window] = []
+    for scene in store.read(span):
+        rng = np.random.default_rng(int(scene.motion_id(), 16))
+        windows += codec.windows(scene, block_size, rng)
+    documents, notes = _fitted(tokenizer, windows, block_size)
+    lengths = np.array([len(tokens) for tokens, _ in documents], int)
+    starts, rows = place_in_rows(lengths, block_size, np.random.default_rng(span.start))
+    table = np.empty((2, rows * block_size), "<i4")
+    table[0] = special_ids(tokenizer)[0]
+    table[1] = START
+    for start, (tokens, given) in zip(starts.tolist(), documents, strict=True):
+        table[0, start : start + len(tokens)] = tokens
+        table[1, start + 1 : start + given] = 0
+        table[1, start + given : start + len(tokens)] = TARGET
+    (folder / "rows").write_bytes(table.tobytes())
+    return notes
+
+
+def _fitted(
+    tokenizer: Tokenizer, windows: list[Window], block_size: int
+) -> tuple[list[tuple[list[int], int]], Counter[str]]:
+    """Each window's tokens, cut to a row, and how many of them come before the answer."""
+    header_of = cache(partial(header_tokens, tokenizer, block_size=block_size))
+    prompts = encode(tokenizer, (window.prompt for window in windows))
+    answers = encode(tokenizer, (window.answer for window in windows))
+    documents = []
+    notes: Counter[str] = Counter()
+    for window, prompt, answer in zip(windows, prompts, answers, strict=True):
+        header, is_whole = header_of(window.header)
+        answer = answer[: block_size - len(header)]
+        excess = max(0, len(header) + len(prompt) + len(answer) - block_size)
+        given = header + prompt[excess:]
+        documents.append((given + answer, len(given)))
+        if not is_whole:
+            notes[_CUT_HEADER] += 1
+        if excess:
+            notes[_CUT_PROMPT] += 1
+    return documents, notes
