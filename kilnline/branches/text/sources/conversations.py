@@ -1,6 +1,6 @@
 """Conversations in a source's rows: a list of turns, or a prompt and its response."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from kilnline.branches.text.data.corpus import Conversation
 from kilnline.branches.text.data.settings import DataSettings
@@ -22,6 +22,47 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
 _OR_AS_TEXT = "or set text.data.chat to false to train on conversations as plain text"
+
+
+class Reading(NamedTuple):
+    """What a row that holds a conversation gives."""
+
+    documents: list[str | Corrupt | None]  # None: a null. Empty: the row is dropped on purpose
+    notes: list[str]  # in their final wording, to be counted
+
+
+def read_row(record: Any, settings: DataSettings) -> Reading | None:
+    """Return None unless the row as a whole is a conversation, or a prompt and its response."""
+    if not isinstance(record, dict):
+        return read_turns(record, {}, settings) if is_turn_list(record) else None
+    if not settings.prompt_field and (settings.field != "text" or "text" in record):
+        return None
+    key = next((key for key in CHAT_KEYS if record.get(key) is not None), None)
+    if key and not settings.prompt_field:
+        return read_turns(record[key], record, settings) if is_turn_list(record[key]) else None
+    if turns := paired_turns(record, settings):
+        return Reading([as_document(turns, settings)], [])
+    if settings.prompt_field:
+        names = f"{settings.prompt_field!r} and {settings.response_field!r}"
+        fix = f"Set text.data.prompt_field and response_field to two of {', '.join(record)}"
+        return Reading([Corrupt(f"no text under {names}", fix)], [])
+    return Reading([None], []) if any(key in record for key in CHAT_KEYS) else None
+
+
+def is_turn_list(value: Any) -> bool:
+    return bool(listed_turns(value))
+
+
+def read_turns(value: Any, record: Any, settings: DataSettings) -> Reading:
+    """Read a list of turns that lies somewhere in `record`, such as under text.data.field."""
+    return Reading([as_document(listed_turns(value) or [], settings)], [])
+
+
+def chat_columns(names: list[str], settings: DataSettings) -> list[str]:
+    """Return those of a table's columns that reading conversations may need."""
+    pairs = [key for pair in pair_keys(settings) for key in pair]
+    wanted = {*CHAT_KEYS, *CHOICES_KEYS, *pairs, *_DETAIL_KEYS, SYSTEM, "a", "b"}
+    return [name for name in names if name.lower() in wanted]
 
 
 def pair_keys(settings: DataSettings) -> tuple[tuple[str, str], ...]:
