@@ -40,9 +40,10 @@ class Secret:
 
     @classmethod
     def create(cls, file: Path) -> "Secret":
-        """A new one at each start, unless the user has set Prefect's variable.
+        """Make a new secret and write it to `file`, unless the user has set Prefect's variable.
 
-        While the server is down, another user can take its port and hear from an open tab.
+        Each start needs its own: while the server is down, another user can take its port and
+        hear from an open tab.
         """
         password = os.environ.get(SERVER_SECRET_VARIABLE) or f"kilnline:{secrets.token_hex(24)}"
         file.parent.chmod(0o700)  # which covers the database and the log too
@@ -52,7 +53,7 @@ class Secret:
 
     @property
     def encoded(self) -> str:
-        """As HTTP's Basic scheme has it."""
+        """The password as HTTP's Basic scheme sends it."""
         return base64.b64encode(self.password.encode()).decode()
 
     def key(self, purpose: str) -> str:
@@ -80,7 +81,7 @@ class Guard:
         await (answer or self._app)(scope, receive, send)
 
     def _own_answer(self, request: HTTPConnection) -> Response | None:
-        """A refusal or the page that signs in. None lets the request through."""
+        """Return a refusal or the page that signs in, or None to let the request through."""
         path = request.scope["path"]
         if not is_loopback_host(request.headers.get("host", "")):
             return PlainTextResponse("This server answers only as 127.0.0.1 or localhost.", 403)
@@ -99,7 +100,7 @@ class Guard:
         return self._admits(request, request.cookies.get(self._cookie), "pages")
 
     def _admits(self, request: HTTPConnection, key: str | None, purpose: str) -> bool:
-        """A key that another user has seen is of no use to them."""
+        """Whether the key is right and comes from our own user, so a seen key helps nobody else."""
         if request.client is None or not _is_same(key, self._secret.key(purpose)):
             return False
         return not is_from_another_user(request.client.port, self._port)

@@ -8,7 +8,7 @@ from prefect import get_run_logger
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
 from flows.pages import address_of
-from kilnline.compare.diff import compare
+from kilnline.compare.diff import Diff, compare
 from kilnline.compare.ranking import Ranking, ranking_text
 from kilnline.compare.render import as_markdown, loss_charts
 from kilnline.compare.sources import open_run
@@ -22,32 +22,43 @@ from kilnline.scoring.tables import escape_markdown, titled_markdown
 
 
 def publish_run(kept: Path, previous: Path | None) -> None:
-    """`kept` and `previous` are folders of named runs."""
+    """Publish the run in the folder `kept`, and its diff against the run in `previous`."""
     deployment = read_record(kept).deployment
-    versions = [open_run(folder) for folder in (kept, previous) if folder]
-    run = versions[0]
+    run = open_run(kept)
+    earlier = [open_run(previous)] if previous else []
     for branch in run.branches:
         reports = Layout(kept, branch).reports
         if (reports / "index.html").is_file():
             title = f"The {branch} report of {kept.name}"
             _publish_page(reports / "index.html", title, _key(deployment, branch, "report"))
-        if folder := run.locate(f"data/{branch}/evaluation"):
-            evaluation = read_evaluation(folder)
-            parts = [escape_markdown(evaluation.verdict), *map(titled_markdown, evaluation.tables)]
-            create_markdown_artifact(
-                "\n\n".join(parts), _key(deployment, branch, "metrics"), f"Scores of {branch}"
-            )
-        if run.locate(f"data/{branch}/model") and (charts := loss_charts(branch, versions)):
-            chart, file = _in_one(charts), reports / "loss.svg"
-            write_text(file, line_picture(chart))
-            create_image_artifact(
-                address_of(file) or picture_address(chart),
-                _key(deployment, branch, "loss"),
-                f"Training and validation loss of {branch}",
-            )
-    if previous:
-        text = as_markdown(compare(versions[1], run))
-        create_markdown_artifact(text, _key(deployment, "diff"), "Changes since the previous run")
+        scores = run.locate(f"data/{branch}/evaluation")
+        if scores:
+            _publish_scores(scores, branch, _key(deployment, branch, "metrics"))
+        if run.locate(f"data/{branch}/model"):
+            charts = loss_charts(branch, [run, *earlier])
+            _publish_losses(charts, reports / "loss.svg", branch, _key(deployment, branch, "loss"))
+    if earlier:
+        publish_diff(compare(earlier[0], run), deployment)
+
+
+def publish_diff(diff: Diff, deployment: str | None) -> None:
+    key = _key(deployment, "diff")
+    create_markdown_artifact(as_markdown(diff), key, "Changes since the previous run")
+
+
+def _publish_scores(folder: Path, branch: str, key: str) -> None:
+    evaluation = read_evaluation(folder)
+    parts = [escape_markdown(evaluation.verdict), *map(titled_markdown, evaluation.tables)]
+    create_markdown_artifact("\n\n".join(parts), key, f"Scores of {branch}")
+
+
+def _publish_losses(charts: list[Figure], file: Path, branch: str, key: str) -> None:
+    if not charts:
+        return
+    chart = _in_one(charts)
+    write_text(file, line_picture(chart))
+    address = address_of(file) or picture_address(chart)
+    create_image_artifact(address, key, f"Training and validation loss of {branch}")
 
 
 def publish_ranking(ranking: Ranking, page: Path, deployment: str | None) -> None:
@@ -65,15 +76,15 @@ def _publish_page(page: Path, title: str, key: str) -> None:
 
 
 def _in_one(charts: list[Figure]) -> Figure:
-    """Training, and then validation in the same colours with dashes."""
-    series = [
-        replace(one, name=f"{one.name}, {chart.title.lower()}", style=one.style + COLOURS * at)
-        for at, chart in enumerate(charts)
-        for one in chart.series
-    ]
-    return replace(charts[0], title="Loss", series=series)
+    """Merge the charts of training and validation. The second keeps its colours, with dashes."""
+    merged = []
+    for dash, chart in enumerate(charts):
+        for series in chart.series:
+            name = f"{series.name}, {chart.title.lower()}"
+            merged.append(replace(series, name=name, style=series.style + COLOURS * dash))
+    return replace(charts[0], title="Loss", series=merged)
 
 
 def _key(*words: str | None) -> str:
-    """Prefect allows only slugs, and shows the artifacts of one key as a history."""
+    """Make an artifact's key. Prefect allows only slugs, and keeps a history for each key."""
     return re.sub(r"[^a-z0-9]+", "-", " ".join(filter(None, words)).lower()).strip("-")

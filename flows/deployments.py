@@ -32,7 +32,7 @@ _MOST_RUNS = 4  # at once; further ones wait
 
 
 def serve(runtime: Runtime, local: LocalServer | None) -> None:
-    """Without a `local` server, on the one that Prefect's settings name."""
+    """Serve until interrupted, on the `local` server or the one that Prefect's settings name."""
     schedule = nightly_schedule(runtime)
     _require_server()
     # Shutting down must not pause the deployments, or nightly would forget that it was switched on.
@@ -74,17 +74,27 @@ async def _run(runner: Runner, banner: str) -> None:
 
 
 def nightly_schedule(runtime: Runtime) -> Any:
-    cron, timezone = runtime.nightly_cron, runtime.nightly_timezone
-    checks = (
-        ("nightly_cron", cron, {"cron": cron}, 'five fields, as in "0 2 * * *"'),
-        ("nightly_timezone", timezone, {"timezone": timezone}, "a name such as Europe/Paris"),
-    )
-    for key, value, given, fix in checks:
-        try:
-            CronSchedule.model_validate({"cron": "0 2 * * *"} | given)
-        except ValueError:
-            raise KilnlineError(f"runtime.{key}: cannot read {value!r}. Write {fix}.") from None
+    """Return the schedule of params.yaml. Its parts are checked in turn, to name the wrong one."""
+    cron = runtime.nightly_cron
+    timezone = runtime.nightly_timezone
+    if not _is_schedule(cron=cron):
+        raise KilnlineError(
+            f'runtime.nightly_cron: cannot read {cron!r}. Write five fields, as in "0 2 * * *".'
+        )
+    if not _is_schedule(cron=cron, timezone=timezone):
+        raise KilnlineError(
+            f"runtime.nightly_timezone: cannot read {timezone!r}. Write a name such as "
+            "Europe/Paris."
+        )
     return Cron(cron, timezone=timezone, slug=NIGHTLY)
+
+
+def _is_schedule(**fields: str | None) -> bool:
+    try:
+        CronSchedule.model_validate(fields)
+    except ValueError:
+        return False
+    return True
 
 
 def _require_server() -> None:
@@ -115,11 +125,14 @@ def _skip_missed_schedules(deployments: list[UUID]) -> None:
     skipped: Any = Cancelled(name="Skipped", message="`kilnline serve` was not running then.")
     with get_client(sync_client=True) as client:
         runs: list[Any] = []
-        while page := client.read_flow_runs(
-            flow_run_filter=FlowRunFilter.model_validate(late),
-            sort=FlowRunSort.EXPECTED_START_TIME_DESC,
-            offset=len(runs),
-        ):
+        while True:
+            page = client.read_flow_runs(
+                flow_run_filter=FlowRunFilter.model_validate(late),
+                sort=FlowRunSort.EXPECTED_START_TIME_DESC,
+                offset=len(runs),
+            )
+            if not page:
+                break
             runs += page
         made_up_for = set()
         for run in (run for run in runs if run.auto_scheduled):
@@ -130,7 +143,7 @@ def _skip_missed_schedules(deployments: list[UUID]) -> None:
 
 
 def _close_abandoned_runs(deployments: list[UUID]) -> None:
-    """Runs that ended together with `kilnline serve` would say Running for good."""
+    """Mark runs that ended with `kilnline serve` as crashed, or they would stay Running."""
     unfinished = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
     crashed: Any = Crashed(message="`kilnline serve` ended. Run again to resume.")
 

@@ -9,7 +9,7 @@ _GRACE_SECONDS = 10  # to tell the server, which may have died too
 
 
 def end_with_worker() -> None:
-    """Prefect would leave the run going, with nobody left who can cancel it."""
+    """Watch the parent process. Prefect would leave the run going, with nobody to cancel it."""
     if "PREFECT__FLOW_RUN_ID" not in os.environ:  # a user's own process called the flow
         return
     worker = os.getppid()

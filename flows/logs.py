@@ -6,7 +6,7 @@ from kilnline.core.errors import KilnlineError
 
 
 def hide_tracebacks_of_our_errors() -> None:
-    """Their message already names the place and the fix."""
+    """Log only the message of a KilnlineError, which already names the place and the fix."""
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_drop_traceback)
 

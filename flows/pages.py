@@ -13,13 +13,13 @@ _SWEEP_PAGE = "sweeps/{name}/index.html"
 
 
 def address_of(page: Path) -> str | None:
-    """Without a host, so that it still works on another port or through a tunnel."""
+    """Return a page's local address. It names no host, so it works through tunnels."""
     inside = page.relative_to(origin() / STATE).as_posix()
     return f"{PREFIX}/{inside}" if os.environ.get(SERVED_VARIABLE) else None
 
 
 def add_pages(app: Any, root: Path) -> None:
-    """Only these files, and nothing else of the project. They come before the UI's catch-all."""
+    """Serve these pages, and nothing else of the project, ahead of the UI's catch-all route."""
     from starlette.responses import FileResponse, PlainTextResponse
     from starlette.routing import Route
 

@@ -19,7 +19,7 @@ from flows.stages import as_tasks
 from kilnline.compare.ranking import rank
 from kilnline.compare.sweep_page import keep_page
 from kilnline.core.locations import origin
-from kilnline.project.params import Branch, Preset
+from kilnline.project.params import Preset
 from kilnline.runs.records import free_name, list_records
 from kilnline.runs.request import Request
 from kilnline.runs.run import Run, prepare
@@ -29,7 +29,7 @@ from kilnline.runs.sweep import Sweep, expand, require_success, run_sweep, unfin
 @flow(persist_result=False)
 def pipeline(
     preset: Literal["auto", Preset] = "auto",
-    branches: Sequence[Branch] = (),
+    branches: Sequence[str] = (),
     target: str = "",
     overrides: Sequence[str] = (),
     force: bool = False,
@@ -40,7 +40,7 @@ def pipeline(
 
     Args:
         preset: The size of the run. auto: as in params.yaml.
-        branches: The branches to run. Empty: as in params.yaml.
+        branches: The names of the branches to run. Empty: as in params.yaml.
         target: The last stage to run, such as train or train@text. Empty: all.
         overrides: Each is KEY=VALUE, such as physics.train.lr=0.01.
         force: Rerun cached stages too.
@@ -50,13 +50,14 @@ def pipeline(
     request = _request(preset, branches, target, overrides, force, name)
     if seeds != 1:
         return _sweep(request, [{}], seeds).name
-    request = replace(request, name=request.name or free_name(origin(), _flow_run().name))
+    root = origin()
+    log = get_run_logger().info
+    request = replace(request, name=request.name or free_name(root, _flow_run().name))
     _rename_flow_run(request.name)
-    root, log = origin(), get_run_logger().info
     with prepare(root, request, log) as run:
         kept = run.execute(as_tasks)
     log(f"run {request.name} is in {kept}")
-    names = [one.name for one in list_records(root) if one.deployment == request.deployment]
+    names = [run.name for run in list_records(root) if run.deployment == request.deployment]
     earlier = names[: names.index(request.name)]
     publish_run(kept, kept.with_name(earlier[-1]) if earlier else None)
     return request.name
@@ -66,7 +67,7 @@ def pipeline(
 def sweep(
     grid: list[str],
     preset: Literal["auto", Preset] = "auto",
-    branches: Sequence[Branch] = (),
+    branches: Sequence[str] = (),
     target: str = "",
     overrides: Sequence[str] = (),
     force: bool = False,
@@ -78,7 +79,7 @@ def sweep(
     Args:
         grid: Each is KEY=VALUE,VALUE, such as physics.train.lr=0.003,0.01.
         preset: The size of the runs. auto: as in params.yaml.
-        branches: The branches to run. Empty: as in params.yaml.
+        branches: The names of the branches to run. Empty: as in params.yaml.
         target: The last stage to run, such as evaluate. Empty: all.
         overrides: Each is KEY=VALUE, for all the runs.
         force: Rerun cached stages too.
@@ -90,7 +91,8 @@ def sweep(
 
 
 def _sweep(base: Request, points: list[dict[str, str]], seeds: int) -> Sweep:
-    root, log = origin(), get_run_logger().info
+    root = origin()
+    log = get_run_logger().info
     if not base.name:  # Retry and a repeated request go on with the sweep that they began
         wish = _flow_run().name
         name = unfinished_name(root, base, points, seeds, wish) or free_name(root, wish)
@@ -121,7 +123,7 @@ def _request(
     force: bool,
     name: str,
 ) -> Request:
-    """Its name is empty if the user gave none."""
+    """Begin a flow run, and turn its form into a request, whose name may be empty."""
     end_with_worker()
     hide_tracebacks_of_our_errors()
     context = FlowRunContext.get()
@@ -130,8 +132,11 @@ def _request(
     if deployment_id := _flow_run().deployment_id:
         with get_client(sync_client=True) as client:
             deployment = f"{context.flow.name}/{client.read_deployment(deployment_id).name}"
-    chosen = [f"preset={preset}"] if preset != "auto" else []
-    chosen += [f"branches=[{','.join(branches)}]"] if branches else []
+    chosen = []
+    if preset != "auto":
+        chosen.append(f"preset={preset}")
+    if branches:
+        chosen.append(f"branches=[{','.join(branches)}]")
     return Request(name.strip(), (*chosen, *overrides), target.strip(), force, deployment)
 
 
@@ -142,7 +147,7 @@ def _flow_run() -> FlowRun:
 
 
 def _rename_flow_run(name: str) -> None:
-    """So that the UI and `kilnline diff` agree."""
+    """Give the flow run the name of its result, so that the UI and `kilnline diff` agree."""
     if name != _flow_run().name:
         with get_client(sync_client=True) as client:
             client.set_flow_run_name(_flow_run().id, name)

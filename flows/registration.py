@@ -22,8 +22,9 @@ _FROM_PARAMS = "params.yaml: "
 
 
 def register(runner: Runner, schedule: Schedule) -> list[UUID]:
-    """`schedule` is the nightly one of params.yaml. It wins over the UI's only if it has changed.
+    """Add the deployments to the runner, and return their ids.
 
+    `schedule` is the nightly one of params.yaml. It wins over the UI's only if it has changed.
     The deployment's version notes the last one, to tell an edit of params from one in the UI.
     """
     version = f"{_FROM_PARAMS}{schedule.cron}, {schedule.timezone}"
@@ -40,9 +41,9 @@ def register(runner: Runner, schedule: Schedule) -> list[UUID]:
         ),
         sweep.to_deployment("default", **by_module),
     ]
-    registered: list[Any] = [
-        runner.add_deployment(_sparing_saved_settings(deployment)) for deployment in deployments
-    ]
+    registered: list[Any] = []
+    for deployment in deployments:
+        registered.append(runner.add_deployment(_sparing_saved_settings(deployment)))
     return registered
 
 
@@ -68,7 +69,7 @@ def _saved(name: str) -> DeploymentResponse | None:
 
 
 def _sparing_saved_settings(deployment: RunnerDeployment) -> RunnerDeployment:
-    """Prefect would replace the saved parameters, schedules, tags and limits with empty ones."""
+    """Limit an update to our fields, or it would empty the saved parameters and schedules."""
     saved = _saved(deployment.full_name)
     if saved is None:
         return deployment
@@ -78,7 +79,7 @@ def _sparing_saved_settings(deployment: RunnerDeployment) -> RunnerDeployment:
 
 
 def _set_schedule(nightly: DeploymentResponse, schedule: Schedule) -> None:
-    """Its other schedules stay, as do this one's parameters."""
+    """Set the times of the nightly schedule. Its parameters and any other schedules stay."""
     cron = CronSchedule.model_validate({"cron": schedule.cron, "timezone": schedule.timezone})
     with get_client(sync_client=True) as client:
         for entry in nightly.schedules:

@@ -14,7 +14,7 @@ RETRY_SECONDS = [5.0, 30.0]  # before each further try of a stage that downloads
 
 
 def as_tasks(executor: Executor) -> None:
-    """A scheduler. Stages that do not depend on a failed one finish."""
+    """Schedule a run's stages as tasks. Those that do not depend on a failed one finish."""
     futures: dict[str, PrefectFuture[Any]] = {}
     for name, node in executor.graph.items():
         upstream = [futures[parent] for parent in node.upstream]
@@ -22,7 +22,7 @@ def as_tasks(executor: Executor) -> None:
     wait(list(futures.values()))
     for future in futures.values():
         if future.state.is_failed() or future.state.is_crashed():
-            future.result()
+            future.result()  # raises the stage's error
 
 
 def _stage_task(executor: Executor, node: Node) -> Any:

@@ -152,12 +152,12 @@ def test_seeds_train_under_a_bar_on_a_terminal_and_are_a_side_of_a_diff(project,
     path = ".kilnline/runs/both-seed{}/reports/text/metrics.json"
     scores = [project.json(path.format(seed))["bits_per_byte"] for seed in (0, 1)]
     assert re.search(rf"both +{np.mean(scores):.4g} +{np.std(scores, ddof=1):.4g} +2 ", screen)
-    assert (project.root / ".kilnline/sweeps/both/index.html").read_text().count("<polyline") == 4
+    assert (project.root / ".kilnline/sweeps/both/index.html").read_text().count("<polygon") == 2
 
     found = diff("old", "both", "--json")
     assert {"name": "text.train.seed", "a": 0, "b": [0, 1]} in found["params"]
     assert found["branches"]["text"]["scores"]["by_seed"]["b"] == scores
-    assert "With one seed for a, the luck of training is unmeasured" in diff("old", "both")
+    assert "With one seed for a, seed variance is unmeasured" in diff("old", "both")
     for sides in (("both-seed0", "both-seed1"), ("workspace", "both"), ("HEAD", "both-seed1")):
         found = diff(*sides, "--json")["branches"]["text"]["scores"]
         assert found["luck"] == "only seeds differ"

@@ -180,7 +180,7 @@ def test_any_values_fit_their_plot_in_order():
         values = sorted(offset + draw for draw in draws)
         chart = Chart("", "", "", list(range(count)), {"a": values, "gaps": [None] * count})
         plot = line_plot(as_figure(chart))
-        [points] = [line for one in plot.drawn for line in one.lines]
+        [points] = [drawn.line for drawn in plot.drawn if drawn.line]
         assert all(0 <= place <= 100 for point in points for place in point)
         assert [y for _, y in points] == sorted((y for _, y in points), reverse=True)
         for axis in (plot.x, plot.y):

@@ -32,7 +32,7 @@ from tests.project import ROOT, Project
 
 STORED = ROOT / "tests/stored"
 MARKUP = "=</text><h6>&|b"
-UNMEASURED = "the luck of training is unmeasured"
+UNMEASURED = "seed variance is unmeasured"
 
 
 def keep_run(root, name, overrides, score, weights=1000, tokens=800):
@@ -153,7 +153,7 @@ def test_the_list_of_runs_has_scores_and_costs_in_every_form(say):
         assert re.search(r"large .* 819,200\W+3,200,000\W+1.31e13", say("runs", *form))
 
 
-def test_one_seed_says_in_every_form_that_luck_is_unmeasured(say, tmp_path):
+def test_one_seed_says_in_every_form_that_seed_variance_is_unmeasured(say, tmp_path):
     for command in (("runs", "once"), ("diff", "once-1", "once-2")):
         page = tmp_path / f"{command[0]}.html"
         outputs = [
@@ -179,13 +179,14 @@ def test_groups_and_sweeps_are_sides_of_a_diff(say):
 
 
 def test_a_diff_opens_with_its_answer_in_every_form(say, tmp_path):
+    doubt = "but that may be seed variance"
     for a, b, answer in [
         ("base", "rates-2", "rates-2 is better than base: error went from 3.02 to 2.02."),
         ("rates-2", "base", "base is worse than rates-2: error went from 2.02 to 3.02."),
         ("rates-2", "rates-3", "rates-3 is within noise of rates-2: error went from 2.02 to 2.03."),
-        ("base-seed0", "rates-2", "rates-2 looks better than base-seed0, but that may be luck"),
-        ("rates-2", "base-seed0", "base-seed0 looks worse than rates-2, but that may be luck"),
-        ("base", "lucky", "lucky differs from base only by the luck of the seed"),
+        ("base-seed0", "rates-2", f"rates-2 looks better than base-seed0, {doubt}"),
+        ("rates-2", "base-seed0", f"base-seed0 looks worse than rates-2, {doubt}"),
+        ("base", "lucky", "lucky differs from base only by seed variance"),
     ]:
         assert say("diff", a, b, "--html", tmp_path / "page.html").startswith(answer)
         assert say("diff", a, b, "--markdown").split("\n\n")[1].startswith(f"**{answer}")

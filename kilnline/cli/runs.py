@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     sweep = find_sweep(root, arguments.sweep)
     if sweep is None:
-        names = listed([one.name for one in list_sweeps(root)])
+        names = listed([stored.name for stored in list_sweeps(root)])
         fix = f"Choose from {names}." if names else "Make one with `kilnline sweep`."
         raise KilnlineError(f"there is no sweep named {arguments.sweep}. {fix}")
     ranking = rank(root, sweep, arguments.budget, arguments.check)

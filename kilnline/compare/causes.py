@@ -1,19 +1,22 @@
 """Which params, code and data differ, and so which stages do."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kilnline.compare.version import MissingArtifact, StageState, Version
+from kilnline.compare.version import NEVER_RAN, MissingArtifact, StageState, Version
 from kilnline.config.schema import dotted
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.fingerprint import STAGES
-from kilnline.project.upgrade import OLD_DEPENDENCY
 from kilnline.report.params import in_effect
 from kilnline.runs.records import WORKSPACE
 
 _CODE_FOLDERS = ("kilnline/", "tasks/")
-Kinds = dict[str, Literal["code", "data"]]  # by path
+# The folders of code and the links to data that a dvc.lock of release 0.1 lists as dependencies.
+_DEPENDENCY_OF_0_1 = re.compile(r"(kilnline|tasks|flows)(/.*)?|data/links/.*|data/[^/]+/linked")
+ITS_COMMAND = "its command"  # a reason why a stage differs
+ChangedPaths = dict[str, Literal["code", "data"]]
 
 
 @dataclass(frozen=True)
@@ -41,66 +44,83 @@ def changed_values(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
 
 
 def changed_params(a: Version, b: Version) -> list[Change]:
-    """By the values that were used, so `auto` on both sides can differ, as with two optimisers."""
-    typed, used = (a.all_params, b.all_params), (_used(a), _used(b))
-    old, new = typed[0] | used[0] | typed[0], typed[1] | used[1] | typed[1]  # typed keys first
+    """Compare the values that were used, since `auto` can differ from `auto`."""
+    old = params_as_used(a)
+    new = params_as_used(b)
     # A default that only one side recorded is not known to differ.
-    known = typed[0].keys() | typed[1].keys() | (old.keys() & new.keys())
+    known = a.all_params.keys() | b.all_params.keys() | (old.keys() & new.keys())
     return [change for change in changed_values(old, new) if change.name in known]
 
 
-def _used(version: Version) -> dict[str, Any]:
-    """What `auto` and absent keys came to, as far as the version recorded it."""
-    found: dict[str, Any] = {}
+def params_as_used(version: Version) -> dict[str, Any]:
+    """Return the params that were set, and then the recorded values of those that were not."""
+    params = version.all_params
+    for key, value in _recorded_params(version).items():
+        params.setdefault(key, value)
+    return params
+
+
+def _recorded_params(version: Version) -> dict[str, Any]:
+    """Return what `auto` and absent keys came to, as far as up-to-date stages recorded it."""
+    recorded: dict[str, Any] = {}
     for stage in version.stages.values():
         # Only the workspace's fingerprints are taken afresh.
         if stage.fingerprint and (version.label == WORKSPACE or not stage.is_stale):
-            found |= stage.fingerprint.params
+            recorded |= stage.fingerprint.params
     for branch in version.branches:
         train = version.stages.get(f"train@{branch}")
+        if train and train.is_stale:
+            continue
         with suppress(MissingArtifact):
-            if not (train and train.is_stale) and (model := version.locate(f"data/{branch}/model")):
+            model = version.locate(f"data/{branch}/model")
+            if model:
                 params = in_effect(TRAINING.read(model / TRAINING_FILE)["params"])
-                found |= dotted({name: params.get(name, {}) for name in STAGES["train"]}, branch)
-    return {key: value for key, value in found.items() if value is not None}
+                sections = {name: params.get(name, {}) for name in STAGES["train"]}
+                recorded |= dotted(sections, branch)
+    return {key: value for key, value in recorded.items() if value is not None}
 
 
 def changed_inputs(a: Version, b: Version) -> list[InputChange]:
-    """What no stage makes. Exports have no stages, so they name the data that they came from."""
-    kinds: Kinds = {one.name: "data" for one in changed_values(a.data_hashes, b.data_hashes)}
+    """Return the changed code and data that no stage makes.
+
+    Exports have no stages, so for them it is the data that they were made from.
+    """
+    paths: ChangedPaths = dict.fromkeys(_changed_keys(a.data_hashes, b.data_hashes), "data")
     makers = _makers(a, b)
     for name in a.stages.keys() & b.stages.keys():
         changed = _changed_files(a.stages[name], b.stages[name])
-        kinds |= {path: kind for path, kind in changed.items() if path not in makers}
-    return [
-        InputChange(path, kinds[path]) for path in sorted(kinds, key=lambda one: (kinds[one], one))
-    ]
+        paths |= {path: kind for path, kind in changed.items() if path not in makers}
+    changes = [InputChange(path, kind) for path, kind in paths.items()]
+    return sorted(changes, key=lambda change: (change.kind, change.path))
 
 
 def changed_stages(a: Version, b: Version) -> list[StageChange]:
-    params = [change.name for change in changed_values(a.params, b.params)]
-    makers, stale = _makers(a, b), [_stale(a), _stale(b)]
+    """Return the stages whose inputs or outputs differ, each with its reasons."""
+    params = _changed_keys(a.params, b.params)
+    makers = _makers(a, b)
+    stale_in_a = _stale(a)
+    stale_in_b = _stale(b)
     changes = []
     for name in filter(_has_result, b.stages | a.stages):
-        one, two = (side.stages.get(name, StageState("", (), {}, {})) for side in (a, b))
-        if not (one.outputs and two.outputs):
-            if one.outputs or two.outputs:
-                changes.append(StageChange(name, "only in a" if one.outputs else "only in b", []))
+        old = a.stages.get(name, NEVER_RAN)
+        new = b.stages.get(name, NEVER_RAN)
+        if not (old.outputs and new.outputs):
+            if old.outputs or new.outputs:
+                changes.append(StageChange(name, "only in a" if old.outputs else "only in b", []))
             continue
-        prefixes = tuple(f"{section}." for section in (*one.sections, *two.sections))
-        # A fingerprint may hold keys of other stages' sections too.
-        read = {key for side in (one, two) if side.fingerprint for key in side.fingerprint.params}
-        because = [key for key in params if f"{key}.".startswith(prefixes) or key in read]
-        because += ["its command"] * (one.command != two.command)
-        changed = _changed_files(one, two)
-        for path in [*one.inputs | two.inputs, *changed]:
+        because = [key for key in params if old.reads(key) or new.reads(key)]
+        if old.command != new.command:
+            because.append(ITS_COMMAND)
+        changed = _changed_files(old, new)
+        for path in [*old.inputs | new.inputs, *changed]:
             maker = makers.get(path)
-            if path in changed or (maker in stale[0]) != (maker in stale[1]):
+            is_about_to_change = (maker in stale_in_a) != (maker in stale_in_b)
+            if path in changed or is_about_to_change:
                 because.append(maker or path)
         because = list(dict.fromkeys(because))
-        if because and (name in stale[0] or name in stale[1]):
+        if because and (name in stale_in_a or name in stale_in_b):
             changes.append(StageChange(name, "out of date", because))
-        elif one.outputs != two.outputs:
+        elif old.outputs != new.outputs:
             changes.append(StageChange(name, "differ", because))
         elif because:
             changes.append(StageChange(name, "same", because))
@@ -113,34 +133,37 @@ def stale_stages(version: Version) -> list[str]:
 
 
 def _stale(version: Version) -> set[str]:
-    """Stages that have yet to run on their inputs, and those after them."""
+    """Return the stages that have yet to run on their inputs, and all that follow them."""
     makers = _makers(version)
-    stale = {name for name, stage in version.stages.items() if stage.is_stale}
-    stale = set(filter(_has_result, stale))
-    while more := {
-        name
-        for name, stage in version.stages.items()
-        for path in stage.inputs
-        if name not in stale and makers.get(path) in stale
-    }:
-        stale |= more
-    return stale
+    stale = {name for name, stage in version.stages.items() if stage.is_stale and _has_result(name)}
+    while True:
+        following = {
+            name
+            for name, stage in version.stages.items()
+            if any(makers.get(path) in stale for path in stage.inputs)
+        }
+        if following <= stale:
+            return stale
+        stale |= following
 
 
-def _changed_files(a: StageState, b: StageState) -> Kinds:
-    paths = [change.name for change in changed_values(a.inputs, b.inputs)]
+def _changed_keys(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+    return [change.name for change in changed_values(a, b)]
+
+
+def _changed_files(a: StageState, b: StageState) -> ChangedPaths:
+    """Return a stage's changed dependencies, with the files behind its fingerprint."""
+    paths = _changed_keys(a.inputs, b.inputs)
     if (a.fingerprint is None) != (b.fingerprint is None):
         # Release 0.1 hashed folders and links, which cannot be compared with files.
-        paths = ["kilnline/", *(one for one in paths if not OLD_DEPENDENCY.fullmatch(one))]
-    kinds: Kinds = {path: "code" if _is_code(path) else "data" for path in paths}
+        paths = ["kilnline/", *(path for path in paths if not _DEPENDENCY_OF_0_1.fullmatch(path))]
+    changed: ChangedPaths = {path: "code" if _is_code(path) else "data" for path in paths}
     if a.fingerprint and b.fingerprint:
-        kinds |= {
-            one.name: "code" for one in changed_values(a.fingerprint.code, b.fingerprint.code)
-        }
-        kinds |= {
-            one.name: "data" for one in changed_values(a.fingerprint.data, b.fingerprint.data)
-        }
-    return kinds
+        for path in _changed_keys(a.fingerprint.code, b.fingerprint.code):
+            changed[path] = "code"
+        for path in _changed_keys(a.fingerprint.data, b.fingerprint.data):
+            changed[path] = "data"
+    return changed
 
 
 def _has_result(name: str) -> bool:
@@ -149,6 +172,7 @@ def _has_result(name: str) -> bool:
 
 
 def _makers(*versions: Version) -> dict[str, str]:
+    """Map the path of each output to the stage that makes it."""
     return {
         path: name
         for version in versions

@@ -1,9 +1,7 @@
 """Differences inside a data set and a tokenizer."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kilnline.core.files import read_json
 from kilnline.core.formats import MANIFEST_FILE
@@ -27,27 +25,38 @@ class Merges:
 
 
 def compare_counts(a: Path, b: Path) -> list[Count]:
-    one, two = _counts(a), _counts(b)
-    return [Count(*key, one.get(key, 0), two.get(key, 0)) for key in sorted(one | two)]
+    """Count the examples of two data sets, by split and group."""
+    old = _counts(a)
+    new = _counts(b)
+    return [Count(*key, old.get(key, 0), new.get(key, 0)) for key in sorted(old | new)]
 
 
 def _counts(folder: Path) -> dict[tuple[str, str], int]:
-    is_export = (folder / EXPORT_FILE).exists()
-    manifest = read_json(folder / (EXPORT_FILE if is_export else MANIFEST_FILE))
-    counts: Mapping[str, Any] = (manifest["dataset"] if is_export else manifest)["counts"]
-    return {(split, group): n for split, groups in counts.items() for group, n in groups.items()}
+    if (folder / EXPORT_FILE).exists():
+        dataset = read_json(folder / EXPORT_FILE)["dataset"]
+    else:
+        dataset = read_json(folder / MANIFEST_FILE)
+    return {
+        (split, group): count
+        for split, groups in dataset["counts"].items()
+        for group, count in groups.items()
+    }
 
 
 def compare_merges(a: Path, b: Path) -> Merges | None:
-    """None where there is no tokenizer.json, as for images."""
+    """Compare two BPE tokenizers. Returns None where there is none, as for images."""
     if not all((folder / "tokenizer.json").exists() for folder in (a, b)):
         return None
-    one, two = _merges(a), _merges(b)
-    added = [list(pair) for pair in two if pair not in one]
-    return Merges(len(one), len(two), added, [list(pair) for pair in one if pair not in two])
+    old = _merges(a)
+    new = _merges(b)
+    added = [list(pair) for pair in new if pair not in old]
+    lost = [list(pair) for pair in old if pair not in new]
+    return Merges(len(old), len(new), added, lost)
 
 
 def _merges(folder: Path) -> dict[tuple[str, ...], None]:
+    """Return the merges as the keys of a dict, which keeps their order and finds one quickly."""
     merges = read_json(folder / "tokenizer.json")["model"].get("merges", [])
     # Older tokenizers wrote a merge as one string.
-    return dict.fromkeys(tuple(one.split(" ") if isinstance(one, str) else one) for one in merges)
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+    return dict.fromkeys(map(tuple, pairs))

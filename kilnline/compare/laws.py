@@ -13,7 +13,9 @@ from kilnline.scoring.scaling import Estimate, Law, Plan, Point, fit_law
 from kilnline.scoring.tables import format_cell
 
 _BUDGETS = (1, 4, 16)  # times the FLOPs of the costliest run
-_SCALE_KEY = re.compile(r"\w+\.(model\.(?!architecture$|init$).*|train\.(steps|tokens|epochs))")
+_FLOPS_A_WEIGHT_AND_TOKEN = 6.0  # two forwards and four backwards
+_FAR = 4  # times beyond the runs, where advice gets a warning
+_SCALE_KEY = re.compile(r"[^.]+\.(model\.(?!architecture$|init$).*|train\.(steps|tokens|epochs))")
 _Values = tuple[tuple[str, str], ...]  # of some axes
 
 
@@ -48,63 +50,83 @@ class Scaling:
 def fit_scalings(
     groups: Sequence[Group], budgets: Sequence[float], checked: Sequence[Result]
 ) -> tuple[list[Scaling], list[str]]:
-    """A law for each combination of the other axes, and why any such combination has none."""
+    """Fit a law for each family: the groups that differ only in their size and length.
+
+    Also returns a note for each family that varies both and still has no law.
+    """
     for budget in budgets:
         if not 1 <= budget < math.inf:
             raise KilnlineError(f"--budget: found {budget}. Give a count of FLOPs, such as 1e15.")
-    scalings, notes = [], []
+    scalings = []
+    notes = []
     for family, members in _families(groups).items():
-        first = members[0].scored[0]
-        # Release 0.1 recorded no FLOPs, and one law must count them in one way.
-        guesses = any(one.flops is None for group in members for one in group.scored)
-        points = [_point(group, guesses) for group in members]
-        if len({one.weights for one in points}) < 2 or len({one.tokens for one in points}) < 2:
+        sizes = {group.mean("weights") for group in members}
+        lengths = {group.mean("tokens") for group in members}
+        if len(sizes) < 2 or len(lengths) < 2:
             continue
         try:
-            if len({group.held_out for group in members if group.held_out}) > 1:
-                raise KilnlineError(
-                    "A scaling law needs runs that were scored on the same held-out data in the "
-                    "same way, and these were not."
-                )
-            if not first.lower_is_better or min(one.loss for one in points) <= 0:
-                raise KilnlineError(f"A scaling law needs a loss, which {first.metric} is not.")
-            law = fit_law(points)
+            scalings.append(_fit_family(dict(family), members, budgets, checked))
         except KilnlineError as error:
-            notes.append(f"{_label(first.branch, dict(family))}: {error}")
-            continue
-        most = max(one.flops for one in points)
-        wanted = budgets or [times * most for times in _BUDGETS]
-        plans = [law.plan(budget) for budget in wanted] if law.has_best_size else []
-        checks = []
-        for one in checked:
-            if _is_scored_alike(one, first) and one.weights:
-                point = _point(Group(one.run, one.branch, {}, [one]), guesses)
-                checks.append(Check(one.run, point, law.predict(point.weights, point.tokens)))
-        scalings.append(
-            Scaling(first.branch, dict(family), str(first.metric), law, plans, checks, guesses)
-        )
+            notes.append(f"{_label(members[0].branch, dict(family))}: {error}")
     return scalings, notes
 
 
+def _fit_family(
+    family: dict[str, str],
+    members: Sequence[Group],
+    budgets: Sequence[float],
+    checked: Sequence[Result],
+) -> Scaling:
+    first = members[0].scored[0]
+    # Release 0.1 recorded no FLOPs, and one law must count them in one way.
+    guesses_flops = any(run.flops is None for group in members for run in group.scored)
+    points = [_point(group, guesses_flops) for group in members]
+    if len({group.held_out for group in members if group.held_out}) > 1:
+        raise KilnlineError(
+            "A scaling law needs runs that were scored on the same held-out data in the same way, "
+            "and these were not."
+        )
+    if not first.lower_is_better or min(point.loss for point in points) <= 0:
+        raise KilnlineError(f"A scaling law needs a loss, which {first.metric} is not.")
+    law = fit_law(points)
+
+    if not budgets:
+        costliest = max(point.flops for point in points)
+        budgets = [times * costliest for times in _BUDGETS]
+    plans = [law.plan(budget) for budget in budgets] if law.has_best_size else []
+    checks = []
+    for result in checked:
+        if _is_scored_alike(result, first) and result.weights:
+            point = _point(Group(result.run, result.branch, {}, [result]), guesses_flops)
+            checks.append(Check(result.run, point, law.predict(point.weights, point.tokens)))
+    return Scaling(first.branch, family, str(first.metric), law, plans, checks, guesses_flops)
+
+
 def _is_scored_alike(run: Result, swept: Result) -> bool:
-    """Of a sweep from an earlier release whose runs are gone, the held-out data is unknown."""
+    """Whether a run's score compares with that of one of the sweep's runs.
+
+    Earlier releases did not store which data a sweep was scored on, and then any data will do.
+    """
     has_score = run.value is not None and (run.branch, run.metric) == (swept.branch, swept.metric)
     return has_score and swept.held_out in (None, run.held_out)
 
 
 def _families(groups: Sequence[Group]) -> dict[_Values, list[Group]]:
+    """Sort the groups by their values on the axes that change neither size nor length."""
     scored = [group for group in groups if group.scored and group.mean("weights")]
+    if not scored:
+        return {}
     keys = {key for own in varied_settings(scored) for key in own if _SCALE_KEY.fullmatch(key)}
-    scales = {
+    scale_axes = {
         axis
-        for axis in (scored[0].values if scored else ())
+        for axis in scored[0].values
         if any(f"{key}.".startswith(f"{axis}.") for key in keys) and _changes_scale(scored, axis)
     }
-    return _by_other_axes(scored, scales)
+    return _by_other_axes(scored, scale_axes)
 
 
 def _changes_scale(groups: Sequence[Group], axis: str) -> bool:
-    """Not every key of a model does: a sweep of its dropout needs a law for each value."""
+    """Whether the weights or tokens vary along an axis. A model's dropout changes neither."""
     return any(
         len({(group.mean("weights"), group.mean("tokens")) for group in along}) > 1
         for along in _by_other_axes(groups, {axis}).values()
@@ -114,14 +136,17 @@ def _changes_scale(groups: Sequence[Group], axis: str) -> bool:
 def _by_other_axes(groups: Sequence[Group], axes: set[str]) -> dict[_Values, list[Group]]:
     found: dict[_Values, list[Group]] = {}
     for group in groups:
-        others = tuple(pair for pair in group.values.items() if pair[0] not in axes)
+        others = tuple((axis, text) for axis, text in group.values.items() if axis not in axes)
         found.setdefault(others, []).append(group)
     return found
 
 
 def _point(group: Group, guesses_flops: bool) -> Point:
-    weights, tokens, flops = map(group.mean, ("weights", "tokens", "flops"))
-    flops = 6.0 * weights * tokens if guesses_flops or flops is None else flops
+    weights = group.mean("weights")
+    tokens = group.mean("tokens")
+    flops = group.mean("flops")
+    if guesses_flops or flops is None:
+        flops = _FLOPS_A_WEIGHT_AND_TOKEN * weights * tokens
     return Point(weights, tokens, flops, group.mean("value"))
 
 
@@ -130,19 +155,22 @@ def _label(branch: str, family: dict[str, str]) -> str:
 
 
 def law_notes(scaling: Scaling) -> list[str]:
+    """State the law as a formula, and then the reasons to doubt its advice."""
     law = scaling.law
-    e, a, b, alpha, beta = (f"{one.value:.4g}" for one in law.constants.values())
+    e, a, b, alpha, beta = (f"{constant.value:.4g}" for constant in law.constants.values())
     notes = [
         f"{scaling.label}: {scaling.metric} = {e} + {a} / weights^{alpha} + {b} / tokens^{beta}. "
         f"The {len(law.points)} rows scatter about this law by {law.scatter:.1%}. Its intervals "
         "cover that scatter, but not a change of trend beyond the runs."
     ]
     sizes = [point.weights for point in law.points]
+    longest = max(point.tokens for point in law.points)
+    advised_sizes = [plan.weights.value for plan in scaling.plans]
     if not law.has_best_size:
         notes.append("It names no best size: more weights or more tokens did not help these runs.")
-    elif any(not min(sizes) / 4 <= plan.weights.value <= 4 * max(sizes) for plan in scaling.plans):
+    elif any(not min(sizes) / _FAR <= size <= _FAR * max(sizes) for size in advised_sizes):
         notes.append("A best size lies far outside those tried. Try sizes nearer to it first.")
-    if any(plan.tokens.value > 4 * max(one.tokens for one in law.points) for plan in scaling.plans):
+    if any(plan.tokens.value > _FAR * longest for plan in scaling.plans):
         notes.append("Some budgets mean runs far longer than those tried, where it is least sure.")
     if scaling.guesses_flops:
         notes.append("Not every run recorded its FLOPs, so they count as 6 x weights x tokens.")
@@ -151,13 +179,14 @@ def law_notes(scaling: Scaling) -> list[str]:
 
 def advice_tables(scaling: Scaling) -> list[Table]:
     plans: list[list[Cell]] = [
-        [plan.flops, _counted(plan.weights), _counted(plan.tokens), _spelt(plan.loss)]
+        [plan.flops, _counted(plan.weights), _counted(plan.tokens), _with_interval(plan.loss)]
         for plan in scaling.plans
     ]
-    checks: list[list[Cell]] = [
-        [one.run, *one.point[:3], _spelt(one.predicted), one.point.loss, f"{one.error:+.2%}"]
-        for one in scaling.checks
-    ]
+    checks: list[list[Cell]] = []
+    for check in scaling.checks:
+        weights, tokens, flops, loss = check.point
+        predicted = _with_interval(check.predicted)
+        checks.append([check.run, weights, tokens, flops, predicted, loss, f"{check.error:+.2%}"])
     tables = [
         Table(
             f"{scaling.label}: the best size for a budget, with 95% intervals",
@@ -174,34 +203,46 @@ def advice_tables(scaling: Scaling) -> list[Table]:
 
 
 def constants_table(scaling: Scaling) -> Table:
-    rows: list[list[Cell]] = [[name, *one] for name, one in scaling.law.constants.items()]
+    rows: list[list[Cell]] = [[name, *value] for name, value in scaling.law.constants.items()]
     return Table("The law's constants, with 95% intervals", ["", "value", "low", "high"], rows)
 
 
 def as_data(scaling: Scaling) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        is_record = isinstance(value, tuple) and hasattr(value, "_asdict")
-        return {key: plain(one) for key, one in value._asdict().items()} if is_record else value
-
+    """Return the law as `--json` prints it."""
+    budgets = [
+        {
+            "flops": plan.flops,
+            "weights": plan.weights._asdict(),
+            "tokens": plan.tokens._asdict(),
+            "loss": plan.loss._asdict(),
+        }
+        for plan in scaling.plans
+    ]
+    checks = [
+        {
+            "run": check.run,
+            **check.point._asdict(),
+            "predicted": check.predicted._asdict(),
+            "error": check.error,
+        }
+        for check in scaling.checks
+    ]
     return {
         "branch": scaling.branch,
         "values": scaling.family,
         "metric": scaling.metric,
-        "constants": {name: plain(one) for name, one in scaling.law.constants.items()},
+        "constants": {name: value._asdict() for name, value in scaling.law.constants.items()},
         "scatter": scaling.law.scatter,
-        "budgets": [plain(plan) for plan in scaling.plans],
-        "checks": [
-            {"run": one.run, **plain(one.point), "predicted": plain(one.predicted)}
-            | {"error": one.error}
-            for one in scaling.checks
-        ],
+        "budgets": budgets,
+        "checks": checks,
     }
 
 
-def _spelt(estimate: Estimate) -> str:
-    return "{} ({} to {})".format(*map(format_cell, estimate))
+def _with_interval(estimate: Estimate) -> str:
+    value, low, high = map(format_cell, estimate)
+    return f"{value} ({low} to {high})"
 
 
 def _counted(estimate: Estimate) -> str:
-    """To three digits, which is more than a law knows."""
-    return _spelt(Estimate(*(float(f"{value:.3g}") for value in estimate)))
+    """Format a count to three digits, which is more than a law knows."""
+    return _with_interval(Estimate(*(float(f"{value:.3g}") for value in estimate)))

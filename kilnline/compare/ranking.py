@@ -38,8 +38,8 @@ class Row:
     @property
     def extra(self) -> dict[str, float]:
         runs = self.group.scored
-        names = dict.fromkeys(name for one in runs for name in one.extra)
-        return {name: mean_of(one.extra.get(name) for one in runs) for name in names}
+        names = dict.fromkeys(name for run in runs for name in run.extra)
+        return {name: mean_of(run.extra.get(name) for run in runs) for name in names}
 
 
 @dataclass
@@ -53,7 +53,10 @@ class Ranking:
 def rank(
     root: Path, sweep: Sweep, budgets: Sequence[float] = (), checks: Sequence[str] = ()
 ) -> Ranking:
-    """`budgets` are FLOPs to find the best size for, and `checks` runs to predict."""
+    """Rank each branch's groups of seeds, and fit scaling laws where the grid allows them.
+
+    `budgets` are FLOPs to find the best size for, and `checks` are runs to predict.
+    """
     for name in checks:
         if not (root / RUNS / name / RUN_FILE).is_file():
             raise KilnlineError(f"--check: there is no run named {name}. See `kilnline runs`.")
@@ -74,7 +77,8 @@ def rank(
     if (budgets or checks) and not ranking.scalings:
         reason = lawless[0] if lawless else "Sweep the model's size and train.tokens together."
         raise KilnlineError(f"{sweep.name} has no scaling law. {reason}")
-    if lost := set(checks) - {one.run for scaling in ranking.scalings for one in scaling.checks}:
+    predicted = {check.run for scaling in ranking.scalings for check in scaling.checks}
+    if lost := set(checks) - predicted:
         metric = ranking.scalings[0].metric
         raise KilnlineError(
             f"--check: {min(lost)} has no {metric} on the held-out data of {sweep.name}, so its "
@@ -84,7 +88,7 @@ def rank(
 
 
 def _without_ranks(sweep: Sweep, branch: str) -> Sweep:
-    """A sweep of an earlier release stored a rank for each run, whatever it was scored on."""
+    """Clear the stored ranks, which earlier releases gave whatever a run was scored on."""
     results = [
         replace(result, rank=None) if result.branch == branch else result
         for result in sweep.results
@@ -98,22 +102,29 @@ def _rows(root: Path, found: Standings) -> list[Row]:
     if not found.is_ranked:
         return [Row(group, None, own, None) for group, own in zip(groups, settings, strict=True)]
     best = _evaluations(root, groups[0])
+    # Seed variance could have put any of the other groups first.
+    comparisons = sum(bool(group.scored) for group in groups) - 1
     rows = []
-    for at, (group, own) in enumerate(zip(groups, settings, strict=True)):
+    for rank, (group, own) in enumerate(zip(groups, settings, strict=True), 1):
         verdict = None
-        if at and len(best) >= FEWEST_SEEDS and (other := _evaluations(root, group)):
-            causes = {key for key, _ in own.items() ^ settings[0].items()}
-            scores = compare_scores(
-                best,
-                other,
-                only_seeds=bool(causes) and all(key.endswith(".seed") for key in causes),
-                # Any of the others could have come first by luck.
-                comparisons=sum(bool(one.scored) for one in groups) - 1,
-                by_group=False,
-            )
-            verdict = scores.deltas[0].verdict if scores.deltas else "too few pairs"
-        rows.append(Row(group, at + 1 if group.scored else None, own, verdict))
+        if rank > 1 and len(best) >= FEWEST_SEEDS:
+            changed_keys = {key for key, _ in own.items() ^ settings[0].items()}
+            verdict = _against_best(best, _evaluations(root, group), changed_keys, comparisons)
+        rows.append(Row(group, rank if group.scored else None, own, verdict))
     return rows
+
+
+def _against_best(
+    best: list[Evaluation], other: list[Evaluation], changed_keys: set[str], comparisons: int
+) -> str | None:
+    """Return a diff's verdict on a group, or None if none of its runs is kept."""
+    if not other:
+        return None
+    only_seeds = bool(changed_keys) and all(key.endswith(".seed") for key in changed_keys)
+    scores = compare_scores(
+        best, other, only_seeds=only_seeds, comparisons=comparisons, by_group=False
+    )
+    return scores.deltas[0].verdict if scores.deltas else "too few pairs"
 
 
 def _evaluations(root: Path, group: Group) -> list[Evaluation]:
@@ -121,60 +132,74 @@ def _evaluations(root: Path, group: Group) -> list[Evaluation]:
 
 
 def _notes(root: Path, sweep: Sweep) -> list[str]:
+    """Say what the ranking lacks: seeds, and runs that are unfinished, failed or deleted."""
     groups = [group for branch in sweep.branches for group in sweep.groups(branch) if group.scored]
-    lone = list(dict.fromkeys(one.name for one in groups if len(one.scored) < FEWEST_SEEDS))
+    lone = list(dict.fromkeys(group.name for group in groups if len(group.scored) < FEWEST_SEEDS))
     notes = []
     if lone:
-        which = "each" if all(one.name in lone for one in groups) else f"for {listed(lone)}"
+        which = "each" if all(group.name in lone for group in groups) else f"for {listed(lone)}"
         notes.append(f"With one seed {which}, {UNMEASURED} Sweep with --seeds 3 or more.")
     runs = {result.run: result for result in sweep.results}
     if len(runs) < sweep.planned:
         notes.append(f"Only {len(runs)} of the sweep's {sweep.planned} runs have ended.")
-    if failed := [name for name, one in runs.items() if one.error]:
+    failed = [name for name, result in runs.items() if result.error]
+    if failed:
         notes.append(f"Failed, and in no mean: {listed(failed)}.")
-    if gone := [name for name, one in runs.items() if not (one.error or kept_folder(root, one))]:
+    gone = [name for name in runs if name not in failed and not kept_folder(root, runs[name])]
+    if gone:
         notes.append(f"No longer kept, so in no curve or verdict: {listed(gone)}.")
     return notes
 
 
 def ranking_table(branch: str, rows: Sequence[Row]) -> Table:
-    best = (rows[0].group.scored or rows[0].group.results)[0]
+    """Return a branch's ranking, with only those columns that tell something."""
+    groups = [row.group for row in rows]
+    best = (groups[0].scored or groups[0].results)[0]
     keys, extra = _columns(rows)
-    has_seeds = any(len(row.group.results) > 1 for row in rows)
-    spread = ["sd", "seeds", "against the best"][: (2 + (len(rows) > 1)) * has_seeds]
     is_unranked = any(row.group.scored and row.rank is None for row in rows)
-    held_out = ["held-out data"] if is_unranked else []
-    cells: list[list[Cell]] = []
-    for row in rows:
-        group = row.group
-        has_failed = all(one.error for one in group.results)
-        cells.append(
-            [
-                *(row.rank, group.name, *map(row.settings.get, keys)),
-                "failed" if has_failed else group.mean("value"),
-                *(group.held_out for _ in held_out),
-                *[group.sd, len(group.scored), row.against_best][: len(spread)],
-                *map(row.extra.get, extra),
-                *map(group.mean, _COSTS),
-            ]
-        )
-    direction = "lower" if best.lower_is_better else "higher"
-    title = f"{branch}: {direction} is better" if best.metric else f"{branch}: no scores"
+
+    columns: list[tuple[str, list[Cell]]] = [
+        ("rank", [row.rank for row in rows]),
+        ("run", [group.name for group in groups]),
+    ]
+    for key in keys:
+        columns.append((key, [row.settings.get(key) for row in rows]))
+    columns.append((best.metric or "score", [_score_cell(group) for group in groups]))
+    if is_unranked:
+        columns.append(("held-out data", [group.held_out for group in groups]))
+    if any(len(group.results) > 1 for group in groups):
+        columns.append(("sd", [group.sd for group in groups]))
+        columns.append(("seeds", [len(group.scored) for group in groups]))
+        if len(rows) > 1:
+            columns.append(("against the best", [row.against_best for row in rows]))
+    for name in extra:
+        columns.append((name, [row.extra.get(name) for row in rows]))
+    for cost, heading in _COSTS.items():
+        columns.append((heading, [group.mean(cost) for group in groups]))
+
     if is_unranked:
         title = f"{branch}: not ranked, since these scores do not compare"
-    score = best.metric or "score"
-    columns = ["rank", "run", *keys, score, *held_out, *spread, *extra, *_COSTS.values()]
-    return Table(title, columns, cells)
+    elif best.metric:
+        title = f"{branch}: {'lower' if best.lower_is_better else 'higher'} is better"
+    else:
+        title = f"{branch}: no scores"
+    headings, cells = zip(*columns, strict=True)
+    return Table(title, list(headings), [list(row) for row in zip(*cells, strict=True)])
+
+
+def _score_cell(group: Group) -> Cell:
+    has_failed = all(result.error for result in group.results)
+    return "failed" if has_failed else group.mean("value")
 
 
 def _columns(rows: Sequence[Row]) -> tuple[list[str], list[str]]:
-    """The keys of params, and the names of the user's metrics."""
+    """Return the keys of the params that vary, and the names of the user's metrics."""
     keys = dict.fromkeys(key for row in rows for key in row.settings)
     return list(keys), list(dict.fromkeys(name for row in rows for name in row.extra))
 
 
 def print_ranking(ranking: Ranking, form: str) -> None:
-    """`form` is text, markdown, csv or json."""
+    """Print the ranking as text, markdown, csv or json."""
     if form == "json":
         print(json.dumps(_as_json(ranking), indent=1))
     elif form == "csv":
@@ -186,12 +211,13 @@ def print_ranking(ranking: Ranking, form: str) -> None:
 
 
 def ranking_text(ranking: Ranking, form: str) -> str:
-    is_markdown = form == "markdown"
-    table, text = (titled_markdown, escape_markdown) if is_markdown else (plain_table, format_cell)
-    parts = [table(ranking_table(*pair)) for pair in ranking.rows.items()]
-    parts += map(text, ranking.notes)
+    format_table = titled_markdown if form == "markdown" else plain_table
+    format_note = escape_markdown if form == "markdown" else format_cell
+    parts = [format_table(ranking_table(branch, rows)) for branch, rows in ranking.rows.items()]
+    parts += map(format_note, ranking.notes)
     for scaling in ranking.scalings:
-        parts += [text(" ".join(law_notes(scaling))), *map(table, advice_tables(scaling))]
+        parts.append(format_note(" ".join(law_notes(scaling))))
+        parts += map(format_table, advice_tables(scaling))
     return "\n\n".join(parts)
 
 
@@ -224,11 +250,18 @@ def _as_csv(ranking: Ranking) -> str:
 
 def _as_json(ranking: Ranking) -> dict[str, Any]:
     groups = [
-        {"name": row.group.name, "branch": branch, "rank": row.rank, "values": row.group.values}
-        | {"runs": [one.run for one in row.group.results], **_figures(row), "extra": row.extra}
+        {
+            "name": row.group.name,
+            "branch": branch,
+            "rank": row.rank,
+            "values": row.group.values,
+            "runs": [result.run for result in row.group.results],
+            **_figures(row),
+            "extra": row.extra,
+        }
         for branch, rows in ranking.rows.items()
         for row in rows
     ]
-    notes = [*ranking.notes, *(note for one in ranking.scalings for note in law_notes(one))]
-    more = {"groups": groups, "laws": [*map(as_data, ranking.scalings)], "notes": notes}
-    return SWEEP.stamp(asdict(ranking.sweep) | more)
+    laws = [as_data(scaling) for scaling in ranking.scalings]
+    notes = ranking.notes + [note for scaling in ranking.scalings for note in law_notes(scaling)]
+    return SWEEP.stamp(asdict(ranking.sweep) | {"groups": groups, "laws": laws, "notes": notes})

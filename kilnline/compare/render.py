@@ -6,15 +6,16 @@ from contextlib import suppress
 from statistics import stdev
 from typing import Any
 
-from kilnline.compare.contents import Merges
-from kilnline.compare.diff import BranchDiff, Diff
+from kilnline.compare.causes import Change
+from kilnline.compare.contents import Count, Merges
+from kilnline.compare.diff import BranchDiff, Diff, shared_branches
 from kilnline.compare.scores import Scores, Verdict
 from kilnline.compare.version import MissingArtifact, Version
 from kilnline.compare.weights import Weights
 from kilnline.core.errors import listed
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.report.charts import Figure
-from kilnline.report.curves import Curves, overlaid_losses
+from kilnline.report.curves import Curves, Training, overlaid_losses
 from kilnline.report.page import Section, comparison_page
 from kilnline.scoring.evaluation import Cell, Table
 from kilnline.scoring.seeds import FEWEST_SEEDS
@@ -25,8 +26,8 @@ _CLAIMS: dict[Verdict, str] = {
     "better": "{b} is better than {a}",
     "worse": "{b} is worse than {a}",
     "within noise": "{b} is within noise of {a}",
-    "unproven": "{b} looks {looks} than {a}, but that may be luck",
-    "luck of the seed": "{b} differs from {a} only by the luck of the seed",
+    "unproven": "{b} looks {looks} than {a}, but that may be seed variance",
+    "luck of the seed": "{b} differs from {a} only by seed variance",
     "same": "{b} scored the same as {a} on every example that they share",
     "too few pairs": "{a} and {b} share too few held-out examples for a verdict",
 }
@@ -46,22 +47,35 @@ def as_markdown(diff: Diff) -> str:
 def as_page(diff: Diff, a: Version, b: Version) -> str:
     causes = _cause_tables(diff)
     sections = [Section("What changed", summary=causes)] if causes else []
-    for branch in (name for name in a.branches if name in b.branches):
+    for branch in shared_branches(a, b):
         inside = diff.branches.get(branch, BranchDiff())
-        scores, others = [*_score_tables(branch, inside)], [*_content_tables(branch, inside)]
-        sections.append(Section(branch, [], scores, loss_charts(branch, [a, b]), others))
+        section = Section(
+            branch,
+            summary=list(_score_tables(branch, inside)),
+            charts=loss_charts(branch, [a, b]),
+            tables=list(_content_tables(branch, inside)),
+        )
+        sections.append(section)
     return comparison_page(_title(diff), sections, answers=_answers(diff), notes=_notes(diff))
 
 
 def loss_charts(branch: str, versions: Sequence[Version]) -> list[Figure]:
-    """The training loss, then the validation loss, with a line for each seed of each version."""
-    curves = [Curves(version.label, style, []) for style, version in enumerate(versions)]
-    for own, version in zip(curves, versions, strict=True):
-        for run in version.by_seed(branch).values():
-            with suppress(MissingArtifact):  # the diff names it
-                if folder := run.locate(f"data/{branch}/model"):
-                    own.trainings.append(TRAINING.read(folder / TRAINING_FILE))
+    """Chart the training loss, then the validation loss, with a line for each version."""
+    curves = [
+        Curves(version.label, style, _trainings(version, branch))
+        for style, version in enumerate(versions)
+    ]
     return overlaid_losses(curves)
+
+
+def _trainings(version: Version, branch: str) -> list[Training]:
+    trainings = []
+    for run in version.by_seed(branch).values():
+        with suppress(MissingArtifact):  # the diff names it
+            folder = run.locate(f"data/{branch}/model")
+            if folder:
+                trainings.append(TRAINING.read(folder / TRAINING_FILE))
+    return trainings
 
 
 def _title(diff: Diff) -> str:
@@ -69,7 +83,7 @@ def _title(diff: Diff) -> str:
 
 
 def _answers(diff: Diff) -> list[str]:
-    """A sentence for each branch whose scores differ."""
+    """Return a sentence for each branch whose scores differ."""
     answers = {}
     for branch, inside in diff.branches.items():
         if inside.scores:
@@ -81,12 +95,16 @@ def _answers(diff: Diff) -> list[str]:
             )
     if len(answers) > 1:
         return [f"{branch}: {answer}" for branch, answer in answers.items()]
-    otherwise = "No scores differ, or a side has none yet." if _tables(diff) else "Nothing differs."
-    return [*answers.values()] or [otherwise]
+    if answers:
+        return list(answers.values())
+    return ["No scores differ, or a side has none yet." if _tables(diff) else "Nothing differs."]
 
 
 def _answer(a: str, b: str, scores: Scores) -> str:
-    """With the figures that were judged. A headline may cover examples that one side lacks."""
+    """State the verdict, with the scores on the shared examples that it rests on.
+
+    The headlines would mislead, since they may cover examples that one side lacks.
+    """
     if scores.conflict:
         return (
             f"{a} and {b} were scored with a different {scores.conflict}, so their scores do not "
@@ -122,53 +140,57 @@ def _notes(diff: Diff) -> list[str]:
         for label, stages in diff.out_of_date.items()
     ]
     notes += diff.notes
-    return notes + [
-        f"{one.path} of {one.version} is missing and was not compared. Get it with: {one.command}"
-        for one in diff.missing
-    ]
+    for missing in diff.missing:
+        notes.append(
+            f"{missing.path} of {missing.version} is missing and was not compared. Get it with: "
+            f"{missing.command}"
+        )
+    return notes
 
 
 def _tables(diff: Diff) -> list[Table]:
     tables = _cause_tables(diff)
-    for pair in diff.branches.items():
-        tables += [*_score_tables(*pair), *_content_tables(*pair)]
+    for branch, inside in diff.branches.items():
+        tables += _score_tables(branch, inside)
+        tables += _content_tables(branch, inside)
     return tables
 
 
 def _cause_tables(diff: Diff) -> list[Table]:
+    params: list[list[Cell]] = [
+        [change.name, _as_typed(change.a), _as_typed(change.b)] for change in diff.params
+    ]
+    inputs: list[list[Cell]] = [[change.path, change.kind] for change in diff.inputs]
+    stages: list[list[Cell]] = [
+        [change.stage, change.outputs, listed(change.because) or None] for change in diff.stages
+    ]
     tables = [
-        Table(
-            "Params",
-            ["key", "a", "b"],
-            [[one.name, _as_typed(one.a), _as_typed(one.b)] for one in diff.params],
-        ),
-        Table("Code and data", ["changed", "kind"], [[one.path, one.kind] for one in diff.inputs]),
-        Table(
-            "Stages",
-            ["stage", "outputs", "because of"],
-            [[one.stage, one.outputs, listed(one.because) or None] for one in diff.stages],
-        ),
+        Table("Params", ["key", "a", "b"], params),
+        Table("Code and data", ["changed", "kind"], inputs),
+        Table("Stages", ["stage", "outputs", "because of"], stages),
     ]
     return [table for table in tables if table.rows]
 
 
 def _content_tables(branch: str, diff: BranchDiff) -> Iterator[Table]:
     if diff.counts is not None:
-        rows: list[list[Cell]] = [
-            [one.split, one.group, one.a, one.b, f"{one.b - one.a:+,}"]
-            for one in diff.counts
-            if one.a != one.b
-        ]
-        totals = sum(one.a for one in diff.counts), sum(one.b for one in diff.counts)
-        rows.append(["all", "all", *totals, f"{totals[1] - totals[0]:+,}"])
-        yield Table(f"{branch}: examples", ["split", "type", "a", "b", "change"], rows)
+        yield _count_table(branch, diff.counts)
     if diff.merges:
         yield _merge_table(branch, diff.merges)
     if diff.tokenizer:
-        rows = [[one.name, _as_cell(one.a), _as_cell(one.b)] for one in diff.tokenizer]
-        yield Table(f"{branch}: tokenizer", ["statistic", "a", "b"], rows)
+        yield Table(f"{branch}: tokenizer", ["statistic", "a", "b"], _change_rows(diff.tokenizer))
     if diff.weights:
         yield from _weight_tables(branch, diff.weights)
+
+
+def _count_table(branch: str, counts: Sequence[Count]) -> Table:
+    changed = [count for count in counts if count.a != count.b]
+    total = Count("all", "all", sum(count.a for count in counts), sum(count.b for count in counts))
+    rows: list[list[Cell]] = [
+        [count.split, count.group, count.a, count.b, f"{count.b - count.a:+,}"]
+        for count in [*changed, total]
+    ]
+    return Table(f"{branch}: examples", ["split", "type", "a", "b", "change"], rows)
 
 
 def _merge_table(branch: str, merges: Merges) -> Table:
@@ -183,10 +205,9 @@ def _merge_table(branch: str, merges: Merges) -> Table:
 
 def _weight_tables(branch: str, weights: Weights) -> Iterator[Table]:
     if weights.shapes:
-        rows: list[list[Cell]] = [
-            [one.name, _as_cell(one.a), _as_cell(one.b)] for one in weights.shapes[:_MOST_SHAPES]
-        ]
-        if (more := len(weights.shapes) - _MOST_SHAPES) > 0:
+        rows = _change_rows(weights.shapes[:_MOST_SHAPES])
+        more = len(weights.shapes) - _MOST_SHAPES
+        if more > 0:
             rows.append([f"and {more:,} more", None, None])
         title = f"{branch}: shapes ({weights.a:,} to {weights.b:,} weights)"
         yield Table(title, ["tensor", "a", "b"], rows)
@@ -197,34 +218,45 @@ def _weight_tables(branch: str, weights: Weights) -> Iterator[Table]:
 
 def _score_tables(branch: str, diff: BranchDiff) -> Iterator[Table]:
     if diff.metrics:
-        cells = [[one.name, _as_cell(one.a), _as_cell(one.b)] for one in diff.metrics]
-        yield Table(f"{branch}: the scores in git", ["metric", "a", "b"], cells)
-    if (scores := diff.scores) is None:
+        yield Table(
+            f"{branch}: the scores in git", ["metric", "a", "b"], _change_rows(diff.metrics)
+        )
+    scores = diff.scores
+    if scores is None:
         return
     direction = "lower" if scores.b.lower_is_better else "higher"
-    sides = (("a", scores.a, scores.by_seed["a"]), ("b", scores.b, scores.by_seed["b"]))
-    rows: list[list[Cell]] = [
-        [side, headline.name, headline.value, len(own), _spread(own)]
-        for side, headline, own in sides
-    ]
-    columns = ["side", "score", "value", "seeds", "sd"]
     caveat = "" if scores.same_held_out else "; each on its own data, so they do not compare"
+    rows: list[list[Cell]] = []
+    for side, headline in (("a", scores.a), ("b", scores.b)):
+        by_seed = scores.by_seed[side]
+        rows.append([side, headline.name, headline.value, len(by_seed), _spread(by_seed)])
+    columns = ["side", "score", "value", "seeds", "sd"]
     yield Table(f"{branch}: headline ({direction} is better{caveat})", columns, rows)
     if scores.extra:
-        rows = [[one.name, one.a, one.b] for one in scores.extra]
+        rows = _change_rows(scores.extra)
         yield Table(f"{branch}: extra metrics{caveat}", ["metric", "a", "b"], rows)
-    rows = []
-    for one in scores.deltas:
-        bounds = None if one.low is None else f"{one.low:+.3g} to {one.high:+.3g}"
-        rows.append([one.group, one.pairs, one.a, one.b, f"{one.delta:+.3g}", bounds, one.verdict])
+    yield _delta_table(branch, scores)
+
+
+def _delta_table(branch: str, scores: Scores) -> Table:
+    rows: list[list[Cell]] = []
+    for delta in scores.deltas:
+        change = f"{delta.delta:+.3g}"
+        bounds = None if delta.low is None else f"{delta.low:+.3g} to {delta.high:+.3g}"
+        rows.append([delta.group, delta.pairs, delta.a, delta.b, change, bounds, delta.verdict])
+    if not rows:
+        rows.append(["none", 0, None, None, None, None, "too few pairs"])
+    title = f"{branch}: {scores.metric} on shared examples"
+    if scores.unpaired:
+        title += f" ({scores.unpaired:,} that only one side has are left out)"
     has_seeds = min(map(len, scores.by_seed.values())) >= FEWEST_SEEDS
     covered = "seeds and examples" if has_seeds else "examples"
-    left_out = f" ({scores.unpaired:,} that only one side has are left out)" * bool(scores.unpaired)
-    yield Table(
-        f"{branch}: {scores.metric} on shared examples{left_out}",
-        ["type", "pairs", "a", "b", "b - a", f"95% interval over {covered}", "b is"],
-        rows or [["none", 0, None, None, None, None, "too few pairs"]],
-    )
+    columns = ["type", "pairs", "a", "b", "b - a", f"95% interval over {covered}", "b is"]
+    return Table(title, columns, rows)
+
+
+def _change_rows(changes: Sequence[Change]) -> list[list[Cell]]:
+    return [[change.name, _as_cell(change.a), _as_cell(change.b)] for change in changes]
 
 
 def _spread(headlines: Sequence[float | None]) -> float | None:
@@ -233,7 +265,7 @@ def _spread(headlines: Sequence[float | None]) -> float | None:
 
 
 def _as_typed(value: Any) -> str:
-    """A param in full, as params.yaml would hold it."""
+    """Write a param in full, as params.yaml would hold it."""
     if value is None:
         return "auto"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -13,15 +13,21 @@ def find_commit(root: Path, revision: str) -> str | None:
 
 
 def _find_experiment(root: Path, name: str) -> str | None:
-    """DVC keeps them as refs/exps/BASE/COMMIT/NAME. Of several with one name, the newest."""
+    """Return the commit of the newest DVC experiment of this name.
+
+    DVC keeps experiments as refs/exps/BASE/COMMIT/NAME.
+    """
     options = ("--sort=-committerdate", "--format=%(objectname) %(refname:lstrip=4)", "refs/exps")
-    listed = (
-        line.partition(" ") for line in (_git(root, "for-each-ref", *options) or "").split("\n")
-    )
-    return next((commit for commit, _, found in listed if found and found == name), None)
+    listing = _git(root, "for-each-ref", *options) or ""
+    for line in listing.split("\n"):
+        commit, _, experiment = line.partition(" ")
+        if experiment and experiment == name:
+            return commit
+    return None
 
 
 def read_at(root: Path, commit: str, path: str) -> str | None:
+    """Return a file's text in a commit, or None if the commit does not hold it."""
     content = _git_bytes(root, "cat-file", "blob", f"{commit}:./{path}")
     try:
         return None if content is None else content.decode("utf-8-sig")
@@ -33,7 +39,7 @@ def read_at(root: Path, commit: str, path: str) -> str | None:
 
 
 def _git(root: Path, *arguments: str) -> str | None:
-    """Names of refs, which are decoded as the command line's arguments are."""
+    """Return git's output, decoded as arguments are so that names of refs compare with them."""
     output = _git_bytes(root, *arguments)
     return None if output is None else os.fsdecode(output)
 

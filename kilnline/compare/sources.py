@@ -11,7 +11,7 @@ from typing import Any
 
 from kilnline.compare.revisions import find_commit, read_at
 from kilnline.compare.standings import standings
-from kilnline.compare.version import MissingArtifact, StageState, Version
+from kilnline.compare.version import NEVER_RAN, MissingArtifact, StageState, Version
 from kilnline.config.schema import dotted, value_at
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import write_text
@@ -24,7 +24,7 @@ from kilnline.project.link import absence_notes, current_fingerprints
 from kilnline.project.params import load_params
 from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, WORKSPACE, read_record
 from kilnline.runs.repository import open_repository, pipeline_stages
-from kilnline.runs.results import kept_folder
+from kilnline.runs.results import kept_folder, without_seeds
 from kilnline.runs.sweep import Sweep, find_sweep
 
 Read = Callable[[str], Any]  # a YAML file's content, or {} if there is no such file
@@ -32,8 +32,12 @@ ReadFingerprint = Callable[[str], Fingerprint | None]
 
 
 def open_pair(root: Path, first: str, second: str, scratch: Path) -> tuple[Version, Version]:
-    """Beside an export folder, the other side stands for its export of the same branch."""
-    a, b = (_open(root, name, scratch) for name in (first, second))
+    """Open both sides of a diff. Files of git revisions are put in `scratch`.
+
+    Beside an export folder, the other side stands for its export of the same branch.
+    """
+    a = _open(root, first, scratch)
+    b = _open(root, second, scratch)
     if not (a.data_hashes or b.data_hashes):
         return a, b
     [branch] = (a if a.data_hashes else b).branches
@@ -48,7 +52,8 @@ def _open(root: Path, name: str, scratch: Path) -> Version:
         return _export(folder, name)
     if (folder / RUN_FILE).is_file():
         return open_run(folder.resolve())
-    is_run, commit = (root / RUNS / name / RUN_FILE).is_file(), find_commit(root, name)
+    is_run = (root / RUNS / name / RUN_FILE).is_file()
+    commit = find_commit(root, name)
     if is_run and commit:
         raise KilnlineError(
             f"{name} is both a run and a git revision. Write {RUNS / name} or {name}^0."
@@ -59,8 +64,9 @@ def _open(root: Path, name: str, scratch: Path) -> Version:
         return open_run(root / RUNS / name)
     if commit:
         return _revision(root, name, commit, Path(tempfile.mkdtemp(dir=scratch)))
-    if sweep := find_sweep(root, name):
-        return _best_group(root, sweep)
+    sweep = find_sweep(root, name)
+    if sweep:
+        return open_best_group(root, sweep)
     if name == "HEAD":
         raise KilnlineError("there is no commit yet. Commit, or name two runs or export folders.")
     raise KilnlineError(
@@ -85,28 +91,31 @@ def open_run(folder: Path) -> Version:
     )
 
 
-def _best_group(root: Path, sweep: Sweep) -> Version:
-    """By the score of the sweep's first branch."""
-    found = standings(root, sweep, sweep.branches[0])
+def open_best_group(root: Path, sweep: Sweep) -> Version:
+    """Open the group of seeds that scored best, in the first branch that the sweep varies."""
+    varied = {key.partition(".")[0] for key in without_seeds(sweep.results[0].values)}
+    branch = next((name for name in sweep.branches if name in varied), sweep.branches[0])
+    found = standings(root, sweep, branch)
     groups = found.groups
     if not found.is_ranked and len(groups) > 1:
         raise KilnlineError(
             f"{sweep.name} has no best row, since the scores of its rows do not compare. Name one "
             f"of them: {listed([group.name for group in groups])}."
         )
-    folders = {one.run: kept_folder(root, one) for one in groups[0].results}
+    folders = {result.run: kept_folder(root, result) for result in groups[0].results}
     runs = [open_run(folder) for folder in folders.values() if folder]
     if not runs:
         raise KilnlineError(
             f"{sweep.name} has no run to compare: {listed([*folders])} failed or were "
             "deleted. Run it again; what is cached does not train again."
         )
-    best, rivals = groups[0], max(1, sum(bool(group.scored) for group in groups))
+    best = groups[0]
+    rivals = max(1, sum(bool(group.scored) for group in groups))
     notes = []
     if len(groups) > 1:
         notes.append(f"{sweep.name} stands for {best.name}, the best of its {len(groups)} rows.")
     if rivals > 1:
-        notes[0] += " Luck helps to choose a best, so the intervals are widened for that choice."
+        notes[0] += " Noise helps to choose a best, so the intervals are widened for that choice."
     if lost := [name for name, folder in folders.items() if not folder]:
         notes.append(f"{best.name} lacks {listed(lost)}, which failed or was deleted.")
     return replace(
@@ -119,7 +128,7 @@ def _best_group(root: Path, sweep: Sweep) -> Version:
 
 
 def _workspace(root: Path) -> Version:
-    """Its inputs as they are now, which may be ahead of its outputs."""
+    """Open the workspace with its inputs as they are now, which may be ahead of its outputs."""
     read = _reader(root)
     params = load_params(root)
     for note in absence_notes(root, params):
@@ -142,28 +151,33 @@ def _workspace(root: Path) -> Version:
         version = _from_files(WORKSPACE, read, _fingerprint_reader(root), locked, locate)
         stages = {}
         for name, stage in pipeline_stages(repo).items():
-            was = version.stages.get(name, StageState("", (), {}, {}))
-            deps = [dep for dep in stage.deps if dep not in stage.params]
-            inputs = _hashes([dep for dep in deps if dep.def_path not in current], was.inputs)
-            if inputs.items() <= was.inputs.items():
-                inputs = was.inputs  # DVC reruns nothing for a dependency that was only removed
-            own = next((dep.def_path for dep in deps if dep.def_path in current), None)
-            fingerprint = current.get(own or "")
-            outputs = _hashes(stage.outs, was.outputs) if was.outputs else {}
-            command = str(stage.cmd)
-            # With a fingerprint, only its hash in dvc.lock tells what the stage last ran on.
-            is_stale = (
-                was.is_stale
-                if fingerprint is None
-                else not made_with(locked.get(name, {}), fingerprint)
-            )
-            is_stale |= (command, inputs) != (was.command, was.inputs)
-            stages[name] = StageState(command, was.sections, inputs, outputs, is_stale, fingerprint)
+            was = version.stages.get(name, NEVER_RAN)
+            stages[name] = _present_state(stage, was, locked.get(name, {}), current)
     return replace(version, stages=stages)
 
 
+def _present_state(
+    stage: Any, was: StageState, entry: Mapping[str, Any], current: Mapping[str, Fingerprint]
+) -> StageState:
+    """Describe one of DVC's stages as it is now. `was` and `entry` are what dvc.lock says of it.
+
+    `current` holds the fingerprints that `link` would write now, by their paths.
+    """
+    deps = [dep for dep in stage.deps if dep not in stage.params]
+    inputs = _hashes([dep for dep in deps if dep.def_path not in current], was.inputs)
+    if inputs.items() <= was.inputs.items():
+        inputs = was.inputs  # DVC reruns nothing for a dependency that was only removed
+    fingerprint = next((current[dep.def_path] for dep in deps if dep.def_path in current), None)
+    outputs = _hashes(stage.outs, was.outputs) if was.outputs else {}
+    command = str(stage.cmd)
+    # With a fingerprint, only its hash in dvc.lock tells what the stage last ran on.
+    is_stale = was.is_stale if fingerprint is None else not made_with(entry, fingerprint)
+    is_stale |= command != was.command or inputs != was.inputs
+    return StageState(command, was.sections, inputs, outputs, is_stale, fingerprint)
+
+
 def _hashes(entries: list[Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """An absent file counts as unchanged, since `dvc pull` would bring the recorded one."""
+    """Hash DVC's dependencies or outputs. An absent one is unchanged, as `dvc pull` brings it."""
     return {
         entry.def_path: entry.get_hash().value if entry.exists else recorded.get(entry.def_path)
         for entry in entries
@@ -180,18 +194,20 @@ def _revision(root: Path, label: str, commit: str, scratch: Path) -> Version:
         output = _output(locked, path)
         if output is None:
             return None
-        if (text := read_at(root, commit, path)) is not None:  # metrics are in git
+        text = read_at(root, commit, path)
+        if text is not None:  # metrics are in git
             write_text(scratch / path, text)
-        elif (files := cached_files(cache(), output)) is not None:
-            for name, stored in files.items():
-                if name.is_absolute() or ".." in name.parts:
-                    raise KilnlineError(f"{path} of {label} lists {name}, outside the project.")
-                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / name).symlink_to(stored)
-        elif path.startswith("reports/"):  # a metric that was not committed; no fetch brings it
-            return None
-        else:
+            return scratch / path
+        files = cached_files(cache(), output)
+        if files is None:
+            if path.startswith("reports/"):  # a metric that was not committed; no fetch brings it
+                return None
             raise MissingArtifact(label, path, f"dvc fetch --all-commits {path}")
+        for name, stored in files.items():
+            if name.is_absolute() or ".." in name.parts:
+                raise KilnlineError(f"{path} of {label} lists {name}, outside the project.")
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).symlink_to(stored)
         return scratch / path
 
     cache = functools.cache(lambda: cache_folder(root))
@@ -207,6 +223,7 @@ def _export(folder: Path, label: str) -> Version:
     manifest = EXPORT.read(folder / EXPORT_FILE)
     branch = manifest["branch"]
     params = dotted({"source": manifest["dataset"]["source"], **manifest["params"]}, branch)
+    hashes = {f"data/{branch}/{name}": digest for name, digest in manifest["hashes"].items()}
     return Version(
         label=label,
         branches=[branch],
@@ -214,7 +231,7 @@ def _export(folder: Path, label: str) -> Version:
         stages={},
         # An export holds, side by side, the files of the outputs that it was made from.
         locate=lambda path: folder if path.startswith("data/") else None,
-        data_hashes={f"data/{branch}/{name}": one for name, one in manifest["hashes"].items()},
+        data_hashes=hashes,
     )
 
 
@@ -239,56 +256,95 @@ def _from_files(
     locked: Mapping[str, Any],
     locate: Callable[[str], Path | None],
 ) -> Version:
-    """Nothing is validated, since an old revision need not fit this release's schema."""
+    """Build a version from its params, presets and the stages of its dvc.lock.
+
+    Nothing is validated, since an old revision need not fit this release's schema.
+    """
     raw = read("params.yaml")
-    preset, branches = raw.get("preset"), list(raw.get("branches") or [])
-    params = {"preset": preset, "branches": branches}
+    branches = list(raw.get("branches") or [])
+    params = {"preset": raw.get("preset"), "branches": branches}
     for branch in branches:
-        for section in (read(f"presets/{branch}.yaml").get(preset, {}), raw.get(branch, {})):
-            given = dotted(section, branch).items()
-            params |= {key: value for key, value in given if value not in ("auto", None)}
+        params |= _branch_params(read, branch)
     stages = {}
     for name, entry in locked.items():
         branch = name.partition("@")[2]
-        if branch in raw and branch not in branches:  # dvc.lock keeps switched-off branches
-            continue
-        sections, is_stale = [], False
-        for file, values in entry.get("params", {}).items():
-            for key, was in values.items():
-                if PurePosixPath(file).parent.name == "presets":
-                    # Release 0.1 tracked sections. Take the same one of the preset chosen now.
-                    section = key.partition(".")[2]
-                    is_stale |= bool(section) and was != value_at(read(file), f"{preset}.{section}")
-                    continue
-                is_readable = file.endswith((".yaml", ".yml", ".json")) and read(file)
-                now = value_at(read(file), key) if is_readable else was
-                is_stale |= was != now
-                sections.append(key if file == "params.yaml" else f"{file}:{key}")
-                if sections[-1].partition(".")[0] not in branches:  # read by a user's own stage
-                    params |= dotted(now, sections[-1])
-        used = {dep["path"]: dep.get("md5") for dep in entry.get("deps", [])}
-        fingerprint = None
-        if (own := Layout(Path(), branch).fingerprint(name.partition("@")[0]).as_posix()) in used:
-            del used[own]
-            fingerprint = fingerprints(own)
-            is_stale |= fingerprint is not None and not made_with(entry, fingerprint)
-        # An earlier stage may have run again since this one did.
-        inputs = {path: (_output(locked, path) or {}).get("md5", used[path]) for path in used}
-        stages[name] = StageState(
-            command=str(entry["cmd"]),
-            sections=tuple(sections),
-            inputs=inputs,
-            outputs={out["path"]: out.get("md5") for out in entry.get("outs", [])},
-            is_stale=is_stale or inputs != used,
-            fingerprint=fingerprint,
-        )
+        if branch not in branches and (branch in raw or f"link@{branch}" in locked):
+            continue  # dvc.lock keeps the stages of branches that were switched off or renamed
+        tracked, has_changed = _tracked_params(read, entry)
+        for section, value in tracked.items():
+            if section.partition(".")[0] not in branches:  # read by a user's own stage
+                params |= dotted(value, section)
+        state = _locked_state(name, locked, fingerprints)
+        is_stale = state.is_stale or has_changed
+        stages[name] = replace(state, sections=tuple(tracked), is_stale=is_stale)
     return Version(label, branches, params, stages, locate)
 
 
-def _reader(folder: Path) -> Read:
-    return functools.cache(
-        lambda path: (read_yaml(folder / path) or {}) if (folder / path).exists() else {}
+def _branch_params(read: Read, branch: str) -> dict[str, Any]:
+    """Return a branch's block of params.yaml over its kind's preset, by dotted key."""
+    raw = read("params.yaml")
+    block = raw.get(branch) or {}
+    preset = read(f"presets/{block.get('kind', branch)}.yaml").get(raw.get("preset"), {})
+    params: dict[str, Any] = {}
+    for layer in (preset, block):
+        given = dotted(layer, branch)
+        params |= {key: value for key, value in given.items() if value not in ("auto", None)}
+    return params
+
+
+def _tracked_params(read: Read, entry: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Return the present values of the params that a stage tracks, and whether any changed."""
+    tracked = {}
+    has_changed = False
+    for file, values in entry.get("params", {}).items():
+        for key, was in values.items():
+            if PurePosixPath(file).parent.name == "presets":
+                # Release 0.1 tracked sections. Take the same one of the preset chosen now.
+                section = key.partition(".")[2]
+                preset = read("params.yaml").get("preset")
+                if section and was != value_at(read(file), f"{preset}.{section}"):
+                    has_changed = True
+                continue
+            is_readable = file.endswith((".yaml", ".yml", ".json")) and read(file)
+            now = value_at(read(file), key) if is_readable else was
+            has_changed |= was != now
+            tracked[key if file == "params.yaml" else f"{file}:{key}"] = now
+    return tracked, has_changed
+
+
+def _locked_state(
+    name: str, locked: Mapping[str, Any], fingerprints: ReadFingerprint
+) -> StageState:
+    """Describe a stage by its entry in dvc.lock, apart from its params."""
+    entry = locked[name]
+    stage, _, branch = name.partition("@")
+    used = {dep["path"]: dep.get("md5") for dep in entry.get("deps", [])}
+    fingerprint_path = Layout(Path(), branch).fingerprint(stage).as_posix()
+    fingerprint = None
+    if fingerprint_path in used:
+        del used[fingerprint_path]
+        fingerprint = fingerprints(fingerprint_path)
+    has_other_fingerprint = fingerprint is not None and not made_with(entry, fingerprint)
+    # An earlier stage may have run again since this one did.
+    inputs = {path: (_output(locked, path) or {}).get("md5", used[path]) for path in used}
+    return StageState(
+        command=str(entry["cmd"]),
+        sections=(),
+        inputs=inputs,
+        outputs={out["path"]: out.get("md5") for out in entry.get("outs", [])},
+        is_stale=has_other_fingerprint or inputs != used,
+        fingerprint=fingerprint,
     )
+
+
+def _reader(folder: Path) -> Read:
+    @functools.cache
+    def read(path: str) -> Any:
+        if not (folder / path).exists():
+            return {}
+        return read_yaml(folder / path) or {}
+
+    return read
 
 
 def _fingerprint_reader(folder: Path) -> ReadFingerprint:
@@ -296,5 +352,6 @@ def _fingerprint_reader(folder: Path) -> ReadFingerprint:
 
 
 def _output(locked: Mapping[str, Any], path: str) -> Any:
+    """Return dvc.lock's entry for an output, or None if no stage has made it."""
     outputs = (out for entry in locked.values() for out in entry.get("outs", []))
     return next((out for out in outputs if out["path"] == path), None)

@@ -21,7 +21,7 @@ class Standings:
 
 
 def kept_evaluation(root: Path, result: Result) -> Evaluation | None:
-    """None if the run has no score, or was deleted."""
+    """Read a run's evaluation. Returns None if it has no score, or was deleted."""
     folder = kept_folder(root, result)
     if folder is None or result.metric is None:
         return None
@@ -29,12 +29,15 @@ def kept_evaluation(root: Path, result: Result) -> Evaluation | None:
 
 
 def with_held_out(root: Path, result: Result) -> Result:
-    """Earlier releases stored no name of the held-out data, but their kept runs tell it."""
-    evaluation = None if result.held_out else kept_evaluation(root, result)
+    """Fill in `held_out` from the kept run, where a sweep of an earlier release stored none."""
+    if result.held_out:
+        return result
+    evaluation = kept_evaluation(root, result)
     return replace(result, held_out=held_out_id(evaluation)) if evaluation else result
 
 
 def standings(root: Path, sweep: Sweep, branch: str) -> Standings:
+    """Order the groups by their own scores, or else by those on the examples that all share."""
     results = [with_held_out(root, result) for result in sweep.results if result.branch == branch]
     scored = [result for result in results if result.value is not None]
     if len({result.held_out for result in scored if result.held_out}) < 2:
@@ -55,7 +58,7 @@ def standings(root: Path, sweep: Sweep, branch: str) -> Standings:
 
 
 def _unranked(branch: str, results: Sequence[Result], shared: Shared | None) -> Standings:
-    """Rows with the same held-out data stand together, in the order in which those were run."""
+    """List rows with the same held-out data together, in the order in which they were run."""
     in_order = sorted(results, key=lambda result: in_number_order(result.run))
     sets = list(dict.fromkeys(result.held_out for result in in_order if result.held_out))
 
@@ -73,4 +76,5 @@ def _unranked(branch: str, results: Sequence[Result], shared: Shared | None) -> 
 
 
 def in_number_order(name: str) -> tuple[int, str]:
+    """Return a key that sorts NAME-2 before NAME-10."""
     return len(name), name

@@ -12,7 +12,9 @@ from kilnline.project.fingerprint import Fingerprint
 class MissingArtifact(KilnlineError):
     def __init__(self, version: str, path: str, command: str) -> None:
         super().__init__(f"{path} of {version} is missing. Fetch it with `{command}`.")
-        self.version, self.path, self.command = version, path, command
+        self.version = version
+        self.path = path
+        self.command = command
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,20 @@ class StageState:
     is_stale: bool = False  # its outputs were made from other inputs than these
     fingerprint: Fingerprint | None = None  # a user's own stage has none, nor one of release 0.1
 
+    def reads(self, key: str) -> bool:
+        """Whether the stage depends on a param. A fingerprint may add keys of other sections."""
+        if self.fingerprint and key in self.fingerprint.params:
+            return True
+        return any(f"{key}.".startswith(f"{section}.") for section in self.sections)
+
+
+NEVER_RAN = StageState(command="", sections=(), inputs={}, outputs={})
+
 
 @dataclass(frozen=True)
 class Version:
+    """The workspace, a revision, a run, a group of seeds or an export, in one shape."""
+
     label: str
     branches: list[str]
     params: dict[str, Any]  # by dotted key, with presets filled in
@@ -41,12 +54,12 @@ class Version:
 
     @property
     def all_params(self) -> dict[str, Any]:
-        """With a list in place of the seed, where there are several."""
+        """The params, with a list in place of a seed where the runs have several."""
         seeds = {f"{branch}.train.seed": sorted(self.by_seed(branch)) for branch in self.branches}
         return self.params | {key: own for key, own in seeds.items() if len(own) > 1}
 
     def by_seed(self, branch: str) -> dict[int, "Version"]:
-        """Runs that share a seed count once."""
+        """Return a run for each training seed. Runs that share a seed count once."""
         return {run.params.get(f"{branch}.train.seed", 0): run for run in (self, *self.repeats)}
 
     def output_hash(self, path: str) -> str | None:

@@ -37,20 +37,27 @@ class Weights:
 
 def compare_weights(a: Path, b: Path) -> Weights:
     with ExitStack() as stack:
-        one, two = _open_tensors(a, stack), _open_tensors(b, stack)
-        shapes = [
-            {name: tensor.get_shape() for name, tensor in side.items()} for side in (one, two)
-        ]
+        old = _open_tensors(a, stack)
+        new = _open_tensors(b, stack)
+        old_shapes = {name: tensor.get_shape() for name, tensor in old.items()}
+        new_shapes = {name: tensor.get_shape() for name, tensor in new.items()}
+        # For each layer: its weights, the squared change, and the squared norm before it.
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
-        for name in sorted(one, key=_in_number_order):
-            if shapes[0][name] == shapes[1].get(name):
-                for old, new in zip(_slices(one[name]), _slices(two[name]), strict=True):
-                    sums[_layer(name)] += old.size, np.square(new - old).sum(), np.square(old).sum()
+        for name in sorted(old, key=_in_number_order):
+            if old_shapes[name] != new_shapes.get(name):
+                continue
+            for before, after in zip(_slices(old[name]), _slices(new[name]), strict=True):
+                moved = np.square(after - before).sum()
+                sums[_layer(name)] += (before.size, moved, np.square(before).sum())
     layers = [
         Layer(name, int(size), _ratio(moved, norm)) for name, (size, moved, norm) in sums.items()
     ]
-    totals = [sum(map(math.prod, side.values())) for side in shapes]
-    return Weights(totals[0], totals[1], changed_values(*shapes), layers)
+    return Weights(
+        a=sum(map(math.prod, old_shapes.values())),
+        b=sum(map(math.prod, new_shapes.values())),
+        shapes=changed_values(old_shapes, new_shapes),
+        layers=layers,
+    )
 
 
 def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
@@ -73,13 +80,19 @@ def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
 
 
 def _slices(tensor: Any) -> Iterator[np.ndarray]:
+    """Read a stored tensor a few rows at a time, so that memory does not grow with the model."""
     shape = tensor.get_shape()
-    if not math.prod(shape):
-        return
-    rows = max(1, _SLICE_VALUES // math.prod(shape[1:]))
-    for start in range(0, shape[0] if shape else 1, rows):
-        values = tensor[start : min(start + rows, shape[0])] if shape else tensor[...]
-        yield np.asarray(values.float() if hasattr(values, "float") else values, np.float64)
+    if not shape:
+        yield _as_float64(tensor[...])
+    elif math.prod(shape):
+        rows = max(1, _SLICE_VALUES // math.prod(shape[1:]))
+        for start in range(0, shape[0], rows):
+            yield _as_float64(tensor[start : min(start + rows, shape[0])])
+
+
+def _as_float64(values: Any) -> np.ndarray:
+    is_from_torch = hasattr(values, "float")
+    return np.asarray(values.float() if is_from_torch else values, np.float64)
 
 
 def _ratio(moved: float, norm: float) -> float | None:
@@ -89,6 +102,7 @@ def _ratio(moved: float, norm: float) -> float | None:
 
 
 def _layer(name: str) -> str:
+    """Return a tensor's layer: blocks.2 for blocks.2.mlp.weight, and head for head.bias."""
     numbered = _NUMBERED_LAYER.match(name)
     return numbered[0] if numbered else re.sub(r"\.(weight|bias)$", "", name)
 

@@ -10,22 +10,34 @@ from PIL import GifImagePlugin, Image, ImageChops, ImageColor, ImageDraw, ImageF
 from kilnline.core.files import atomic_file
 from kilnline.report.rollouts import Rollout, View, view_of
 
-_PANELS_WIDTH, _WIDEST_PANEL, _HEADER, _FOOTER, _GAP = 960, 640, 30, 26, 8
+# Sizes in pixels.
+_PANELS_WIDTH = 960
+_WIDEST_PANEL = 640
+_HEADER = 30
+_FOOTER = 26
+_GAP = 8
+
 _OVERSAMPLE = 2  # Pillow draws without antialiasing
-_FRAME_MILLISECONDS, _PAUSE_MILLISECONDS = 50, 900  # a third of real speed at 60 frames a second
-_PAGE, _PANEL, _INK, _WALL = "#f7f5f1", "#ffffff", "#211f1c", "#8a847a"
+_FRAME_MILLISECONDS = 50  # a third of real speed at 60 frames a second
+_PAUSE_MILLISECONDS = 900  # on the last frame
+_PAGE = "#f7f5f1"
+_PANEL = "#ffffff"
+_INK = "#211f1c"
+_WALL = "#8a847a"
 _TRACK_COLOURS = {"truth": "#1f9474", "model": "#d2541f"}
 _BASELINE_COLOUR = "#2a72b8"
 _WALL_RADIUS = 2
+_SHADES = 12  # of each colour, for smooth edges
 
 Point = tuple[float, float]
 Pose = list[float]
 
 
 def write_gif(path: Path, rollout: Rollout) -> None:
-    """Where there is a track named truth, its bodies are outlined in the other panels."""
+    """Draw a panel for each track. A track named truth is outlined in the others."""
     count = max(len(track["poses"]) for track in rollout["tracks"])
-    view, palette = view_of(rollout), _palette()
+    view = view_of(rollout)
+    palette = _palette()
     # `Image.save` would keep every frame until the last is drawn.
     with atomic_file(path) as scratch, scratch.open("wb") as file:
         shown = None
@@ -37,9 +49,9 @@ def write_gif(path: Path, rollout: Rollout) -> None:
             if shown is None:
                 file.writelines(GifImagePlugin.getheader(part, info={"loop": 0})[0])
             duration = _FRAME_MILLISECONDS if at < count - 1 else _PAUSE_MILLISECONDS
-            pieces = GifImagePlugin.getdata(part, box[:2], duration=duration)
-            file.writelines(pieces)
-            pieces.clear()  # only the garbage collector would free them
+            chunks = GifImagePlugin.getdata(part, box[:2], duration=duration)
+            file.writelines(chunks)
+            chunks.clear()  # only the garbage collector would free them
             shown = image
         file.write(b";")  # the format's end marker
 
@@ -49,9 +61,9 @@ def _palette() -> Image.Image:
     colours = [_INK, _WALL, _BASELINE_COLOUR, *_TRACK_COLOURS.values()]
     entries = [*ImageColor.getrgb(_PAGE)]
     for colour in colours:
-        for step in range(12):
+        for step in range(_SHADES):
             pairs = zip(ImageColor.getrgb(colour), ImageColor.getrgb(_PANEL), strict=True)
-            entries += [round(ink + (ground - ink) * step / 11) for ink, ground in pairs]
+            entries += [round(ink + (ground - ink) * step / (_SHADES - 1)) for ink, ground in pairs]
     palette = Image.new("P", (1, 1))
     palette.putpalette(entries)
     return palette
@@ -63,7 +75,8 @@ def _frame(rollout: Rollout, view: View, at: int, count: int) -> Image.Image:
     size = (len(tracks) * (width + _GAP) + _GAP, _HEADER + width * 3 // 4 + _FOOTER)
     image = Image.new("RGB", size, _PAGE)
     draw = ImageDraw.Draw(image)
-    large, small = ImageFont.load_default(15), ImageFont.load_default(12)
+    large = ImageFont.load_default(15)
+    small = ImageFont.load_default(12)
     truth = next((track for track in tracks if track["name"] == "truth"), None)
     for index, track in enumerate(tracks):
         left = _GAP + index * (width + _GAP)
@@ -89,6 +102,7 @@ def _one_line(text: str) -> str:
 
 
 def _poses(track: dict[str, Any], at: int) -> list[Pose]:
+    """Return the bodies' poses in a frame. A track that has ended stays at its last."""
     return np.asarray(track["poses"][min(at, len(track["poses"]) - 1)]).tolist()
 
 
@@ -98,7 +112,8 @@ class _Panel:
     def __init__(self, rollout: Rollout, view: View, width: int) -> None:
         self.image = Image.new("RGB", (width * _OVERSAMPLE, width * 3 // 4 * _OVERSAMPLE), _PANEL)
         self._draw = ImageDraw.Draw(self.image)
-        self._rollout, self._view = rollout, view
+        self._rollout = rollout
+        self._view = view
         self._scale = self.image.width / self._view.width
         radii = rollout.get("segment_radii", [_WALL_RADIUS] * len(rollout["segments"]))
         for (x1, y1, x2, y2), radius in zip(rollout["segments"], radii, strict=True):
@@ -119,8 +134,10 @@ class _Panel:
             if "radius" in body:
                 self._draw.circle(self._pixel(x, y), body["radius"] * self._scale, fill, outline)
                 continue
-            cos, sin = math.cos(angle), math.sin(angle)
-            half_x, half_y = body["width"] / 2, body["height"] / 2
+            cos = math.cos(angle)
+            sin = math.sin(angle)
+            half_x = body["width"] / 2
+            half_y = body["height"] / 2
             corners = [(-half_x, -half_y), (half_x, -half_y), (half_x, half_y), (-half_x, half_y)]
             turned = [self._pixel(x + u * cos - v * sin, y + u * sin + v * cos) for u, v in corners]
             self._draw.polygon(turned, fill, outline)
@@ -129,7 +146,7 @@ class _Panel:
         self._draw.line([self._pixel(*start), self._pixel(*end)], colour, max(width, 1))
 
     def _pixel(self, x: float, y: float) -> Point:
-        """Clamped, since Pillow overflows on a body that has flown very far."""
+        """Return a point's pixel, clamped since Pillow overflows on a body that flew very far."""
         across = (x - self._view.left) * self._scale
         down = self.image.height - (y - self._view.bottom) * self._scale
         return min(max(across, -1e4), 1e4), min(max(down, -1e4), 1e4)

@@ -21,6 +21,10 @@ from kilnline.report.terms import explanations
 from kilnline.scoring.evaluation import Cell, Chart, Table, read_evaluation
 from kilnline.scoring.tables import score_summary
 
+_LOAD = "expert_load/"  # how a mixture's logged figures start: expert_load/LAYER/EXPERT
+_LAST_SHARE = 0.1  # of training, over which the experts' loads are shown
+_NOTABLE_RISE = 0.005  # of the best validation loss; a flat curve wobbles by less
+
 
 def write_report(evaluation_folder: Path, export: Path, reports: Path) -> None:
     # No dependency in dvc.yaml: any training that gave these weights describes them truly, and
@@ -34,7 +38,7 @@ def write_report(evaluation_folder: Path, export: Path, reports: Path) -> None:
 
 
 def closing_words(branch: str, evaluation_folder: Path, model: Path) -> str:
-    """The top of the page, for a terminal. `model` is a model folder or an export."""
+    """Return the top of the page as text for a terminal. `model` is a model folder or an export."""
     words = score_summary(branch, read_evaluation(evaluation_folder))
     file = model / TRAINING_FILE  # a clone may have pulled the scores alone
     note = file.exists() and overfitting_note(branch, TRAINING.read(file))
@@ -45,8 +49,10 @@ def branch_page(
     evaluation_folder: Path, export: Path, speed: Mapping[str, Any] | None = None
 ) -> str:
     evaluation = read_evaluation(evaluation_folder)
-    manifest, training = EXPORT.read(export / EXPORT_FILE), TRAINING.read(export / TRAINING_FILE)
-    rollouts, checks = packed_rollouts(evaluation_folder), read_checks(export)
+    manifest = EXPORT.read(export / EXPORT_FILE)
+    training = TRAINING.read(export / TRAINING_FILE)
+    rollouts = packed_rollouts(evaluation_folder)
+    checks = read_checks(export)
     pictures = [
         (picture.title, base64.b64encode((evaluation_folder / picture.file).read_bytes()).decode())
         for picture in evaluation.pictures
@@ -76,10 +82,17 @@ def branch_page(
 def _facts(training: Mapping[str, Any], speed: Mapping[str, Any]) -> dict[str, Cell]:
     facts = {name: training[name] for name in ("weights", "steps", "tokens")}
     facts |= {"FLOPs": float(training.get("flops") or 0), "device": speed.get("device")}
-    if seconds := speed.get("seconds"):
-        size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
-        facts["training time"] = f"{seconds / size:.3g} {unit}"
+    if speed.get("seconds"):
+        facts["training time"] = _duration(speed["seconds"])
     return {name: value for name, value in facts.items() if value}
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:.3g} h"
+    if seconds >= 2 * 60:
+        return f"{seconds / 60:.3g} min"
+    return f"{seconds:.3g} s"
 
 
 def _by_section(params: dict[str, str]) -> dict[str, dict[str, str]]:
@@ -98,13 +111,8 @@ def _counts(splits: dict[str, dict[str, Any]]) -> Table:
     return Table("Examples", ["", *splits], rows)
 
 
-_LOAD = "expert_load/"
-_LAST_SHARE = 0.1
-_NOTABLE_RISE = 0.005  # of the best validation loss; a flat curve wobbles by less
-
-
 def overfitting_note(branch: str, training: Mapping[str, Any]) -> str | None:
-    """What to say if validation ended worse than it once was, or an earlier step was kept."""
+    """Return a note if validation ended worse than it once was, or an earlier step was kept."""
     measured = training["validation"]
     if not measured:
         return None
@@ -130,7 +138,7 @@ def overfitting_note(branch: str, training: Mapping[str, Any]) -> str | None:
 
 
 def training_curves(training: Mapping[str, Any]) -> list[Chart]:
-    """A chart for each logged figure, with the train and validation series that it has."""
+    """Chart each logged figure, with the train and validation series that it has."""
     logs = {split: training[split] for split in ("train", "validation")}
     names = dict.fromkeys(name for log in logs.values() for entry in log for name in entry)
     charts = []
@@ -151,8 +159,9 @@ def training_curves(training: Mapping[str, Any]) -> list[Chart]:
 
 
 def expert_loads(training: Mapping[str, Any]) -> dict[str, list[float]]:
-    """For each layer, each expert's share of the tokens over the last tenth of training."""
-    entries = training["train"][-max(1, round(_LAST_SHARE * len(training["train"]))) :]
+    """Return each expert's share of its layer's tokens over the last tenth of training."""
+    count = max(1, round(_LAST_SHARE * len(training["train"])))
+    entries = training["train"][-count:]
     loads: dict[tuple[int, ...], float] = {}
     for entry in entries:
         for name, load in entry.items():

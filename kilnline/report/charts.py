@@ -13,6 +13,7 @@ from kilnline.scoring.tables import format_cell
 
 _TICKS = 5
 _LOG_RATIO = 300  # values that span more than this factor get a logarithmic axis
+_ROUNDING = 1e-9  # of a step between ticks, so that a value on a tick counts as on it
 _MOST_DOTS = 24
 _MOST_READINGS = 250
 COLOURS = 8  # in style.css
@@ -26,7 +27,7 @@ class Series:
 
     name: str
     style: int  # counts through the colours, and then again with each dash
-    lines: list[Points] = field(default_factory=list)  # such as one for each seed
+    line: Points = field(default_factory=list)
     dots: Points = field(default_factory=list)
     band: list[tuple[float, float, float]] = field(default_factory=list)  # x, low and high
 
@@ -61,7 +62,7 @@ class Drawn(NamedTuple):
 
     at: int  # its place in the legend
     series: Series
-    lines: list[Points]
+    line: Points
     dots: Points
     band: Points  # its outline
 
@@ -80,6 +81,7 @@ class Axis:
     is_log: bool = False
 
     def place(self, value: float) -> float:
+        """Return where a value lies along the axis, in percent."""
         scaled = math.log10(value) if self.is_log else value
         return round(100 * (scaled - self.low) / (self.high - self.low), 2)
 
@@ -101,23 +103,23 @@ def has_bars(chart: Chart | Figure) -> bool:
 
 
 def as_figure(chart: Chart | Figure) -> Figure:
-    """A series that lacks a value at some x is drawn through its neighbours."""
+    """Convert a stored chart. A series that lacks a value is drawn through its neighbours."""
     if isinstance(chart, Figure):
         return chart
     series = []
     for at, (name, values) in enumerate(chart.series.items()):
         points = sorted((x, y) for x, y in zip(chart.x, values, strict=True) if _is_known(y))
-        series.append(Series(name, at, [points], points if len(points) <= _MOST_DOTS else []))
+        series.append(Series(name, at, points, points if len(points) <= _MOST_DOTS else []))
     return Figure(chart.title, chart.x_label, chart.y_label, series)
 
 
 def line_plot(figure: Figure) -> LinePlot:
-    outlines = [
-        [(x, low) for x, low, _ in one.band] + [(x, high) for x, _, high in reversed(one.band)]
-        for one in figure.series
+    """Choose the axes of a figure, and place its marks on them."""
+    points = [
+        point for series in figure.series for point in series.line + series.dots + _outline(series)
     ]
-    parts = [part for one in figure.series for part in (*one.lines, one.dots)] + outlines
-    xs, ys = ([point[axis] for part in parts for point in part] for axis in (0, 1))
+    xs = [x for x, _ in points]
+    ys = [y for _, y in points]
     x_axis = _log_axis(xs) if figure.log_x and xs else _linear_axis(xs, snap=False)
     y_axis = _log_axis(ys) if figure.log_y and ys else _value_axis(ys)
 
@@ -125,13 +127,15 @@ def line_plot(figure: Figure) -> LinePlot:
         return [(x_axis.place(x), round(100 - y_axis.place(y), 2)) for x, y in points]
 
     drawn = [
-        Drawn(at, one, [placed(line) for line in one.lines if line], placed(one.dots), placed(band))
-        for at, (one, band) in enumerate(zip(figure.series, outlines, strict=True))
+        Drawn(at, series, placed(series.line), placed(series.dots), placed(_outline(series)))
+        for at, series in enumerate(figure.series)
     ]
-    drawn.sort(key=lambda one: (bool(one.dots), -one.at))  # sparse and first ones on top
+    drawn.sort(key=lambda marks: (bool(marks.dots), -marks.at))  # sparse and first ones on top
+
     stops = sorted(set(xs))
-    stops = stops[:: -math.ceil(len(stops) / _MOST_READINGS) or 1]
-    columns = [_readings(one, stops) for one in figure.series]
+    stride = max(1, math.ceil(len(stops) / _MOST_READINGS))
+    stops = stops[::-stride]  # from the end, so that the last value is among them
+    columns = [_readings(series, stops) for series in figure.series]
     readings = [
         [x_axis.place(x), format_cell(x), *values]
         for x, *values in zip(stops, *columns, strict=True)
@@ -139,28 +143,41 @@ def line_plot(figure: Figure) -> LinePlot:
     return LinePlot(x_axis, y_axis, drawn, readings)
 
 
+def _outline(series: Series) -> Points:
+    """Trace a series' band, forwards along its lower edge and back along its upper one."""
+    lower = [(x, low) for x, low, _ in series.band]
+    upper = [(x, high) for x, _, high in series.band]
+    return lower + upper[::-1]
+
+
 def _readings(series: Series, stops: list[float]) -> list[str]:
-    """The mean of its lines, or of its dots where it has some. A ~ marks a value between points."""
-    lines = [np.array(line, float).T for line in series.lines if line]
-    between = [np.interp(stops, xs, ys, np.nan, np.nan) for xs, ys in lines]
-    means = np.mean(between, axis=0) if between else np.full(len(stops), np.nan)
-    known = {x for line in series.lines for x, _ in line}
+    """Return the value that the legend shows at each x. A ~ marks one between two points."""
+    known = dict(series.line)
+    between = np.full(len(stops), np.nan)
+    if known:
+        between = np.interp(stops, list(known), list(known.values()), left=np.nan, right=np.nan)
     readings = []
-    for x, mean in zip(stops, means.tolist(), strict=True):
-        if dots := [y for at, y in series.dots if at == x]:
+    for x, on_line in zip(stops, between.tolist(), strict=True):
+        dots = [y for dot_x, y in series.dots if dot_x == x]
+        if dots:
             readings.append(format_cell(fmean(dots)))
+        elif math.isnan(on_line):
+            readings.append("-")
+        elif x in known:
+            readings.append(format_cell(on_line))
         else:
-            readings.append("-" if math.isnan(mean) else "~" * (x not in known) + format_cell(mean))
+            readings.append(f"~{format_cell(on_line)}")
     return readings
 
 
 def bar_groups(chart: Chart) -> list[tuple[str, list[Bar]]]:
-    """For each name, a bar for each series. Bars start at zero."""
+    """Return each of the chart's names with a bar for each series. Bars start at zero."""
     values = [0.0, *_known_values(chart)]
     axis = Axis(min(values), max(values) if any(values) else 1, [])
 
     def bar(value: float | None) -> Bar:
-        start, end = sorted(map(axis.place, (0, value if value and _is_known(value) else 0)))
+        shown = value if value and _is_known(value) else 0
+        start, end = sorted([axis.place(0), axis.place(shown)])
         return Bar(start, round(end - start, 2), format_cell(value))
 
     rows = zip(chart.x, *chart.series.values(), strict=True)
@@ -176,43 +193,58 @@ def _known_values(chart: Chart) -> list[float]:
 
 
 def _value_axis(values: Sequence[float]) -> Axis:
+    """Return a linear axis, or one of whole powers of ten if the values span many of those."""
     if not values or min(values) <= 0 or max(values) < _LOG_RATIO * min(values):
         return _linear_axis(values, snap=True)
-    low, high = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
+    low = math.floor(math.log10(min(values)))
+    high = math.ceil(math.log10(max(values)))
     powers = range(high, low - 1, -math.ceil((high - low) / _TICKS))
     return Axis(low, high, [10.0**power for power in powers], is_log=True)
 
 
 def _log_axis(values: Sequence[float]) -> Axis:
-    """Just wide enough for the values, with ticks at round numbers."""
-    low, high = math.log10(min(values)), math.log10(max(values))
+    """Return a logarithmic axis just wide enough for the values, with ticks at round numbers."""
+    low = math.log10(min(values))
+    high = math.log10(max(values))
     margin = max(0.03 * (high - low), 0.02)
-    low, high = low - margin, high + margin
-    if high - low < 0.8:
+    low -= margin
+    high += margin
+    decades = high - low
+    if decades < 0.8:  # too narrow to hold enough multiples of a power of ten
         marks = _linear_axis([10**low, 10**high], snap=False).marks
         return Axis(low, high, marks, is_log=True)
-    factors = (1, 2, 5) if high - low < 1.9 else (1, 3) if high - low < 3 else (1,)
-    powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / _TICKS))
+    if decades < 1.9:
+        factors = [1, 2, 5]
+    elif decades < 3:
+        factors = [1, 3]
+    else:
+        factors = [1]
+    powers = range(math.floor(low), math.ceil(high) + 1, math.ceil(decades / _TICKS))
     marks = [factor * 10.0**power for power in powers for factor in factors]
     return Axis(low, high, [mark for mark in marks if low <= math.log10(mark) <= high], is_log=True)
 
 
 def _linear_axis(values: Sequence[float], *, snap: bool) -> Axis:
-    """Ticks at round numbers. `snap` extends the axis to the next tick at each end."""
-    low, high = min(values, default=0), max(values, default=1)
+    """Return an axis with ticks at round numbers. `snap` extends it to a tick at each end."""
+    low = min(values, default=0)
+    high = max(values, default=1)
     if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-12):
         margin = max(abs(low) / 2, 1e-6) if low else 1
-        low, high = low - margin, high + margin
+        low -= margin
+        high += margin
     rough = (high - low) / _TICKS
     unit = 10 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
     if snap:
-        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-        low, high = first * step, last * step
+        first = math.floor(low / step + _ROUNDING)
+        last = math.ceil(high / step - _ROUNDING)
+        low = first * step
+        high = last * step
     else:
         if all(isinstance(value, int) for value in values):
             step = max(step, 1)
-        first, last = math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9)
+        first = math.ceil(low / step - _ROUNDING)
+        last = math.floor(high / step + _ROUNDING)
     return Axis(low, high, [index * step for index in range(first, last + 1)])
 
 

@@ -1,46 +1,86 @@
-"""The loss curves of several runs, overlaid."""
+"""The loss curves of several runs, overlaid. Seeds of one setting share a line and a band."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from kilnline.report.charts import Figure, Points, Series
+from kilnline.report.charts import Figure, Series
 
+SPREAD = "mean of seeds \N{PLUS-MINUS SIGN} 1 sd"  # says in a chart what its bands are
 _MOST_DOTS = 40  # in a chart; more would hide the lines
-_WIDE_RANGE = 4  # runs whose lengths differ by this factor get a logarithmic axis
+_WIDE_RANGE = 4  # values of x that differ by this factor get a logarithmic axis
+
+Training = Mapping[str, Any]  # as training.json holds it
+BySeed = Sequence[tuple[float, Sequence[float]]]  # each x, with every seed's value there
 
 
 class Curves(NamedTuple):
-    """Runs that share an entry of the legend."""
+    """Runs that differ only in their seed, and so share an entry of the legend."""
 
     name: str
     style: int
-    trainings: list[Mapping[str, Any]]  # each as training.json holds it
+    trainings: Sequence[Training]
 
 
 def overlaid_losses(curves: Sequence[Curves]) -> list[Figure]:
-    """The training loss, then the validation loss. By tokens, since a step has no fixed size."""
-    lengths = [training["tokens"] for one in curves for training in one.trainings]
-    is_wide = bool(lengths) and max(lengths) >= _WIDE_RANGE * min(lengths) > 0
+    """Chart the training loss, then the validation loss. By tokens, as a step has no fixed size."""
+    lengths = [training["tokens"] for entry in curves for training in entry.trainings]
     figures = []
-    for title, part in (("Training loss", "train"), ("Validation loss", "validation")):
-        lines = [[_losses(training, part) for training in one.trainings] for one in curves]
-        count = sum(len(line) for own in lines for line in own)
-        series = [
-            Series(one.name, one.style, own, _dots(own, every=count <= _MOST_DOTS))
-            for one, own in zip(curves, lines, strict=True)
-            if any(own)
-        ]
+    for title, split in (("Training loss", "train"), ("Validation loss", "validation")):
+        losses = [_losses(entry.trainings, split) for entry in curves]
+        has_few_points = sum(map(len, losses)) <= _MOST_DOTS
+        series = []
+        for entry, by_seed in zip(curves, losses, strict=True):
+            if not by_seed:
+                continue
+            drawn = mean_with_band(entry.name, entry.style, by_seed)
+            if len(by_seed) == 1:  # neither a line nor a band would show
+                [(tokens, values)] = by_seed
+                drawn = replace(drawn, dots=[(tokens, value) for value in values])
+            elif has_few_points:
+                drawn = replace(drawn, dots=drawn.line)
+            series.append(drawn)
         if series:
-            figures.append(Figure(title, "tokens", "loss", series, log_x=is_wide))
+            label = f"loss, {SPREAD}" if any(drawn.band for drawn in series) else "loss"
+            figures.append(Figure(title, "tokens", label, series, log_x=spans_widely(lengths)))
     return figures
 
 
-def _losses(training: Mapping[str, Any], part: str) -> Points:
-    tokens, steps = training["tokens"], training["steps"]
-    logged = (entry for entry in training[part] if "loss" in entry and entry["step"] > 0)
-    return [(entry["step"] * tokens // steps, entry["loss"]) for entry in logged]
+def mean_with_band(name: str, style: int, by_seed: BySeed) -> Series:
+    """Draw the mean of the seeds, and if there are several, a standard deviation to each side."""
+    line = []
+    band = []
+    for x, values in by_seed:
+        mean = fmean(values)
+        spread = stdev(values) if len(values) > 1 else 0.0
+        line.append((x, mean))
+        band.append((x, mean - spread, mean + spread))
+    has_seeds = any(len(values) > 1 for _, values in by_seed)
+    return Series(name, style, line, band=band if has_seeds else [])
 
 
-def _dots(lines: list[Points], *, every: bool) -> Points:
-    """A line of one point would not show without one."""
-    return [point for line in lines if every or len(line) == 1 for point in line]
+def spans_widely(xs: Sequence[float]) -> bool:
+    """Whether these values read better on a logarithmic axis."""
+    return bool(xs) and max(xs) >= _WIDE_RANGE * min(xs) > 0
+
+
+def tokens_at(training: Training, step: int) -> int:
+    """Return the tokens that a run had trained on after a step, taking all steps as equal."""
+    return step * training["tokens"] // max(training["steps"], 1)
+
+
+def _losses(trainings: Sequence[Training], split: str) -> BySeed:
+    """Return the tokens and the runs' losses at each step that all of the runs logged."""
+    logs = [
+        {entry["step"]: entry["loss"] for entry in training[split] if "loss" in entry}
+        for training in trainings
+    ]
+    if not logs:
+        return []
+    steps = [step for step in logs[0] if step > 0 and all(step in log for log in logs)]
+    losses = []
+    for step in steps:
+        tokens = round(fmean(tokens_at(training, step) for training in trainings))
+        losses.append((tokens, [log[step] for log in logs]))
+    return losses

@@ -1,4 +1,4 @@
-"""Templates -> one file that needs nothing else. Every value is escaped."""
+"""Renders a template as one file that needs nothing else. Every value is escaped."""
 
 import base64
 import functools
@@ -23,7 +23,7 @@ _PHONE_CHARACTERS = 42
 
 @dataclass(frozen=True)
 class Section:
-    """Of a comparison page, which shows the parts in this order."""
+    """A section of a comparison page, which shows these parts in this order."""
 
     heading: str
     notes: list[str] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Section:
 
 
 def render_page(template: str, scripts: list[str], **values: Any) -> str:
-    """`template` and `scripts` name files in assets/."""
+    """Fill in a template, with its style and scripts inline. All of them are files in assets/."""
     script = "".join(_asset(name) for name in scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # The browser itself then refuses any request, and any script but this one.
@@ -49,14 +49,14 @@ def render_page(template: str, scripts: list[str], **values: Any) -> str:
 
 
 def line_picture(chart: Chart | Figure) -> str:
-    """A line chart as an SVG file. It uses no CSS, of which drawing programs know little."""
+    """Draw a line chart as an SVG file. It uses no CSS, of which drawing programs know little."""
     colours = re.findall(r"--s\d: (#\w+)", _asset("style.css"))[:COLOURS]
     picture = _templates().get_template("picture.svg")
     return picture.render(figure=as_figure(chart), colours=colours)
 
 
 def picture_address(chart: Chart | Figure) -> str:
-    """That file as a data: URL."""
+    """Return a line chart's SVG file as a data: URL."""
     return "data:image/svg+xml;base64," + base64.b64encode(line_picture(chart).encode()).decode()
 
 
@@ -75,8 +75,9 @@ def _numeric_columns(table: Table) -> list[bool]:
 
 
 def _is_wide(table: Table) -> bool:
-    """Too wide for a phone, though its headings wrap between words."""
-    rows = [[max(format_cell(name).split(" "), key=len) for name in table.columns], *table.rows]
+    """Whether a table is too wide for a phone, even with its headings wrapped between words."""
+    longest_words = [max(format_cell(name).split(" "), key=len) for name in table.columns]
+    rows = [longest_words, *table.rows]
     widths = [max(len(format_cell(cell)) for cell in cells) for cells in zip(*rows, strict=True)]
     return sum(widths) + 2 * len(widths) > _PHONE_CHARACTERS
 
@@ -113,6 +114,6 @@ def comparison_page(
     answers: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> str:
-    """A self-contained page that opens with `answers` and `notes`. Its charts can be saved."""
+    """Render a page that opens with `answers` and `notes`, and whose charts can be saved."""
     values = {"title": title, "kind": kind, "answers": answers, "notes": notes}
     return render_page("comparison.html", ["charts.js"], sections=sections, **values)

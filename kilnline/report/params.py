@@ -9,7 +9,7 @@ _EXPERT_KEYS = ("experts", "active_experts", "balance_weight")
 
 
 def in_effect(params: Mapping[str, Any]) -> dict[str, Any]:
-    """From training.json's, with a language model's real shape and without keys it ignored."""
+    """Return training.json's params with a language model's real shape, less keys it ignored."""
     model = dict(params.get("model", {}))
     if "architecture" not in model or model.get("size") not in SIZES:
         return dict(params)
@@ -18,5 +18,7 @@ def in_effect(params: Mapping[str, Any]) -> dict[str, Any]:
         return {**params, "model": {"architecture": model["architecture"], "options": options}}
     for key, option, size in zip(Shape._fields, SHAPE_OPTIONS, SIZES[model["size"]], strict=True):
         model[key] = options.get(option, model.get(key) or size)
-    ignored = ("checkpoint", "lora_rank", *_EXPERT_KEYS * (model["architecture"] != "moe"))
+    ignored = ["checkpoint", "lora_rank"]
+    if model["architecture"] != "moe":
+        ignored += _EXPERT_KEYS
     return {**params, "model": {key: model[key] for key in model if key not in ignored}}

@@ -27,20 +27,22 @@ class View(NamedTuple):
 
 
 def view_of(rollout: Rollout) -> View:
-    """The canvas, widened by up to half its size each way to keep the first track in sight."""
+    """Return the canvas, widened by up to half each way to keep the first track in sight."""
     corner, canvas = np.array(rollout.get("canvas", [[0, 0], _CANVAS]))
     places = np.asarray(rollout["tracks"][0]["poses"], dtype=float).reshape(-1, 3)[:, :2] - corner
     reach = max((max(body.values()) for body in rollout["bodies"]), default=0)
     outside = places[((places < 0) | (places > canvas)).any(axis=1)]
     points = np.vstack([outside - reach, outside + reach, [0, 0], canvas])
     points = points.clip(-canvas / 2, 1.5 * canvas) + corner
-    low, high = points.min(axis=0) - _MARGIN, points.max(axis=0) + _MARGIN
+    low = points.min(axis=0) - _MARGIN
+    high = points.max(axis=0) + _MARGIN
     size = _CANVAS * ((high - low) / _CANVAS).max()
-    return View(*np.round([*(low + high - size) / 2, *size], 1).tolist())
+    bottom_left = (low + high - size) / 2
+    return View(*np.round([*bottom_left, *size], 1).tolist())
 
 
 def packed_rollouts(evaluation: Path) -> list[Rollout]:
-    """An evaluation folder's rollouts, if any, made small enough to send inside a page."""
+    """Read an evaluation folder's rollouts, if any, made small enough to send inside a page."""
     if not (evaluation / ROLLOUTS_FILE).exists():
         return []
     return [

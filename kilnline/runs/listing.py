@@ -32,9 +32,8 @@ _HEADINGS = {
 
 
 def listing(root: Path, form: str) -> str:
-    """A row for each branch of each run, oldest first. `form` is text, markdown, csv or json."""
-    rows = _rows(root)
-    notes = _compare_across_data(root, rows)
+    """Return the runs as text, markdown, csv or json."""
+    rows, notes = run_rows(root)
     if form == "json":
         return json.dumps(LISTING.stamp({"runs": rows, "notes": notes}), indent=1)
     for row in rows:
@@ -42,20 +41,39 @@ def listing(root: Path, form: str) -> str:
     if form == "csv":
         for note in notes:
             print(note, file=sys.stderr)
-        keys = (*_SHOWN, *_IN_DATA_ONLY, *_COMPARING)
-        extra = list(dict.fromkeys(name for row in rows for name in row["extra"]))
-        cells = [[*map(row.get, keys), *map(row["extra"].get, extra)] for row in rows]
-        return csv_text([*keys, *extra], cells).removesuffix("\n")
-    for row in rows:
-        row["finished"] = row["finished"][:19].replace("T", " ")
-    comparing = [key for key in _COMPARING if notes and any(row[key] is not None for row in rows)]
-    after_score = _SHOWN.index("score") + 1
-    shown = [*_SHOWN[:after_score], *comparing, *_SHOWN[after_score:]]
-    columns = [_HEADINGS.get(key, key) for key in shown]
-    table = Table(f"Runs in {RUNS}", columns, [[row[key] for key in shown] for row in rows])
+        return _as_csv(rows)
+    table = _as_table(rows, is_across_data=bool(notes))
     if form == "markdown":
         return "\n\n".join([titled_markdown(table), *map(escape_markdown, notes)])
     return "\n\n".join([plain_table(table), *notes])
+
+
+def run_rows(root: Path) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return a row for each branch of each run, oldest first, and notes on what compares."""
+    rows = _rows(root)
+    notes = _compare_across_data(root, rows)
+    return rows, notes
+
+
+def _as_csv(rows: list[dict[str, Any]]) -> str:
+    keys = (*_SHOWN, *_IN_DATA_ONLY, *_COMPARING)
+    extra = list(dict.fromkeys(name for row in rows for name in row["extra"]))
+    cells = [[*map(row.get, keys), *map(row["extra"].get, extra)] for row in rows]
+    return csv_text([*keys, *extra], cells).removesuffix("\n")
+
+
+def _as_table(rows: list[dict[str, Any]], is_across_data: bool) -> Table:
+    shown = list(_SHOWN)
+    if is_across_data:
+        comparing = [key for key in _COMPARING if any(row[key] is not None for row in rows)]
+        after_score = shown.index("score") + 1
+        shown[after_score:after_score] = comparing
+    cells = []
+    for row in rows:
+        to_the_second = row["finished"][: len("YYYY-MM-DDThh:mm:ss")]
+        row = row | {"finished": to_the_second.replace("T", " ")}
+        cells.append([row[key] for key in shown])
+    return Table(f"Runs in {RUNS}", [_HEADINGS.get(key, key) for key in shown], cells)
 
 
 def _compare_across_data(root: Path, rows: list[dict[str, Any]]) -> list[str]:

@@ -55,7 +55,7 @@ class Sweep:
         return list(dict.fromkeys(result.branch for result in self.results))
 
     def groups(self, branch: str) -> list[Group]:
-        """Best first."""
+        """Return a branch's groups of seeds, best first."""
         return grouped([result for result in self.results if result.branch == branch])
 
 
@@ -67,7 +67,7 @@ class _Planned:
 
 
 def expand(grid: Sequence[str]) -> list[dict[str, str]]:
-    """Every combination of axes written as `KEY=VALUE,VALUE`."""
+    """Return every combination of axes written as `KEY=VALUE,VALUE`."""
     axes: dict[str, list[str]] = {}
     for axis in grid:
         key, _, text = (part.strip() for part in axis.partition("="))
@@ -91,7 +91,7 @@ def expand(grid: Sequence[str]) -> list[dict[str, str]]:
 def unfinished_name(
     root: Path, base: Request, points: Sequence[dict[str, str]], seeds: int, wish: str = ""
 ) -> str | None:
-    """For a command without a name: the sweep that it left unfinished, if that can go on.
+    """Name the sweep that this command left unfinished, if there is one that can go on.
 
     Of several, the one named `wish` comes first, and then the newest.
     """
@@ -116,8 +116,9 @@ def run_sweep(
     execute: Callable[[Run], Path],
     log: Log,
 ) -> Sweep:
-    """One run at a time, so that their speeds can be compared. The point {} only repeats `base`.
+    """Make a run for each point and seed, one at a time so that their speeds can be compared.
 
+    The point {} only repeats `base`.
     If the same command left this sweep unfinished, only the runs that it has not kept are made.
     """
     plan = _plan(root, base, points, seeds)
@@ -139,15 +140,17 @@ def run_sweep(
             log(f"resuming the sweep {base.name}, which has {len(kept)} of its {len(plan)} runs")
 
         # All snapshots come first, so that an edit during the sweep cannot skew the ranking.
-        stacks = [stack.enter_context(ExitStack()) for _ in left]
-        runs = [
-            own.enter_context(prepare(root, planned.request, log))
-            for own, planned in zip(stacks, left, strict=True)
-        ]
+        runs = []
+        cleanups = []  # one for each run, which frees its snapshot as soon as it has ended
+        for planned in left:
+            cleanup = stack.enter_context(ExitStack())
+            runs.append(cleanup.enter_context(prepare(root, planned.request, log)))
+            cleanups.append(cleanup)
         for run, following in itertools.pairwise(runs):
             run.executor.successor = following.executor
-        inputs = {run.request.name: inputs_digest(run) for run in runs}
-        StoredPlan(command, (stored.inputs if stored else {}) | inputs).write(root, base.name)
+        inputs = dict(stored.inputs) if stored else {}
+        inputs |= {run.request.name: inputs_digest(run) for run in runs}
+        StoredPlan(command, inputs).write(root, base.name)
         (root / SWEEPS / base.name / SWEEP_PAGE).unlink(missing_ok=True)
 
         results: dict[str, list[Result]] = {planned.request.name: [] for planned in plan}
@@ -155,12 +158,13 @@ def run_sweep(
             name = planned.request.name
             blanks = _blanks(planned, load_params(root, planned.request.overrides))
             results[name] = [measured(blank, root / RUNS / name) for blank in blanks]
-        for planned, run, own in zip(left, runs, stacks, strict=True):
-            name, number = run.request.name, plan.index(planned) + 1
+        for planned, run, cleanup in zip(left, runs, cleanups, strict=True):
+            name = run.request.name
+            number = plan.index(planned) + 1
             log(f"run {name} ({number} of {len(plan)}): {' '.join(run.request.overrides)}")
             blanks = _blanks(planned, run.params)
             try:
-                with own:
+                with cleanup:
                     folder = execute(run)
                 results[name] = [measured(blank, folder) for blank in blanks]
             except KilnlineError as error:
@@ -183,6 +187,7 @@ def _require_current(root: Path, name: str, stored: StoredPlan, kept: list[_Plan
 
 
 def _blanks(planned: _Planned, params: Params) -> list[Result]:
+    """Return a result for each branch of a run, as yet without scores."""
     name = planned.request.name
     return [
         Result(name, branch, planned.values, group=planned.group, seed=settings.train.seed)
@@ -191,7 +196,7 @@ def _blanks(planned: _Planned, params: Params) -> list[Result]:
 
 
 def _store(root: Path, base: Request, results: dict[str, list[Result]]) -> Sweep:
-    """`results` has an entry for each planned run, which is empty until that has ended."""
+    """Write the sweep. `results` has an entry for each planned run, empty until it has ended."""
     known = [result for of_run in results.values() for result in of_run]
     sweep = Sweep(base.name, list(base.overrides), ranked(known), len(results))
     write_sweep(root, sweep)
@@ -201,7 +206,7 @@ def _store(root: Path, base: Request, results: dict[str, list[Result]]) -> Sweep
 def _plan(
     root: Path, base: Request, points: Sequence[dict[str, str]], seeds: int
 ) -> list[_Planned]:
-    """Runs are NAME-1, NAME-2 and so on. With seeds those are groups, of NAME-1-seed0 and so on."""
+    """List runs NAME-1, NAME-2 and so on. With seeds, those are groups of NAME-1-seed0 etc."""
     if not 1 <= seeds <= MAX_RUNS // len(points):
         raise KilnlineError(
             f"seeds: found {seeds}. Give 1 to {MAX_RUNS // len(points)}, as a sweep has at most "
@@ -222,23 +227,27 @@ def _plan(
             plan.append(_Planned(replace(base, name=name, overrides=overrides), point, group))
             continue
         check_name(root, group)  # `kilnline diff` would take a run of that name for the group
-        # They count up from the seed in params, so that a run without --seeds is the first.
-        branches = load_params(root, overrides).branches
-        for more in range(seeds):
-            own = {branch: one.train.seed + more for branch, one in branches.items()}
-            request = replace(
-                base,
-                name=f"{name}-seed{next(iter(own.values()))}",
-                overrides=(*overrides, *(f"{key}.train.seed={own[key]}" for key in own)),
-            )
-            plan.append(_Planned(request, point, group))
+        repeats = _with_seeds(root, replace(base, name=name, overrides=overrides), seeds)
+        plan += [_Planned(request, point, group) for request in repeats]
     return plan
 
 
+def _with_seeds(root: Path, request: Request, seeds: int) -> list[Request]:
+    """Repeat a request, counting up from the seeds in params so that a plain run is the first."""
+    branches = load_params(root, request.overrides).branches
+    repeats = []
+    for offset in range(seeds):
+        by_branch = {branch: settings.train.seed + offset for branch, settings in branches.items()}
+        name = f"{request.name}-seed{next(iter(by_branch.values()))}"
+        overrides = [f"{branch}.train.seed={seed}" for branch, seed in by_branch.items()]
+        repeats.append(replace(request, name=name, overrides=(*request.overrides, *overrides)))
+    return repeats
+
+
 def _check_name(root: Path, name: str) -> None:
-    """A sweep whose runs were all deleted gives up its name."""
+    """Refuse a name that a sweep has. One whose runs were all deleted gives up its name."""
     file = root / SWEEPS / name / SWEEP_FILE
-    if file.exists() and any(kept_folder(root, one) for one in read_sweep(file).results):
+    if file.exists() and any(kept_folder(root, run) for run in read_sweep(file).results):
         is_unfinished = plan_file(root, name).exists()
         fix = "Repeat its command to resume it, choose" if is_unfinished else "Choose"
         raise KilnlineError(
@@ -257,11 +266,14 @@ def write_sweep(root: Path, sweep: Sweep) -> None:
 
 
 def read_sweep(file: Path) -> Sweep:
-    """A stored sweep, which its folder names, or what `kilnline sweep --json` printed."""
+    """Read a stored sweep, which its folder names, or what `kilnline sweep --json` printed."""
     stored = SWEEP.read(file)
-    names = [one.name for one in fields(Result)]
+    keys = [field.name for field in fields(Result)]
     try:
-        results = [Result(**{k: one[k] for k in names if k in one}) for one in stored["results"]]
+        results = [
+            Result(**{key: entry[key] for key in keys if key in entry})
+            for entry in stored["results"]
+        ]
     except TypeError:
         results = []
     if not results:
@@ -276,13 +288,13 @@ def list_sweeps(root: Path) -> list[Sweep]:
 
 
 def find_sweep(root: Path, name: str) -> Sweep | None:
-    """By its name, folder or file. The name of a group gives a sweep of that group alone."""
+    """Find a sweep by its name, folder or file. A group's name gives a sweep of that group."""
     for file in (root / SWEEPS / name / SWEEP_FILE, Path(name, SWEEP_FILE)):
         if file.is_file():
             return read_sweep(file)
     if name.endswith(".json") and Path(name).is_file():
         printed = read_sweep(Path(name))
-        return replace(printed, results=[_completed(root, one) for one in printed.results])
+        return replace(printed, results=[_completed(root, result) for result in printed.results])
     owner = root / SWEEPS / name.rpartition("-")[0] / SWEEP_FILE
     if owner.is_file():
         sweep = read_sweep(owner)
@@ -292,7 +304,7 @@ def find_sweep(root: Path, name: str) -> Sweep | None:
 
 
 def _completed(root: Path, result: Result) -> Result:
-    """Release 0.1 printed no weights or tokens, but its kept runs know them."""
+    """Fill in the weights and tokens that release 0.1 did not print, from the kept run."""
     folder = kept_folder(root, result)
     if folder is None or result.finished:
         return result

@@ -12,7 +12,6 @@ from kilnline.core.hashes import output_hash
 from kilnline.core.locations import outputs_behind
 from kilnline.project.fingerprint import STAGES, named_paths, path_hashes, stage_code
 from kilnline.project.layout import Layout
-from kilnline.project.params import BRANCHES
 from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, free_name, read_record
 from kilnline.runs.request import Request
 from kilnline.runs.run import Run, prepare
@@ -47,7 +46,7 @@ def plan_file(root: Path, name: str) -> Path:
 
 
 def command_of(base: Request, points: Sequence[dict[str, str]], seeds: int) -> dict[str, Any]:
-    """All of a sweep's request but its name."""
+    """Return all of a sweep's request but its name, as plain data."""
     return {
         "overrides": list(base.overrides),
         "target": base.target or None,
@@ -58,7 +57,7 @@ def command_of(base: Request, points: Sequence[dict[str, str]], seeds: int) -> d
 
 
 def read_plan(root: Path, name: str, command: dict[str, Any]) -> StoredPlan | None:
-    """None unless this command left a sweep of this name unfinished."""
+    """Read the plan of the sweep of this name, if this very command left it unfinished."""
     if not plan_file(root, name).is_file():
         return None
     stored = PLAN.read(plan_file(root, name))
@@ -66,7 +65,7 @@ def read_plan(root: Path, name: str, command: dict[str, Any]) -> StoredPlan | No
 
 
 def inputs_digest(run: Run) -> str:
-    """Of what a prepared run's stages will read, apart from each other's results.
+    """Hash all that a prepared run's stages will read, apart from each other's results.
 
     The fingerprints are among those files, and they cover the code and the sources.
     """
@@ -80,15 +79,17 @@ def inputs_digest(run: Run) -> str:
         link = run.graph.get(f"link@{branch}")
         if link and link.always_runs:
             hashes |= _before_linking(run, branch)
-    ignored = {"runtime", *BRANCHES} - set(run.params.branches)
-    params = {key: value for key, value in run.params.raw.items() if key not in ignored}
+    # Neither `runtime` nor the block of a branch that is switched off changes a result.
+    used = {"version", "preset", "branches", "user", *run.params.branches}
+    params = {key: value for key, value in run.params.raw.items() if key in used}
     text = json.dumps([hashes, params], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _before_linking(run: Run, branch: str) -> dict[str, Any]:
-    """What stands in for the fingerprints of a branch whose source a stage has yet to make."""
-    paths, settings = Layout(run.folder, branch), run.params.branches[branch]
+    """Hash what is known so far of a branch whose source another stage has yet to make."""
+    paths = Layout(run.folder, branch)
+    settings = run.params.branches[branch]
     known: dict[Path, Any] = {paths.pins: output_hash(paths.pins)}
     for stage in STAGES:
         hashes = stage_code(paths, stage, settings)

@@ -14,6 +14,7 @@ EVALUATION = Format("kilnline-evaluation", 2)  # version 1 had no `conditions` o
 EVALUATION_FILE = "evaluation.json"
 ROLLOUTS = Format("kilnline-rollouts", 1)  # beside it, from a branch whose results move
 ROLLOUTS_FILE = "rollouts.json"
+_FULL_WIDTH_BRACKETS = str.maketrans("<>", "\uff1c\uff1e")
 Cell = str | int | float | None
 
 
@@ -90,6 +91,7 @@ class Evaluation:
 def write_evaluation(
     evaluation: Evaluation, metrics: Mapping[str, Any], folder: Path, reports: Path
 ) -> None:
+    """Write the evaluation to `folder`, and the metrics and first chart for DVC to `reports`."""
     fields = asdict(evaluation)
     require_finite_scores(metrics)
     require_finite_scores(fields)
@@ -105,8 +107,10 @@ def write_evaluation(
 
 
 def _plottable(value: Any) -> Any:
-    """`dvc plots` writes names into a script as they are, where a tag would end it."""
-    return value.translate({60: "\uff1c", 62: "\uff1e"}) if isinstance(value, str) else value
+    """Replace angle brackets: `dvc plots` writes names into a script, which a tag would end."""
+    if not isinstance(value, str):
+        return value
+    return value.translate(_FULL_WIDTH_BRACKETS)
 
 
 def read_evaluation(folder: Path) -> Evaluation:

@@ -13,7 +13,7 @@ DIVERGED = (
 
 
 def perplexity(loss: float) -> float | None:
-    """None above a loss of about 709, where no float can hold it."""
+    """Return exp(loss), or None above a loss of about 709, where no float can hold it."""
     try:
         return math.exp(loss)
     except OverflowError:

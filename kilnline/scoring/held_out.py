@@ -40,7 +40,10 @@ class Shared:
 
     @property
     def can_rank(self) -> bool:
-        """A few examples that unlike data sets share by accident stand for none of them."""
+        """Whether the shared examples are enough to stand for the data sets.
+
+        Unlike data sets may share a few by accident.
+        """
         return self.count >= max(FEWEST_SHARED, self.fewest_own / 2)
 
     @property
@@ -48,18 +51,19 @@ class Shared:
         return f"{self.metric} on {self.count:,} shared examples"
 
     def scores(self) -> list[float]:
-        """Of each evaluation. Groups count equally, as they do in a diff."""
+        """Return each evaluation's score on these examples. Groups count equally, as in a diff."""
         return [_mean_of_groups(items) for items in self.items]
 
 
 def held_out_id(evaluation: Evaluation) -> str:
-    """A short name for what was scored. Headlines compare if, and only if, theirs are equal."""
+    """Return a short hash of what was scored. Two headlines compare only if theirs are equal."""
     examples = sorted(_by_identity(evaluation.items))
     scored = [evaluation.item_metric, evaluation.conditions, evaluation.scale, examples]
     return hashlib.sha256(json.dumps(scored, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def shared_examples(evaluations: Sequence[Evaluation]) -> Shared:
+    """Find the examples that every evaluation scored, with their scores in comparable units."""
     runs = [_by_identity(evaluation.items) for evaluation in evaluations]
     metric = evaluations[-1].item_metric
     total = len(set().union(*runs))
@@ -77,7 +81,10 @@ def shared_examples(evaluations: Sequence[Evaluation]) -> Shared:
 
 
 def _conflict(evaluations: Sequence[Evaluation]) -> str | None:
-    """An evaluation of an earlier release states no conditions, and so contradicts none."""
+    """Return the name of a condition in which the evaluations differ, if there is one.
+
+    An evaluation of format version 1 states no conditions, and so contradicts none.
+    """
     if len({evaluation.item_metric for evaluation in evaluations}) > 1:
         return "metric"
     values = defaultdict(set)
@@ -98,7 +105,7 @@ def _unscaled(item: Item) -> Item:
 
 
 def _by_identity(items: Sequence[Item]) -> dict[_Identity, Item]:
-    """Repeats of an example pair off in order."""
+    """Index the items that have weight. Repeats are numbered, so that they pair off in order."""
     seen: Counter[tuple[str, str]] = Counter()
     found = {}
     for item in items:

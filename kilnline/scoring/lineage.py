@@ -31,7 +31,7 @@ class Lineage:
     unknown: list[str] = field(default_factory=list)  # models of the chain that left no record
 
     def then(self, record: Record) -> "Lineage":
-        """After one more run. Training further on the same data adds nothing."""
+        """Return the lineage after one more run. Training on the same data again adds nothing."""
         if any(_digest(record) == _digest(earlier) for earlier in self.records):
             return self
         return Lineage([*self.records, record], self.unknown)
@@ -47,7 +47,7 @@ class Lineage:
         (folder / LINEAGE_FILE).write_bytes(content)
 
     def sentences(self, dropped: int, total: int, examples: str) -> list[str]:
-        """For a verdict. `examples` is their name in the plural, such as "documents"."""
+        """Say what earlier training means for the scores. `examples` is a word like "documents"."""
         sentences = []
         if dropped:
             sentences.append(
@@ -62,14 +62,14 @@ class Lineage:
         return sentences
 
     def metrics(self, dropped: int) -> dict[str, Any]:
-        """Nothing for a model that began with random weights."""
+        """Return the same facts for metrics.json, or none for a model that began at random."""
         if not (self.records or self.unknown):
             return {}
         return {"earlier_training": {"held_out_dropped": dropped, "is_known": not self.unknown}}
 
 
 def read_lineage(folder: Path, start: str | None = None) -> Lineage:
-    """The one in `folder`. Without one, nothing is known of the model named `start`, if any."""
+    """Read the lineage in `folder`. Without one, the model named `start` counts as unknown."""
     path = folder / LINEAGE_FILE
     if not path.is_file():
         return Lineage(unknown=[start] if start else [])

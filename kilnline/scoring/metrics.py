@@ -18,7 +18,11 @@ def with_extra_metrics(
     names: Sequence[str],
     **offered: Callable[[], Any],
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """A function gets those of `offered` that its parameters name, and only those are made."""
+    """Run the user's metric functions, and add their values to the evaluation and its metrics.
+
+    `offered` maps the name of each possible argument to a function that makes it, so that only
+    the arguments which a metric asks for are made.
+    """
     if not names:
         return evaluation, metrics
     extra: dict[str, float] = {}
@@ -30,21 +34,30 @@ def with_extra_metrics(
             extra[label] = value
     table = Table("Extra metrics", ["metric", "value"], [[*pair] for pair in extra.items()])
     first, *others = evaluation.tables
-    return replace(evaluation, tables=[first, table, *others], extra=extra), {
-        **metrics,
-        "extra": extra,
-    }
+    evaluation = replace(evaluation, tables=[first, table, *others], extra=extra)
+    return evaluation, {**metrics, "extra": extra}
+
+
+def _wanted_arguments(plugin: Plugin, offered: Sequence[str]) -> list[str]:
+    """Return the offered names that the function has as parameters, or all if it has **kwargs."""
+    wanted: set[str] = set()
+    for name, parameter in inspect.signature(plugin.target).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            wanted.update(offered)
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            continue
+        elif name in offered:
+            wanted.add(name)
+        elif parameter.default is parameter.empty:
+            raise plugin.error(f"takes {name!r}. Choose parameters from {', '.join(offered)}.")
+    return [name for name in offered if name in wanted]
 
 
 def _measured(plugin: Plugin, offered: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    parameters = inspect.signature(plugin.target).parameters.values()
-    named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
-    for one in named:
-        if one.name not in offered and one.default is one.empty:
-            raise plugin.error(f"takes {one.name!r}. Choose parameters from {', '.join(offered)}.")
-    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
-    wanted = [key for key in offered if takes_all or key in [one.name for one in named]]
-    inputs = {key: offered[key]() for key in wanted}
+    """Call one metric function. A lone number is labelled with the function's name."""
+    inputs = {}
+    for name in _wanted_arguments(plugin, list(offered)):
+        inputs[name] = offered[name]()
     torch.manual_seed(0)  # so that a metric which samples gives the same bytes in every run
     with torch.no_grad():
         result = plugin(**inputs)

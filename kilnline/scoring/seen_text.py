@@ -26,7 +26,9 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _TELLING_LINE = 24  # bytes; a shorter line, such as a speaker's name, may recur by chance
 _BOILERPLATE = 3  # held-out documents that share a passage, which is then part of their format
 # A document counts as seen if this many of its bytes were, but no less or more than these shares.
-_SEEN_BYTES, _LEAST_SHARE, _MOST_SHARE = 160, 0.1, 0.5
+_SEEN_BYTES = 160
+_LEAST_SHARE = 0.1
+_MOST_SHARE = 0.5
 _RECUT_SHARE = 0.1  # of the documents, found only in part: the text was cut up differently
 
 
@@ -39,7 +41,7 @@ class Document(NamedTuple):
 def record_text(
     training: Iterable[Document], size: int, held_out: Iterable[Document] = ()
 ) -> Record:
-    """`size` is that of the training text in bytes, roughly."""
+    """Hash a run's text for its lineage. `size` is roughly the training text's, in bytes."""
     stride = _stride(size)
     pieces = [np.empty(0, np.uint64)]
     passages = [np.empty(0, np.uint64)]
@@ -67,7 +69,7 @@ def seen_documents(documents: Sequence[Document], records: Sequence[Record]) -> 
 
 
 def passages_of(texts: Iterable[str]) -> np.ndarray:
-    """The hashes of one part of a corpus, for `repeated_documents`. They cover all of it."""
+    """Hash one part of a corpus for `repeated_documents`, in passages that leave no gap."""
     squeezed = b"".join(map(_squeezed, texts))
     return np.unique(_passage_hashes(squeezed, min(_stride(len(squeezed)), _PASSAGE // 2)))
 
@@ -90,11 +92,12 @@ def repeated_documents(documents: Sequence[Document], parts: Iterable[np.ndarray
 def seen_whole(texts: Sequence[str], records: Sequence[Record]) -> np.ndarray:
     """Whether a run trained on every line of each text. For texts that are mostly boilerplate."""
     is_seen = np.zeros(len(texts), bool)
-    for number, text in enumerate(texts if records else ()):
+    if not records:
+        return is_seen
+    for number, text in enumerate(texts):
         lines = _piece_hashes(_lines(text))
-        is_seen[number] = len(lines) and any(
-            _among(lines, record["pieces"]).all() for record in records
-        )
+        if len(lines):
+            is_seen[number] = any(_among(lines, record["pieces"]).all() for record in records)
     return is_seen
 
 
@@ -111,6 +114,8 @@ class _Spans(NamedTuple):
 
 
 class _Lookup:
+    """A batch of held-out documents, hashed whole, by line and at every position."""
+
     def __init__(self, documents: Sequence[Document]) -> None:
         self.wholes = _piece_hashes(_squeezed(document.text) for document in documents)
         lines = [_lines(document.learned) for document in documents]
@@ -155,7 +160,7 @@ class _Lookup:
         return seen_bytes >= np.maximum(needed, 1)
 
     def _found(self, spans: _Spans, recorded: np.ndarray) -> _Spans:
-        """Those that were recorded, apart from boilerplate."""
+        """Return the spans whose hashes were recorded, apart from boilerplate."""
         found = spans.where(_among(spans.hashes, recorded))
         # Repeats of one document count once.
         pairs = np.unique(np.stack([found.hashes, self.wholes[found.owners]], 1), axis=0)
@@ -199,10 +204,12 @@ def _piece_hashes(pieces: Iterable[bytes]) -> np.ndarray:
 
 
 def _passage_hashes(text: bytes, stride: int) -> np.ndarray:
-    """Of the passages that start at 0, `stride`, and so on. All are hashed at once."""
+    """Hash the passages that start at 0, `stride` and so on, all at once and 8 bytes a step."""
     count = max(0, (len(text) - _PASSAGE) // stride + 1)
     hashes = np.zeros(count, np.uint64)
-    for offset in range(0, _PASSAGE if count else 0, 8):
+    if not count:
+        return hashes
+    for offset in range(0, _PASSAGE, 8):
         hashes ^= np.ndarray(count, "<u8", text, offset, (stride,))
         hashes *= _MIXER
         hashes ^= hashes >> np.uint64(29)

@@ -47,6 +47,7 @@ def titled_markdown(table: Table) -> str:
 
 
 def score_summary(branch: str, evaluation: Evaluation) -> str:
-    """How a run ends on a terminal."""
-    tables = map(plain_table, evaluation.tables[: 2 if evaluation.extra else 1])
+    """Return the verdict and the main scores, with which a run ends on a terminal."""
+    shown = 2 if evaluation.extra else 1  # the user's own metrics are the second table
+    tables = map(plain_table, evaluation.tables[:shown])
     return "\n\n".join([f"\n{branch}: {evaluation.verdict}", *tables]) + "\n"

@@ -13,11 +13,11 @@ for (const chart of document.querySelectorAll("[data-readings]")) {
   plot.addEventListener("pointermove", (event) => {
     const box = plot.getBoundingClientRect();
     const distance = ([place]) => Math.abs(place - (100 * (event.clientX - box.left)) / box.width);
-    show(readings.reduce((best, one) => (distance(one) < distance(best) ? one : best), readings[0]) ?? []);
+    show(readings.reduce((best, next) => (distance(next) < distance(best) ? next : best), readings[0]) ?? []);
   });
   const groups = chart.querySelectorAll("[data-series]");
   const single = (at) =>
-    groups.forEach((one) => one.classList.toggle("dimmed", at !== null && +one.dataset.series !== at));
+    groups.forEach((group) => group.classList.toggle("dimmed", at !== null && +group.dataset.series !== at));
   chart.querySelectorAll(".legend li").forEach((entry, at) => {
     entry.addEventListener("mouseenter", () => single(at));
     entry.addEventListener("mouseleave", () => single(null));
