@@ -57,7 +57,7 @@ def test_a_device_that_learns_wrongly_fails_and_the_other_parts_still_run(
 
     def spoilt(learner, at):
         if learner.dtype == torch.float16:
-            learner._peaks = [[0.0] * len(peaks) for peaks in learner._peaks]
+            learner._peaks = [0.0] * len(learner._peaks)
         return step(learner, at)
 
     def lifecycle(branch, root, device):

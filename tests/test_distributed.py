@@ -153,7 +153,9 @@ def build(model, lr):
 
 
 @pytest.mark.exhaustive
-def test_ranks_start_again_with_smaller_pieces_and_outlive_a_shell_under_nohup(alone, tmp_path):
+def test_ranks_start_again_with_smaller_micro_batches_and_outlive_a_shell_under_nohup(
+    alone, tmp_path
+):
     changes = ("text.train.optimizer=faulty:build", "text.train.steps=30", "runtime.processes=2")
     project = untrained_copy(alone, tmp_path, *changes, "text.train.batch_size=8")
     project.append("faulty.py", FAULTY.format(fault="torch.empty(2**60 * (len(inputs[0]) > 1))"))
@@ -163,7 +165,9 @@ def test_ranks_start_again_with_smaller_pieces_and_outlive_a_shell_under_nohup(a
     stage.send_signal(signal.SIGHUP)
     wait_for(lambda: not stage.is_running() or stage.status() == psutil.STATUS_ZOMBIE)
     output = (tmp_path / "log").read_text()
-    assert "starting the ranks again" in output and "8 rows a step in 4 pieces" in output, output
+    assert "starting the ranks again" in output and "8 rows a step in 4 micro-batches" in output, (
+        output
+    )
     assert "resuming at step" in output and weights(project) and "Traceback" not in output
 
 

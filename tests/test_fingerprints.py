@@ -234,7 +234,7 @@ def test_training_scoring_and_benchmarks_import_on_a_bare_machine(project):
     modules = [path.removesuffix(".py").replace("/", ".") for path in sorted(paths)]
     modules += ["kilnline.bench.throughput", "kilnline.bench.rollouts"]
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
-    assert {"dvc", "prefect", "PIL", "pyarrow"} <= set(absent)
+    assert {"dvc", "prefect", "datasets", "pyarrow"} <= set(absent)
     project.run(sys.executable, "-c", script)
 
 

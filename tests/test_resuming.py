@@ -3,7 +3,9 @@
 import csv
 import itertools
 import re
+import shutil
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from kilnline.core.errors import KilnlineError
 from kilnline.engine import loop, memory, snapshots
 from kilnline.engine.checkpoints import Checkpoints, step_of
+from kilnline.engine.curves import Curves
+from kilnline.engine.history import History
 from kilnline.engine.learner import Learner
 from kilnline.engine.loop import train
 from kilnline.engine.schedules import lr_share
@@ -107,7 +111,7 @@ def test_a_failed_write_stops_the_run(tokens, tmp_path, monkeypatch):
     assert not list((tmp_path / "run").iterdir())
 
 
-def test_running_out_of_memory_halves_the_pieces_and_goes_on(tokens, tmp_path, capsys):
+def test_running_out_of_memory_halves_the_micro_batches_and_goes_on(tokens, tmp_path, capsys):
     options = {"optimizer": "adamw", "lr": 0.002, "batch_size": 8}
     whole, _ = trained(tokens, tmp_path / "whole", **options)
     objective, settings = tiny_objective(tokens, tiny_model(layers=1), **options)
@@ -122,7 +126,7 @@ def test_running_out_of_memory_halves_the_pieces_and_goes_on(tokens, tmp_path, c
     hooks, embedding = [], objective.model.get_input_embeddings().weight
     objective.register_forward_hook(overflow)
     train(objective, settings, QUIET, tmp_path / "run")
-    assert "going on with each step in 4 pieces" in capsys.readouterr().err
+    assert "going on with each step in 4 micro-batches" in capsys.readouterr().err
     torch.testing.assert_close(weights(objective), weights(whole), atol=1e-4, rtol=0)
     most_rows = 0
     with pytest.raises(KilnlineError, match="even with one row"):
@@ -130,7 +134,7 @@ def test_running_out_of_memory_halves_the_pieces_and_goes_on(tokens, tmp_path, c
 
 
 @pytest.mark.parametrize("engine", [train, train_with_trainer])
-def test_pieces_are_chosen_to_fit_the_memory_given(tokens, tmp_path, engine):
+def test_micro_batches_are_chosen_to_fit_the_memory_given(tokens, tmp_path, engine):
     objective, settings = tiny_objective(tokens, batch_size=600, steps=1)
     seen, model = [], objective.model.get_input_embeddings()
     model.register_forward_hook(lambda *call: seen.append(len(call[2]) * torch.is_grad_enabled()))
@@ -280,6 +284,25 @@ def test_curves_are_written_as_training_goes_and_survive_a_resume(tokens, tmp_pa
     _, history = trained(tokens, place, QUIET, engine)
     for part, shown in curves().items():
         assert [(one["step"], one["loss"]) for one in getattr(history, part)] == shown
+
+    with (tmp_path / "loss.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    events = EventAccumulator(str(tmp_path / "events")).Reload()
+    for name in ("learning_rate", "gradient_norm"):
+        shown = [pytest.approx(event.value) for event in events.Scalars(f"train/{name}")]
+        assert [float(row[name]) for row in rows] == shown and len(set(map(str, shown))) == 12
+    rates = [float(row["learning_rate"]) for row in rows]
+    assert rates == pytest.approx([0.012 * (12 - step) / 12 for step in range(12)])
+
+
+def test_curves_that_are_cleared_during_a_run_come_back_whole(tmp_path):
+    history = History(train=[{"step": 1, "loss": 2.0}])
+    with closing(Curves(history, tmp_path / "events", None)) as curves:
+        shutil.rmtree(tmp_path / "events")
+        history.train.append({"step": 2, "loss": 1.0})
+        curves.update()
+        events = EventAccumulator(str(tmp_path / "events")).Reload()
+    assert [event.value for event in events.Scalars("train/loss")] == [2, 1]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from filelock import BaseFileLock, FileLock, Timeout
 
 FINISHED = "finished"  # an empty file that marks a folder whose training has ended
-_KEPT = 2
+_KEPT = 2  # the newest, and one to fall back on if that is damaged
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Checkpoints:
     reports: Path | None = None  # and for `dvc plots`
 
     def lock(self) -> BaseFileLock:
-        """Held for as long as a run trains from this folder."""
+        """Return the lock that a run holds for as long as it trains from this folder."""
         return FileLock(self.folder.with_suffix(".lock"))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A second run with the same inputs waits here, then finds the work done."""
+        """Hold the lock. A second run with the same inputs waits here, then finds the work done."""
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = self.lock()
         try:
@@ -45,15 +45,15 @@ class Checkpoints:
             lock.release()
 
     def name(self, step: int, crc: int) -> Path:
-        """With the file's CRC-32, which takes an eighth of the time of a SHA-256."""
+        """Name a checkpoint by its step and its CRC-32, which is 8 times quicker than SHA-256."""
         return self.folder / f"{step:09d}-{crc:08x}.safetensors"
 
     def files(self) -> list[Path]:
-        """Newest first."""
+        """List the checkpoints, newest first."""
         return sorted(self.folder.glob("[0-9]*.safetensors"), reverse=True)
 
     def newest(self) -> Path | None:
-        """The newest intact checkpoint."""
+        """Return the newest intact checkpoint, and delete the damaged ones after it."""
         files = self.files()
         for file in files:
             if is_sound(file):
@@ -65,9 +65,14 @@ class Checkpoints:
         return None
 
     def at(self, step: int) -> Path | None:
-        return next((one for one in self.files() if step_of(one) == step and is_sound(one)), None)
+        """Return the checkpoint of this step, or None if it is missing or damaged."""
+        for file in self.files():
+            if step_of(file) == step and is_sound(file):
+                return file
+        return None
 
     def prune(self, spared: Collection[int], newest: int = _KEPT) -> None:
+        """Delete all checkpoints but the `newest` few, and those of the `spared` steps."""
         for old in self.files()[newest:]:
             if step_of(old) not in spared:
                 old.unlink()
@@ -106,6 +111,7 @@ def step_of(file: Path) -> int:
 
 
 def is_sound(file: Path) -> bool:
+    """Whether the file still has the checksum that its name gives."""
     crc = 0
     with file.open("rb") as stream:
         while chunk := stream.read(2**20):

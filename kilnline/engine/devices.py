@@ -15,7 +15,7 @@ HOST = "cpu"
 
 
 def pick_device(name: str | None = None, key: str = "runtime.device") -> torch.device:
-    """`key` is where the user gave the name."""
+    """Return the named device, or else the best one here. `key` is where the name was given."""
     available = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ,
@@ -39,15 +39,16 @@ def pick_device(name: str | None = None, key: str = "runtime.device") -> torch.d
 
 
 def why_no_cuda() -> str:
-    """The likely cause, with its fix. torch itself would fall back to the CPU without a word."""
+    """Return the likely reason why torch finds no GPU, with its fix. torch itself gives none."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA; install a build that has it."
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
         return f"CUDA_VISIBLE_DEVICES={visible} hides every GPU; unset it."
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        said = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        said = _first_line(error).partition(". ")[0].rstrip(".")
     else:
         said = "no GPU was found"
     return (
@@ -57,17 +58,18 @@ def why_no_cuda() -> str:
 
 
 def require_gpu(name: str | None) -> None:
-    """For the gpu preset, which would take weeks on a CPU that nobody asked for."""
+    """Refuse the gpu preset without a working GPU, unless the user named another device."""
     if name is None and pick_device().type == "cpu":
         raise KilnlineError(
             f"preset: gpu finds no usable GPU. {why_no_cuda()} Choose the laptop preset, or set "
             "runtime.device to cpu to train on the CPU all the same."
         )
-    if (device := pick_device(name)).type == "cuda":
+    device = pick_device(name)
+    if device.type == "cuda":
         try:
             (torch.ones(1, device=device) + 1).item()
         except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = _first_line(error)
             raise KilnlineError(
                 f"preset: gpu cannot use {device_name(device)} ({reason}). Free the card, or "
                 "install a build of torch that supports it."
@@ -79,7 +81,7 @@ def device_name(device: torch.device) -> str:
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
-    """Only there may a step look at a tensor's values. Elsewhere the host would have to wait."""
+    """Whether a step may look at the tensor's values without making the host wait."""
     return tensor.device.type == HOST
 
 
@@ -104,12 +106,13 @@ def use_one_thread() -> None:
 
 @contextmanager
 def ordered_sums() -> Iterator[None]:
-    """Otherwise compiled threads race to add up a lookup's gradients, and rounding varies."""
+    """Make compiled CPU kernels repeat their bits within the block.
+
+    Otherwise their threads race to add up an embedding's gradients, and rounding varies.
+    """
     filling: Any = torch.utils.deterministic
-    was_ordered, was_filling = (
-        torch.are_deterministic_algorithms_enabled(),
-        filling.fill_uninitialized_memory,
-    )
+    was_ordered = torch.are_deterministic_algorithms_enabled()
+    was_filling = filling.fill_uninitialized_memory
     torch.use_deterministic_algorithms(True)
     filling.fill_uninitialized_memory = False  # a debugging aid that costs a pass over each tensor
     try:
@@ -124,7 +127,11 @@ def compiled_or_eager(function: Callable[..., Any], device: torch.device) -> Cal
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
     except Exception as error:  # inductor wraps the cause in types that differ by release
-        reason = str(error).strip().partition("\n")[0]
+        reason = _first_line(error)
         print(f"torch.compile is unavailable ({reason}); training without it", file=sys.stderr)
         return function
     return torch.compile(function)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -10,12 +10,13 @@ from kilnline.core.formats import Format
 
 TRAINING = Format("kilnline-training", 1)
 TRAINING_FILE = "training.json"
+_LOSS_COLUMNS = ("step", "loss", "learning_rate", "gradient_norm")
 
 
 @dataclass
 class History:
-    # Each entry has `step`. Training entries hold means since the entry before: `loss`,
-    # `gradient_norm` and whatever the objective logs.
+    # Each entry has `step`. A training entry holds that step's `learning_rate`, and the means since
+    # the entry before of `loss`, `gradient_norm` (before clipping) and what the objective logs.
     train: list[dict[str, float]] = field(default_factory=list)
     validation: list[dict[str, float]] = field(default_factory=list)
     steps: int = 0
@@ -44,7 +45,7 @@ class History:
 
     @property
     def best_step(self) -> int | None:
-        """By each validation's first score, for which lower is better."""
+        """The step that validated with the lowest first score; of equals, the latest."""
         best = min(self.validation[::-1], key=first_score, default=None)
         return int(best["step"]) if best else None
 
@@ -55,8 +56,9 @@ def first_score(entry: Mapping[str, float]) -> float:
 
 
 def write_curves(history: History, reports: Path) -> None:
-    losses = [(entry["step"], entry["loss"]) for entry in history.train]
-    write_csv(reports / "loss.csv", ("step", "loss"), losses)
+    """Write loss.csv and validation.csv."""
+    rows = [[entry[name] for name in _LOSS_COLUMNS] for entry in history.train]
+    write_csv(reports / "loss.csv", _LOSS_COLUMNS, rows)
     scores = [(entry["step"], first_score(entry)) for entry in history.validation]
     write_csv(reports / "validation.csv", ("step", "loss"), scores)
 
@@ -64,12 +66,22 @@ def write_curves(history: History, reports: Path) -> None:
 def write_history(
     history: History, params: Mapping[str, Any], weights: int, model: Path, reports: Path
 ) -> None:
-    """Times go to `reports` only, so that the model folder has the same bytes in every run."""
-    fields = {"params": params, "weights": weights, "steps": history.steps}
-    fields |= {"tokens": history.tokens, "flops": history.flops, "kept_step": history.kept_step}
-    fields |= {"train": history.train, "validation": history.validation}
-    made_with = {library: " and ".join(used) for library, used in history.versions.items()}
-    TRAINING.write(model / TRAINING_FILE, {"versions": made_with, **fields})
+    """Write training.json into the folder `model`, and the curves and the speed into `reports`.
+
+    Times go to `reports` only, so that the model's folder has the same bytes in every run.
+    """
+    record = {
+        "versions": {library: " and ".join(used) for library, used in history.versions.items()},
+        "params": params,
+        "weights": weights,
+        "steps": history.steps,
+        "tokens": history.tokens,
+        "flops": history.flops,
+        "kept_step": history.kept_step,
+        "train": history.train,
+        "validation": history.validation,
+    }
+    TRAINING.write(model / TRAINING_FILE, record)
     write_curves(history, reports)
     speed = {
         "seconds": round(history.seconds, 1),

@@ -2,19 +2,18 @@
 
 import math
 import time
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
 
 from kilnline.config.runtime import Runtime
-from kilnline.core.errors import KilnlineError, listed
+from kilnline.core.errors import KilnlineError
 from kilnline.core.packages import versions
 from kilnline.core.progress import Progress, say
-from kilnline.engine.checkpoints import Checkpoints, is_sound, step_of
+from kilnline.engine.checkpoints import Checkpoints
 from kilnline.engine.cost import GIB
 from kilnline.engine.curves import Curves
 from kilnline.engine.devices import device_name, pick_device
@@ -24,13 +23,15 @@ from kilnline.engine.objective import Objective
 from kilnline.engine.optimizers import peak_lr
 from kilnline.engine.peak import peak_flops
 from kilnline.engine.precision import type_name
-from kilnline.engine.ranks import Ranks, join_ranks
-from kilnline.engine.schedules import Schedule, total_steps
+from kilnline.engine.ranks import join_ranks
+from kilnline.engine.resuming import starting_point
+from kilnline.engine.schedules import total_steps, validation_steps
 from kilnline.engine.settings import TrainSettings
 from kilnline.engine.snapshots import Stored, Writer
 from kilnline.engine.state import Tensors
 
-_LOG_ENTRIES = 200
+_LOG_ENTRIES = 200  # in a run, unless they would be further apart than this:
+_MOST_STEPS_AN_ENTRY = 50
 
 
 def train(
@@ -41,7 +42,8 @@ def train(
     label: str = "train",
 ) -> History:
     """Train to the end, resuming if possible. The model is left with the weights to keep."""
-    checkpoints = Checkpoints(checkpoints) if isinstance(checkpoints, Path) else checkpoints
+    if isinstance(checkpoints, Path):
+        checkpoints = Checkpoints(checkpoints)
     ranks = join_ranks(pick_device(runtime.device), runtime.timeout_seconds)
     learner = Learner(objective, settings, ranks, runtime)
     with checkpoints.locked() if ranks.rank == 0 else nullcontext():
@@ -53,19 +55,16 @@ def train(
 
 
 def params_record(shape: Any, settings: TrainSettings) -> dict[str, dict[str, Any]]:
+    """Return the params that training.json records, with the rate that `lr: auto` became."""
     return {"model": asdict(shape), "train": asdict(settings) | {"lr": peak_lr(settings)}}
 
 
-def validation_steps(settings: TrainSettings, steps: int) -> set[int]:
-    count = min(settings.validations, steps)
-    return {math.ceil(steps * (part + 1) / count) for part in range(count)}
-
-
 def log_interval(steps: int) -> int:
-    return min(math.ceil(steps / _LOG_ENTRIES), 50)
+    return min(math.ceil(steps / _LOG_ENTRIES), _MOST_STEPS_AN_ENTRY)
 
 
 def epochs_warning(objective: Objective, settings: TrainSettings) -> str | None:
+    """Say that the run is cut short for lack of data, or repeats its data very often, if it is."""
     steps = total_steps(settings, objective)
     if steps < total_steps(replace(settings, max_epochs=None), objective):
         return (
@@ -83,233 +82,229 @@ def epochs_warning(objective: Objective, settings: TrainSettings) -> str | None:
 
 
 def describe_validation(step: int, scores: dict[str, float]) -> str:
-    return f"step {step}, validation " + ", ".join(f"{n} {v:.4f}" for n, v in scores.items())
+    figures = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+    return f"step {step}, validation {figures}"
+
+
+class _Lap(NamedTuple):
+    steps: int
+    seconds: float
 
 
 class _Loop:
+    """One process's part in a run. Rank 0 alone prints and writes.
+
+    Every rank must reach each `ranks.share` together. If the weights are sharded, so it is with
+    validating and saving, which gather them.
+    """
+
     def __init__(
         self, learner: Learner, runtime: Runtime, checkpoints: Checkpoints, label: str
     ) -> None:
-        self.learner, self.runtime, self.checkpoints = learner, runtime, checkpoints
-        self.ranks, self.settings, self.label = learner.ranks, learner.settings, label
+        self.learner = learner
+        self.runtime = runtime
+        self.checkpoints = checkpoints
+        self.label = label
+        self.ranks = learner.ranks
+        self.settings = learner.settings
         self.is_main = self.ranks.rank == 0
-        self.schedule = Schedule(self.settings, learner.steps)
-        self.fork = self.schedule.fork if learner.objective.ignores_length else None
+        self.is_sharded = learner.sharding is not None
         self.writer = Writer(checkpoints, self.ranks)
         self.history = History()
         self.on_device: list[Tensors] = []  # the figures of steps that the host has not seen
         self.unlogged: list[dict[str, float]] = []  # and those since the last log entry
-        self.laps: list[tuple[int, float]] = []  # this process's steps, with their seconds
+        self.laps: list[_Lap] = []  # of this process, whereas the history spans resumes
 
     def say(self, line: str) -> None:
         if self.is_main:
             say(f"{self.label}: {line}")
 
     def resume(self) -> None:
-        found = self._starting_point() if self.is_main else None
-        if name := self.ranks.share(found and str(found)):
-            stored = Stored(Path(name), self.ranks)
-            self.learner.restore(stored, stored.record["optimizers"])
-            self.history = History(**stored.record["history"])
-            self.unlogged = stored.record["unlogged"]
-            is_own = Path(name).parent == self.checkpoints.folder
-            source = "" if is_own else ", the last checkpoint that it shares with an earlier run"
-            self.say(f"resuming at step {self.history.steps}{source}")
-
-    def _starting_point(self) -> Path | None:
-        own = self.checkpoints.newest()
-        can_extend = self.learner.objective.ignores_length and not self._needed_to_extend()
-        if self.checkpoints.missing and not own and (can_extend or self.settings.keep == "best"):
-            self.say(
-                f"the checkpoints of run {listed([*self.checkpoints.missing])} are missing, so "
-                "this run cannot go on from them"
-            )
-        if self.settings.keep == "best":
-            return own and self._if_best_is_known(own)
-        if not self.learner.objective.ignores_length:
-            return own
-        others = [file for one in self.checkpoints.relatives for file in Checkpoints(one).files()]
-        for file in sorted(others, key=step_of, reverse=True):
-            # Its run may be pruning it, and nothing here may depend on a stranger's damage.
-            with suppress(OSError, SafetensorError, ValueError, KilnlineError):
-                is_ahead = (step_of(own) if own else 0) < step_of(file) < self.learner.steps
-                rates = self.schedule.digest(step_of(file)) if is_ahead else None
-                if is_ahead and self._record(file)["rates"] == rates and is_sound(file):
-                    return file
-        if self.checkpoints.relatives and not own:
-            needed = self._needed_to_extend()
-            reason = (
-                f"their learning rates differ. To extend runs, set {' and '.join(needed)}."
-                if needed
-                else "a checkpoint from the steps that they share is missing, or was never kept."
-            )
-            self.say(
-                "starting afresh. An earlier run differs only in its train.steps or schedule, "
-                f"but {reason}"
-            )
-        return own
-
-    def _needed_to_extend(self) -> list[str]:
-        """The changes after which the first steps' rates would not depend on the run's length."""
-        settings, needed = self.settings, []
-        if settings.schedule not in ("wsd", "constant"):
-            needed.append("train.schedule to wsd or constant")
-        if settings.warmup != 0 and settings.wsd_warmup is None:
-            needed.append("train.wsd_warmup to a number of steps")
-        if settings.warmup:
-            needed.append("train.warmup to auto")
-        return needed
-
-    def _if_best_is_known(self, file: Path) -> Path | None:
-        """A run that went on from another has not validated at all of its own steps."""
-        history = History(**self._record(file)["history"])
-        due = validation_steps(self.settings, self.learner.steps)
-        measured = {entry["step"] for entry in history.validation}
-        is_complete = measured == {step for step in due if step <= history.steps}
-        if is_complete and (not history.best_step or self.checkpoints.at(history.best_step)):
-            return file
-        self.say("starting afresh, because the best weights are not among the checkpoints")
-        self.checkpoints.set_aside()
-        return None
-
-    def _record(self, file: Path) -> dict[str, Any]:
-        return Stored(file, Ranks(0, 1, self.ranks.device)).record
+        found = starting_point(self.learner, self.checkpoints, self.say) if self.is_main else None
+        name = self.ranks.share(str(found) if found else None)
+        if name is None:
+            return
+        file = Path(name)
+        stored = Stored(file, self.ranks)
+        self.learner.restore(stored, stored.record["optimizers"])
+        self.history = History(**stored.record["history"])
+        self.unlogged = stored.record["unlogged"]
+        line = f"resuming at step {self.history.steps}"
+        if file.parent != self.checkpoints.folder:
+            line += ", the last checkpoint that it shares with an earlier run"
+        self.say(line)
 
     def run(self) -> None:
-        learner, history, steps = self.learner, self.history, self.learner.steps
-        if history.steps < steps:
+        steps = self.learner.steps
+        if self.history.steps < steps:
             self._introduce()
-            history.note_versions(versions())
-        validated, log_every = validation_steps(self.settings, steps), log_interval(steps)
-        places = (self.checkpoints.events, self.checkpoints.reports)
-        curves = Curves(history, *(places if self.is_main else (None, None)))
-        shown, logged = self.runtime.progress and self.is_main, history.steps
-        self._saved = self._lap = time.monotonic()
+            self.history.note_versions(versions())
+        curves = Curves(self.history, None, None)
+        if self.is_main:
+            curves = Curves(self.history, self.checkpoints.events, self.checkpoints.reports)
+        is_shown = self.runtime.progress and self.is_main
+        progress = Progress(self.label, steps, "step", shown=is_shown, done=self.history.steps)
         try:
-            with Progress(self.label, steps, "step", shown=shown, done=logged) as progress:
-                for done in range(history.steps + 1, steps + 1):
-                    self.on_device.append(learner.step(done - 1))
-                    is_logged = done % log_every == 0 or done in validated
-                    if is_logged:
-                        progress.advance(done - logged, self._log())
-                        logged = done
-                    if done in validated:
-                        self._validate()
-                    if is_logged:
-                        curves.update(now=done in validated)
-                    if self._checkpoint_is_due(done, is_logged):
-                        self._save()
+            with progress, closing(curves):
+                self._take_steps(progress, curves)
         finally:
             self.writer.wait()  # so that Ctrl-C loses no checkpoint that was on its way
 
+    def _take_steps(self, progress: Progress, curves: Curves) -> None:
+        steps = self.learner.steps
+        validated = validation_steps(self.settings, steps)
+        log_every = log_interval(steps)
+        last_logged = self.history.steps
+        self._save_time = self._lap_start = time.monotonic()
+        for step in range(self.history.steps, steps):
+            figures = self.learner.step(step)
+            self.on_device.append(figures)
+            done = step + 1
+            is_logged = done % log_every == 0 or done in validated
+            if is_logged:
+                status = self._log()
+                progress.advance(done - last_logged, status)
+                last_logged = done
+                if done in validated:
+                    self._validate()
+                curves.update(now=done in validated)
+            if self.is_main or self.is_sharded:
+                self._save_if_due(done, is_logged)
+
     def _introduce(self) -> None:
-        learner, size = self.learner, self.ranks.size
+        """Say where and how the run trains, and note it in the history."""
+        learner = self.learner
         self.history.device = device_name(self.ranks.device)
         self.history.precision = type_name(learner.dtype)
-        way = "FSDP" if learner.sharding else "DDP"
-        together = f", {size} processes with {way}" if size > 1 else ""
-        need = learner.cost.step_bytes(
-            self.settings, learner.accumulation, size, bool(learner.sharding)
+        machine = f"{self.history.device}, {self.history.precision}"
+        if self.ranks.size > 1:
+            machine += f", {self.ranks.size} processes with {'FSDP' if self.is_sharded else 'DDP'}"
+        batch = f"{self.settings.batch_size:,} rows a step"
+        if learner.accumulation > 1:
+            batch += f" in {learner.accumulation} micro-batches"
+        needed_bytes = learner.cost.step_bytes(
+            self.settings, learner.accumulation, self.ranks.size, self.is_sharded
         )
-        gibibytes = math.ceil(100 * need / GIB) / 100
-        pieces = f" in {learner.accumulation} pieces" * (learner.accumulation > 1)
-        self.say(
-            f"{self.history.device}, {self.history.precision}{together}; "
-            f"{self.settings.batch_size:,} rows a step{pieces}, in up to {gibibytes:.2f} GiB"
-        )
-        if warning := epochs_warning(learner.objective, self.settings):
+        gibibytes = math.ceil(100 * needed_bytes / GIB) / 100
+        self.say(f"{machine}; {batch}, in up to {gibibytes:.2f} GiB")
+        warning = epochs_warning(learner.objective, self.settings)
+        if warning:
             self.say(warning)
 
     def _fetch(self) -> None:
-        """The host waits for the device only here: for a log entry, or for a checkpoint."""
+        """Bring the figures of the latest steps to the host, and count those steps in the history.
+
+        The host waits for the device only here, so only for a log entry or a checkpoint.
+        """
         if not self.on_device:
             return
-        history, names, count = self.history, list(self.on_device[0]), len(self.on_device)
+        history = self.history
+        names = list(self.on_device[0])
+        count = len(self.on_device)
         table = torch.stack([torch.stack(list(figures.values())) for figures in self.on_device])
         for step, row in enumerate(table.tolist(), history.steps + 1):
             require_finite(row, "loss or its gradient", step)  # so no checkpoint holds its weights
             self.unlogged.append(dict(zip(names, row, strict=True)))
         self.on_device.clear()
-        seconds, self._lap = time.monotonic() - self._lap, time.monotonic()
-        self.laps.append((count, seconds))
+
+        now = time.monotonic()
+        seconds = now - self._lap_start
+        self._lap_start = now
+        self.laps.append(_Lap(count, seconds))
         history.steps += count
         history.tokens += count * self.learner.tokens_per_step
         history.flops += round(count * self.settings.batch_size * self.learner.cost.row_flops)
         history.seconds += seconds
 
     def _log(self) -> str:
+        """Add the means since the last entry to the history. Return the progress bar's text."""
         self._fetch()
-        rows, self.unlogged = self.unlogged, []
-        means = {name: math.fsum(row.get(name, 0) for row in rows) / len(rows) for name in rows[-1]}
-        entry = {"step": self.history.steps} | {name: round(means[name], 6) for name in means}
+        entry: dict[str, float] = {"step": self.history.steps}
+        for name in self.unlogged[-1]:
+            total = math.fsum(figures.get(name, 0) for figures in self.unlogged)
+            entry[name] = round(total / len(self.unlogged), 6)
+        entry["learning_rate"] = self.learner.schedule.logged_rate(self.history.steps)
         self.history.train.append(entry)
-        count, seconds = self.laps[-1]
-        speed = count * self.learner.tokens_per_step / seconds
+        self.unlogged = []
+        lap = self.laps[-1]
+        speed = lap.steps * self.learner.tokens_per_step / lap.seconds
         return f"loss {entry['loss']:.4f}, {speed:,.0f} tokens/s"
 
     def _validate(self) -> None:
-        step, is_sharded = self.history.steps, bool(self.learner.sharding)
-        if self.is_main or is_sharded:
+        step = self.history.steps
+        if self.is_main or self.is_sharded:
             scores = self.learner.validate()
-            scores = self.ranks.share(scores) if is_sharded else scores
+            if self.is_sharded:  # the ranks must agree on the best step, as they save together
+                scores = self.ranks.share(scores)
             require_finite(list(scores.values()), "validation score", step)
             self.history.validation.append({"step": step, **scores})
             self.say(describe_validation(step, scores))
-        self._lap = time.monotonic()
+        self._lap_start = time.monotonic()  # validating does not count as training time
 
-    def _checkpoint_is_due(self, done: int, is_logged: bool) -> bool:
-        is_sharded, interval = bool(self.learner.sharding), self.runtime.checkpoint_seconds
-        if not (self.is_main or is_sharded):
-            return False
+    def _save_if_due(self, done: int, is_logged: bool) -> None:
+        interval = self.runtime.checkpoint_seconds
         if not interval or done == self.learner.steps or done in self._spared():
-            return True
+            self._save()
+            return
         if not self.writer.is_busy:
-            self.writer.wait()
-        is_due = time.monotonic() - self._saved >= interval and not self.writer.is_busy
-        # Ranks that save together must agree, and that waits for the device as a log entry does.
-        return is_logged and bool(self.ranks.share(is_due)) if is_sharded else is_due
+            self.writer.wait()  # raises at once if the last write failed
+        is_due = time.monotonic() - self._save_time >= interval and not self.writer.is_busy
+        if self.is_sharded:
+            # Rank 0's clock decides for all. Asking it makes the host wait for the device, so
+            # we ask only at a log entry, which has just waited anyway.
+            if not is_logged:
+                return
+            is_due = self.ranks.share(is_due)
+        if is_due:
+            self._save()
 
-    def _spared(self) -> set[int | None]:
-        """The steps whose checkpoints outlive the two newest."""
-        return {self.history.best_step, self.fork}
+    def _spared(self) -> set[int]:
+        """Return the steps whose checkpoints outlive the two newest."""
+        steps = [self.history.best_step]
+        if self.learner.objective.ignores_length:
+            steps.append(self.learner.schedule.decay_start)
+        return {step for step in steps if step}
 
     def _save(self) -> None:
         self._fetch()
-        step, (tensors, optimizers) = self.history.steps, self.learner.state()
+        step = self.history.steps
+        tensors, optimizers = self.learner.state()
         record = {
             "history": vars(self.history),
             "unlogged": self.unlogged,
             "optimizers": optimizers,
-            "rates": self.schedule.digest(step),
+            "rates": self.learner.schedule.digest(step),
         }
-        self._saved = time.monotonic()
-        self.writer.save(step, tensors, record, {one for one in self._spared() if one})
+        self._save_time = time.monotonic()
+        self.writer.save(step, tensors, record, self._spared())
 
     def finish(self) -> None:
-        history, learner = self.history, self.learner
-        is_best = self.settings.keep == "best"
-        history.kept_step = self.ranks.share(history.best_step if is_best else history.steps)
+        """Leave the model with the weights to keep, and only the checkpoints that still serve."""
+        history = self.history
+        kept_step = history.best_step if self.settings.keep == "best" else history.steps
+        history.kept_step = self.ranks.share(kept_step)
         if history.kept_step != history.steps:
             file = self.checkpoints.at(history.kept_step) if self.is_main else Path()
             if file is None:
                 raise KilnlineError("the best checkpoint was damaged. Run again to train afresh.")
-            learner.restore(Stored(file, self.ranks), None)
+            self.learner.restore(Stored(file, self.ranks), None)
             self.say(f"keeping the weights of step {history.kept_step}, which validated best")
         if self.is_main:
             self._state_speed()
-            self.checkpoints.finish({one for one in self._spared() if one})
-        learner.finish()
+            self.checkpoints.finish(self._spared())
+        self.learner.finish()
 
     def _state_speed(self) -> None:
         if not self.laps:
             return
-        steps, seconds = map(sum, zip(*(self.laps[1:] or self.laps), strict=True))  # one compiles
-        work = steps * self.settings.batch_size * self.learner.cost.row_flops / self.ranks.size
-        peak, source = peak_flops(self.ranks.device, self.learner.dtype)
-        self.history.share_of_peak = round(work / seconds / peak, 3)
-        self.history.steady_tokens_per_second = round(
-            steps * self.learner.tokens_per_step / seconds
-        )
+        learner = self.learner
+        steady_laps = self.laps[1:] or self.laps  # the first one compiles
+        steps = sum(lap.steps for lap in steady_laps)
+        seconds = sum(lap.seconds for lap in steady_laps)
+        flops = steps * self.settings.batch_size * learner.cost.row_flops / self.ranks.size
+        peak, source = peak_flops(self.ranks.device, learner.dtype)
+        self.history.share_of_peak = round(flops / seconds / peak, 3)
+        self.history.steady_tokens_per_second = round(steps * learner.tokens_per_step / seconds)
         self.say(
             f"{self.history.steady_tokens_per_second:,} tokens/s, "
             f"{self.history.share_of_peak:.0%} of the {source} peak of {peak / 1e12:.3g} TFLOP/s"

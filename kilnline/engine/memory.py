@@ -22,7 +22,7 @@ HALVINGS = "KILNLINE_HALVINGS"  # how often the launcher has started its ranks a
 _GROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")  # a container's
 
 
-class NeedsSmallerPieces(KilnlineError):
+class NeedsSmallerMicroBatches(KilnlineError):
     """One of several ranks ran out of memory."""
 
     status = 75  # EX_TEMPFAIL, which the launcher answers by starting all ranks again
@@ -32,26 +32,32 @@ class NeedsSmallerPieces(KilnlineError):
 
 
 def device_room(device: torch.device, gigabytes: float | None = None) -> float:
-    """The bytes that work may plan for. On a CPU, a plan would make results differ by machine."""
+    """Return the bytes that work may plan for, up to the user's `gigabytes`.
+
+    A CPU's free memory is not asked for, since results would then differ from machine to machine.
+    """
     free = math.inf
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
     elif device.type == "mps":
         free = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return usable_bytes(min(free, gigabytes * GIB) if gigabytes else free)
+    if gigabytes:
+        free = min(free, gigabytes * GIB)
+    return usable_bytes(free)
 
 
 def fitting_accumulation(
     cost: Cost, settings: TrainSettings, runtime: Runtime, ranks: Ranks
 ) -> int:
+    """Return the fewest micro-batches a step with which training fits on this device."""
     room = device_room(ranks.device, runtime.memory_gigabytes)
     is_sharded = ranks.size > 1 and runtime.parallelism == "fsdp"
     return cost.accumulation(settings, room, ranks.size, is_sharded)
 
 
 def in_batches(work: Callable[[Any], Result], items: Any, size: int) -> Iterator[Result]:
-    """For scoring. A batch that runs out of memory is halved, as are all that follow."""
+    """Yield `work` of each `size` items. If memory runs out, go on with batches of half that."""
     start = 0
     while start < len(items):
         batch = items[start : start + size]
@@ -73,8 +79,9 @@ def in_batches(work: Callable[[Any], Result], items: Any, size: int) -> Iterator
 
 @contextmanager
 def refusing_excess() -> Iterator[None]:
-    """Linux grants memory that it lacks, then kills without a word. Under a limit, we can advise.
+    """Within the block, asking for more memory than is free raises an error.
 
+    Otherwise Linux grants memory that it lacks, and later kills the process without a word.
     CUDA reserves far more addresses than it uses, and reports its own shortage.
     """
     if sys.platform != "linux" or torch.cuda.is_available():
@@ -82,19 +89,21 @@ def refusing_excess() -> Iterator[None]:
         return
     import resource
 
-    before = resource.getrlimit(resource.RLIMIT_DATA)
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     limit = _bytes("/proc/self/status", "VmData") + spare_bytes()
-    if before[0] == resource.RLIM_INFINITY or limit < before[0]:
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    if soft_limit == resource.RLIM_INFINITY or limit < soft_limit:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft_limit, hard_limit))
 
 
 def spare_bytes() -> int:
+    """Return how much more memory this process can get, within its container and with swap."""
     spare = _bytes("/proc/meminfo", "MemAvailable")
-    if _GROUP_LIMIT.exists() and (limit := _GROUP_LIMIT.read_text().strip()).isdigit():
+    limit = _GROUP_LIMIT.read_text().strip() if _GROUP_LIMIT.exists() else "max"
+    if limit.isdigit():
         spare = min(spare, int(limit) - _bytes("/proc/self/status", "RssAnon"))
     return spare + _bytes("/proc/meminfo", "SwapFree")
 

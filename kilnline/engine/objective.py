@@ -15,12 +15,12 @@ Batch = dict[str, Any]  # of tensors, or packed sequences
 
 
 class Loss(NamedTuple):
-    """The loop minimises (all totals + all penalties) / (all terms) over a step's pieces."""
+    """The loop minimises (all totals + all penalties) / (all terms) over a step's micro-batches."""
 
-    total: torch.Tensor  # a sum, never a mean, so that pieces of unequal size weigh correctly
+    total: torch.Tensor  # a sum, never a mean, so that unequal micro-batches weigh correctly
     terms: torch.Tensor  # how many terms that sum has
     penalty: torch.Tensor | None = None  # summed like `total`, but left out of the logged loss
-    logged: dict[str, torch.Tensor] | None = None  # means over this piece, kept in the history
+    logged: dict[str, torch.Tensor] | None = None  # means over this micro-batch, for the history
 
 
 class Objective(nn.Module, ABC):
@@ -36,21 +36,24 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def batch(self, step: int, rows: range) -> Batch:
-        """These rows of the step's batch. It must not depend on how the batch is split.
+        """Return these rows of the step's batch. It must not depend on how the batch is split.
 
         Called ahead of time on another thread, so it must not read the weights or torch's seed.
         """
 
     @abstractmethod
     def forward(self, batch: Batch) -> Loss:
-        """Runs under autocast, and may be compiled."""
+        """Return one micro-batch's loss. This runs under autocast, and may be compiled."""
 
     @abstractmethod
     def validate(self) -> dict[str, float]:
-        """Scores on held-out data, in eval mode. For the first, lower is better."""
+        """Return scores on held-out data, in eval mode. For the first, lower is better."""
 
     def cost(self, size: int) -> Cost:
-        """For numbers of `size` bytes. Without `row_bytes`, pieces are found by running out."""
+        """Estimate a step's memory and work, where activations take `size` bytes a number.
+
+        This default knows nothing of activations, so micro-batches shrink when memory runs out.
+        """
         weights = sum(weight.numel() for weight in self.parameters())
         trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
         return Cost(weights, trained, self.flops_per_row)
@@ -71,12 +74,8 @@ class Objective(nn.Module, ABC):
 def shuffled_rows(seed: int, step: int, rows: range, batch_size: int, size: int) -> np.ndarray:
     """Indices into `size` examples: a fresh permutation each epoch, with no state to resume."""
     epochs, offsets = np.divmod(step * batch_size + np.asarray(rows), size)
-    return np.array(
-        [
-            _permutation(seed, int(epoch), size)[at]
-            for epoch, at in zip(epochs, offsets, strict=True)
-        ]
-    )
+    places = zip(epochs, offsets, strict=True)
+    return np.array([_permutation(seed, int(epoch), size)[offset] for epoch, offset in places])
 
 
 @lru_cache(maxsize=2)

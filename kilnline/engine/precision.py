@@ -14,15 +14,17 @@ _HALVINGS_BEFORE_GIVING_UP = 30
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is many times slower than float32."""
+    """Whether the hardware computes in bfloat16. Emulated, it is far slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and any(
-        getattr(torch.cpu, probe, bool)() for probe in BFLOAT16_PROBES
-    )
+    if device.type != "cpu":
+        return False
+    probes = [getattr(torch.cpu, name) for name in BFLOAT16_PROBES if hasattr(torch.cpu, name)]
+    return any(probe() for probe in probes)
 
 
 def compute_type(precision: str | None, device: torch.device) -> torch.dtype:
+    """Return the type that `precision` names, or else the device's fastest."""
     if precision is not None:
         return getattr(torch, precision)
     if has_native_bfloat16(device):
@@ -36,9 +38,9 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def autocast(device: torch.device, dtype: torch.dtype, **options: Any) -> AbstractContextManager:
-    return (
-        nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype, **options)
-    )
+    if dtype == torch.float32:
+        return nullcontext()
+    return torch.autocast(device.type, dtype, **options)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
@@ -46,14 +48,14 @@ def without_autocast(device: torch.device) -> AbstractContextManager:
 
 
 def cast_type(device: torch.device) -> torch.dtype:
-    """What autocast gives matrix products here and now."""
+    """Return the type in which matrix products run under the present autocast, if any."""
     is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_cast else torch.float32
 
 
 @contextmanager
 def tensor_cores(device: torch.device) -> Iterator[None]:
-    """TF32 for a training step's float32 products. Scores and checks keep every bit."""
+    """Allow TF32 for a training step's float32 products. Scores and checks keep every bit."""
     if device.type != "cuda":
         yield
         return
@@ -83,12 +85,18 @@ class LossScale:
         return self.state[0]
 
     def update(self, norm: Tensor, gradients: list[Tensor]) -> Tensor:
-        """Return whether the gradients overflowed. Where no scale helps, the run must see that."""
+        """Adjust the scale, zero gradients that overflowed, and return whether they did.
+
+        At the least scale they are left as they are, so that the run sees them and stops.
+        """
         scale, steps = self.state
         overflowed = ~norm.isfinite() & (scale > self._least)
         for gradient in gradients:
             gradient.masked_fill_(overflowed, 0)
+        # torch.where takes the place of `if`, for which the host would have to wait.
         grows = steps + 1 >= _STEPS_BEFORE_GROWING
-        scale = scale * torch.where(overflowed, 0.5, 1.0 + grows)
-        self.state.copy_(torch.stack([scale, (steps + 1) * ~(overflowed | grows)]))
+        new_scale = torch.where(grows, scale * 2, scale)
+        new_scale = torch.where(overflowed, scale / 2, new_scale)
+        new_steps = torch.where(overflowed | grows, 0, steps + 1)
+        self.state.copy_(torch.stack([new_scale, new_steps]))
         return overflowed

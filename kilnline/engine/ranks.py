@@ -19,11 +19,13 @@ class Ranks:
     size: int
     device: torch.device
 
-    def pieces(self, batch_size: int, accumulation: int) -> list[range]:
-        """This rank's rows of a step's batch. Over all ranks, every row appears once."""
+    def micro_batches(self, batch_size: int, accumulation: int) -> list[range]:
+        """Return this rank's rows of a step's batch. Over all ranks, every row appears once."""
         count = self.size * accumulation
         own = range(self.rank * accumulation, (self.rank + 1) * accumulation)
         return [range(at * batch_size // count, (at + 1) * batch_size // count) for at in own]
+
+    # The methods below are collective: every rank must call them, in the same order.
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -38,7 +40,7 @@ class Ranks:
         return int(values)
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Rank 0's tensor, from CPU to CPU. The others give an empty one like it."""
+        """Return rank 0's CPU tensor on every rank. The others give one of its shape and type."""
         if self.size == 1 or not tensor.numel():
             return tensor
         content = tensor.reshape(-1).view(torch.uint8).to(self.device)  # NCCL lacks some types
@@ -46,18 +48,19 @@ class Ranks:
         return content.cpu().view(tensor.dtype).view(tensor.shape)
 
     def share(self, value: Any) -> Any:
-        """Rank 0's JSON value, on every rank."""
+        """Return rank 0's JSON value on every rank."""
         if self.size == 1:
             return value
         text = json.dumps(value).encode()
-        length = self.largest(len(text) if self.rank == 0 else 0)
-        content = bytearray(text if self.rank == 0 else length)
+        own_length = len(text) if self.rank == 0 else 0
+        length = self.largest(own_length)
+        content = bytearray(text) if self.rank == 0 else bytearray(length)
         shared = self.broadcast(torch.frombuffer(content, dtype=torch.uint8))
         return json.loads(shared.numpy().tobytes())
 
 
 def is_main_rank() -> bool:
-    """Only this rank writes a stage's outputs."""
+    """Whether this is the rank that writes a stage's outputs."""
     return int(os.environ.get("RANK", 0)) == 0
 
 

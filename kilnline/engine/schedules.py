@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from kilnline.engine.objective import Objective
+from kilnline.engine.optimizers import peak_lr
 from kilnline.engine.settings import TrainSettings
 
 
@@ -20,29 +21,55 @@ def total_steps(settings: TrainSettings, objective: Objective) -> int:
     return settings.steps
 
 
+def validation_steps(settings: TrainSettings, steps: int) -> set[int]:
+    """Return the steps after which a run validates. They are evenly spread, and end at the last."""
+    count = min(settings.validations, steps)
+    return {math.ceil(steps * (part + 1) / count) for part in range(count)}
+
+
 def lr_share(settings: TrainSettings, step: int, steps: int) -> float:
-    """The share of the peak learning rate at a step, counted from 0. No step gets zero."""
+    """Return a built-in schedule's share of the peak learning rate. No step gets zero."""
     warmup = settings.warmup_length(steps)
     rising = (step + 1) / (warmup + 1) if step < warmup else 1.0
     if settings.schedule == "constant":
         return rising
     if settings.schedule == "wsd":  # warm-up, stable, decay (Hu et al., 2024)
-        falling = min(1.0, max(steps - step, 0) / (settings.decay * steps))
+        if step < warmup and not settings.has_fixed_warmup:
+            return rising
         # A warm-up in steps may outlast a short run, which must still decay.
-        return rising if step < warmup and not settings.has_fixed_warmup else min(rising, falling)
+        falling = min(1.0, (steps - step) / (settings.decay * steps))
+        return min(rising, falling)
     if step < warmup:
         return rising
-    left = max(steps - step, 0) / (steps - warmup)
-    return left if settings.schedule == "linear" else 0.5 - 0.5 * math.cos(math.pi * left)
+    left = (steps - step) / (steps - warmup)
+    if settings.schedule == "linear":
+        return left
+    return 0.5 - 0.5 * math.cos(math.pi * left)
 
 
 class Schedule:
-    """Two runs that differ only in their schedule are one run for as long as their rates agree."""
+    """The learning rates of a whole run. Steps count from 0."""
 
     def __init__(self, settings: TrainSettings, steps: int) -> None:
-        self._shares = np.fromiter((lr_share(settings, at, steps) for at in range(steps)), "<f8")
-        # The last step after which a longer run can go on.
-        self.fork = math.floor(steps - settings.decay * steps) if settings.schedule == "wsd" else 0
+        shares = (lr_share(settings, step, steps) for step in range(steps))
+        self._shares = np.fromiter(shares, "<f8")
+        self._peak = peak_lr(settings)
+        # A longer run takes the same steps up to here, so it can go on from this checkpoint.
+        self.decay_start: int | None = None
+        if settings.schedule == "wsd":
+            self.decay_start = math.floor(steps - settings.decay * steps)
+
+    def share(self, step: int) -> float:
+        """Return the share of the peak rate. The Trainer also asks for the step after the last."""
+        return float(self._shares[step]) if step < len(self._shares) else 0.0
+
+    def logged_rate(self, done: int) -> float:
+        """Return the rate of the last of `done` steps, to six significant digits."""
+        return float(f"{self._peak * self.share(done - 1):.6g}")
 
     def digest(self, done: int) -> str:
+        """Hash the first `done` rates.
+
+        Two runs that differ only in their schedule are one run for as long as these agree.
+        """
         return hashlib.sha256(self._shares[:done].tobytes()).hexdigest()[:32]

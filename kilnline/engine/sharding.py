@@ -12,7 +12,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.engine.objective import Objective
 from kilnline.engine.ranks import Ranks
 
-_RUN = "run_gathered"
+_RUN = "run_gathered"  # a method that we add to each layer, around which FSDP gathers its weights
 
 
 class Sharding:
@@ -22,28 +22,32 @@ class Sharding:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-        if scalars := [name for name, one in objective.named_parameters() if one.ndim == 0]:
-            raise KilnlineError(
-                f"runtime.parallelism: fsdp cannot split {scalars[0]}, which has no axis. Give it "
-                "the shape (1,), or use ddp."
-            )
+        for name, weight in objective.named_parameters():
+            if weight.ndim == 0:
+                raise KilnlineError(
+                    f"runtime.parallelism: fsdp cannot split {name}, which has no axis. Give it "
+                    "the shape (1,), or use ddp."
+                )
         self._objective: Any = objective
         layers = objective.prepare_for_sharding()
+        # FSDP replaces each module's weights, class and hooks, so `undo` needs the originals.
         self._weights = dict(objective.named_parameters())
-        self._modules = [(one, type(one), _attributes(one)) for one in objective.modules()]
+        self._modules = [
+            (module, type(module), _attributes(module)) for module in objective.modules()
+        ]
         mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         units: list[tuple[Any, str]] = [(layer, _RUN) for layer in layers]
         for unit, method in (*units, (objective, "validate")):
-            own = [weight for weight in unit.parameters() if not is_sharded(weight)]
+            originals = [weight for weight in unit.parameters() if not is_sharded(weight)]
             fully_shard(unit, mesh=mesh)
             if method == _RUN:
-                setattr(unit, _RUN, _bound(unit))
+                setattr(unit, _RUN, MethodType(_run_block, unit))
             register_fsdp_forward_method(unit, method)
-            for weight in own:  # FSDP has moved these to the device, whole
+            for weight in originals:  # FSDP has moved these to the device, whole
                 weight.data = torch.empty(0)
 
     def release(self) -> None:
-        """Without a backward pass, the outermost weights stay gathered."""
+        """Shard the outermost weights again, which stay gathered if no backward pass follows."""
         self._objective.reshard()
 
     @torch.no_grad()
@@ -58,19 +62,19 @@ class Sharding:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """Its weights and hooks lie in dicts and lists, which FSDP changes in place."""
+    """Copy a module's attributes, with the dicts and lists that FSDP changes in place."""
     return {
         name: copy.copy(value) if isinstance(value, dict | list) else value
         for name, value in vars(module).items()
     }
 
 
-def _bound(layer: nn.Module) -> Callable[..., Any]:
-    return MethodType(lambda own, block, *inputs: block(own, *inputs), layer)
+def _run_block(layer: nn.Module, block: Callable[..., Any], *inputs: Any) -> Any:
+    return block(layer, *inputs)
 
 
 def gathered(block: Callable[..., Any], *inputs: Any) -> Any:
-    """Call `block`. If it reads the weights of a sharded layer, that comes first in `inputs`."""
+    """Call `block(*inputs)`. If the first input is a sharded layer, gather its weights for it."""
     run = getattr(inputs[0], _RUN, None)
     return block(*inputs) if run is None else run(block, *inputs[1:])
 
@@ -80,7 +84,7 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every rank must ask."""
+    """Return a tensor with all ranks' parts. If it is sharded, every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
@@ -89,7 +93,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def sharded_like(value: Tensor, weight: Any) -> Tensor:
-    """This rank's part of a whole tensor that every rank has."""
+    """Return this rank's part of `value`, which every rank has whole, if `weight` is sharded."""
     if not is_sharded(weight) or value.shape != weight.shape:
         return value
     from torch.distributed.tensor import distribute_tensor

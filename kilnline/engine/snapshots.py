@@ -20,12 +20,21 @@ from kilnline.engine.sharding import whole
 from kilnline.engine.state import Tensors
 
 CHECKPOINT = Format("kilnline-checkpoint", 2)
-_RECORD = "record.json"
-_TYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
-    **{"U8": torch.uint8, "BOOL": torch.bool, "C64": torch.complex64},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+_RECORD = "record.json"  # a tensor of bytes, which holds all that is no tensor
+_TYPES = {  # by their names in safetensors
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
 }
 _TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
 
@@ -34,7 +43,8 @@ class Writer:
     """Training pauses only to copy its state into one snapshot, which a thread then writes."""
 
     def __init__(self, checkpoints: Checkpoints, ranks: Ranks) -> None:
-        self._checkpoints, self._ranks = checkpoints, ranks
+        self._checkpoints = checkpoints
+        self._ranks = ranks
         self._snapshot: Tensors = {}
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._writing: Future[None] | None = None
@@ -44,23 +54,31 @@ class Writer:
         return self._writing is not None and not self._writing.done()
 
     def wait(self) -> None:
-        """Raises what the thread met, such as a full disk."""
-        writing, self._writing = self._writing, None
+        """Wait for the checkpoint on its way, and raise any error it met, such as a full disk."""
+        writing = self._writing
+        self._writing = None
         if writing is not None:
             writing.result()
 
     @torch.no_grad()
     def save(self, step: int, tensors: Tensors, record: Any, spared: Collection[int]) -> None:
-        """If the tensors are sharded, every rank must call this."""
+        """Start to write a checkpoint, after which the old ones go unless they are `spared`.
+
+        If the tensors are sharded, every rank must call this.
+        """
         self.wait()
-        is_cuda, old, self._snapshot = self._ranks.device.type == "cuda", self._snapshot, {}
+        is_cuda = self._ranks.device.type == "cuda"
+        buffers = self._snapshot  # used again, since pinning memory is slow
+        self._snapshot = {}
         for name, part in tensors.items():
             tensor = whole(part)
-            if self._ranks.rank == 0:
-                copy = old.pop(name, None)
-                if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-                    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=is_cuda)
-                self._snapshot[name] = copy.copy_(tensor, non_blocking=is_cuda)
+            if self._ranks.rank != 0:
+                continue
+            buffer = buffers.pop(name, None)
+            if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
+                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=is_cuda)
+            buffer.copy_(tensor, non_blocking=is_cuda)
+            self._snapshot[name] = buffer
         if self._ranks.rank == 0:
             copied = torch.cuda.current_stream().record_event() if is_cuda else None
             text = json.dumps(CHECKPOINT.stamp(record)).encode()
@@ -70,7 +88,8 @@ class Writer:
         if copied is not None:
             copied.synchronize()
         record = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        crc, scratch = 0, self._checkpoints.folder / f".{step:09d}.partial"
+        crc = 0
+        scratch = self._checkpoints.folder / f".{step:09d}.partial"
         try:
             with scratch.open("wb") as file:
                 for content in _serialised({**self._snapshot, _RECORD: record}):
@@ -85,12 +104,18 @@ class Writer:
 
 
 def _serialised(tensors: Tensors) -> Iterator[Any]:
-    """The safetensors format. Its own writer cannot hash as it goes."""
+    """Yield a safetensors file's bytes in turn. The library's writer cannot hash as it goes."""
     ordered = sorted(tensors.items(), key=lambda pair: -pair[1].element_size())  # for alignment
-    header, start = {}, 0
+    header = {}
+    start = 0
     for name, tensor in ordered:
-        kind, span = _TYPE_NAMES[tensor.dtype], [start, start := start + tensor.nbytes]
-        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": span}
+        end = start + tensor.nbytes
+        header[name] = {
+            "dtype": _TYPE_NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+        start = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield struct.pack("<Q", len(text)) + text
@@ -103,24 +128,35 @@ class Stored(Mapping[str, Tensor]):
     """Rank 0's checkpoint, read when asked. All ranks must ask alike, and need no shared disk."""
 
     def __init__(self, file: Path, ranks: Ranks) -> None:
-        self._ranks, listing = ranks, None
+        self._ranks = ranks
+        layouts = {}  # each tensor's shape and type
+        record = None
         if ranks.rank == 0:
             self._file = safe_open(file, "pt")
             names = self._file.keys()
-            parts = {name: self._file.get_slice(name) for name in names if name != _RECORD}
-            shapes = {name: (one.get_shape(), one.get_dtype()) for name, one in parts.items()}
-            listing = shapes, json.loads(self._file.get_tensor(_RECORD).numpy().tobytes())
-        self._shapes, record = ranks.share(listing)
+            for name in names:
+                part = self._file.get_slice(name)
+                layouts[name] = (part.get_shape(), part.get_dtype())
+            record = json.loads(self._file.get_tensor(_RECORD).numpy().tobytes())
+            del layouts[_RECORD]
+        self._layouts, record = ranks.share([layouts, record])
         self.record: dict[str, Any] = CHECKPOINT.check(record, file)
 
     def __getitem__(self, name: str) -> Tensor:
-        shape, kind = self._shapes[name]
+        shape, kind = self._layouts[name]
         if self._ranks.rank == 0:
-            return self._ranks.broadcast(self._file.get_tensor(name))
-        return self._ranks.broadcast(torch.empty(shape, dtype=_TYPES[kind]))
+            tensor = self._file.get_tensor(name)
+        else:
+            tensor = torch.empty(shape, dtype=_TYPES[kind])
+        return self._ranks.broadcast(tensor)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
+        return iter(self._layouts)
 
     def __len__(self) -> int:
-        return len(self._shapes)
+        return len(self._layouts)
+
+
+def read_alone(file: Path) -> Stored:
+    """Open a checkpoint in this process only, without the other ranks."""
+    return Stored(file, Ranks(0, 1, torch.device("cpu")))

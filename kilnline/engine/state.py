@@ -32,9 +32,11 @@ def save_optimizer(optimizer: Optimizer, prefix: str, tensors: Tensors) -> Any:
 
 
 def restore_optimizer(optimizer: Optimizer, saved: Any, tensors: Mapping[str, Any]) -> None:
-    state, rest, attributes = (
-        _rebuilt(saved[part], tensors) for part in ("state", "rest", "attributes")
-    )
+    """Load what `save_optimizer` returned into a newly built optimiser."""
+    state = _rebuilt(saved["state"], tensors)
+    rest = _rebuilt(saved["rest"], tensors)
+    attributes = _rebuilt(saved["attributes"], tensors)
+
     groups = zip(optimizer.param_groups, rest["param_groups"], strict=True)
     rest["param_groups"] = [built | stored for built, stored in groups]
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -43,6 +45,7 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, tensors: Mapping[str, An
             if isinstance(value, torch.Tensor):
                 slots[slot] = sharded_like(value, weights[index])
     optimizer.load_state_dict({**rest, "state": state})
+
     for index, weight in enumerate(weights):
         for slot, value in state.get(index, {}).items():
             loaded = optimizer.state[weight][slot]
@@ -52,11 +55,13 @@ def restore_optimizer(optimizer: Optimizer, saved: Any, tensors: Mapping[str, An
             elif isinstance(value, str):
                 optimizer.state[weight][slot] = value
     for name, value in attributes.items():
-        is_tensor = isinstance(value, torch.Tensor)
-        setattr(optimizer, name, value.to(weights[0].device) if is_tensor else value)
+        if isinstance(value, torch.Tensor):
+            value = value.to(weights[0].device)
+        setattr(optimizer, name, value)
 
 
 def _flattened(value: Any, name: str, tensors: Tensors) -> Any:
+    """Serialise a value as JSON. Its tensors are added to `tensors`, and referred to by name."""
     if isinstance(value, torch.Tensor):
         tensors[name] = value
         return {"tensor": name}
@@ -78,6 +83,7 @@ def _flattened(value: Any, name: str, tensors: Tensors) -> Any:
 
 
 def _rebuilt(saved: Any, tensors: Mapping[str, Any]) -> Any:
+    """Undo `_flattened`."""
     match saved:
         case {"tensor": name}:
             return tensors[name].clone()

@@ -23,7 +23,7 @@ class Check:
 
 
 def passed(file: Path, run_in: str, measure: str, difference: float, limit: float) -> Check:
-    """The record of a comparison, or an error if the file failed it."""
+    """Return the record of a comparison, or raise an error if the file failed it."""
     if not difference <= limit:  # NaN fails too
         raise KilnlineError(
             f"{file.name} does not match the torch model in {run_in}. {measure.capitalize()}: "
@@ -45,4 +45,5 @@ def read_checks(folder: Path) -> list[Check]:
 
 def checks_table(checks: Iterable[Check]) -> Table:
     columns = ["file", "run in", "measure", "found", "limit"]
-    return Table("Compared with the torch model", columns, [[*astuple(one)] for one in checks])
+    rows = [list(astuple(check)) for check in checks]
+    return Table("Compared with the torch model", columns, rows)

@@ -32,6 +32,7 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
     """Add the manifest, scores and card. `data` is data/BRANCH; `usage` is Python to run in it."""
     dataset = read_json(data / "dataset" / MANIFEST_FILE)
     training = TRAINING.read(data / "model" / TRAINING_FILE)
+    weight_files = sorted(folder.glob("*.safetensors"))
     manifest: dict[str, Any] = {
         "branch": branch,
         "versions": versions(),
@@ -39,19 +40,13 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
         "params": {"data": dataset["params"], **training["params"]},
         "hashes": {name: output_hash(data / name) for name in ("dataset", "tokenizer", "tokens")},
         "tokenizer_sha256": _tokenizer_hash(folder),
-        "weights_sha256": {
-            one.name: content_hash(one) for one in sorted(folder.glob("*.safetensors"))
-        },
+        "weights_sha256": {file.name: content_hash(file) for file in weight_files},
     }
     EXPORT.write(folder / EXPORT_FILE, manifest)
     shutil.copyfile(data / "evaluation" / EVALUATION_FILE, folder / EVALUATION_FILE)
     evaluation = read_evaluation(folder)
-    params = Table(
-        "", ["key", "value"], [[*pair] for pair in flattened(manifest["params"]).items()]
-    )
-    hashes = Table(
-        "", ["stage output", "SHA-256"], [[*pair] for pair in manifest["hashes"].items()]
-    )
+    params = _pairs_table("key", "value", flattened(manifest["params"]))
+    hashes = _pairs_table("stage output", "SHA-256", manifest["hashes"])
     card = [
         f"---\ntags: [kilnline, {branch}]\n---\n\n# kilnline {branch} model",
         about,
@@ -72,8 +67,12 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
     write_text(folder / "README.md", "\n\n".join(card) + "\n")
 
 
+def _pairs_table(left: str, right: str, pairs: Mapping[str, str]) -> Table:
+    return Table("", [left, right], [[key, value] for key, value in pairs.items()])
+
+
 def read_export(folder: Path, *branches: str) -> dict[str, Any]:
-    """The manifest of an export from one of these branches, whose tokenizer is still its own."""
+    """Return the manifest of an export of one of these branches, after checking its files."""
     if not (folder / EXPORT_FILE).is_file():
         raise KilnlineError(
             f"{folder} is no export: it has no {EXPORT_FILE}. Give a folder such as "
@@ -101,7 +100,7 @@ def read_export(folder: Path, *branches: str) -> dict[str, Any]:
 
 
 def _tokenizer_hash(folder: Path) -> str | None:
-    """Of the vocabulary and merges, so that saving the file again does not change it."""
+    """Hash only the vocabulary and merges, so that saving the file again changes nothing."""
     if not (folder / "tokenizer.json").exists():
         return None
     model = read_json(folder / "tokenizer.json").get("model", {})

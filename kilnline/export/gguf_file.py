@@ -29,7 +29,9 @@ Type = gguf.GGMLQuantizationType
 
 
 def add_files(folder: Path, model: Any, tokenizer: Tokenizer, probes: torch.Tensor) -> list[Check]:
-    checks, program = [], find_llama_server()
+    """Write the GGUF files and return their checks. `probes` are tokens, (rows, length)."""
+    checks = []
+    program = find_llama_server()
     for precision in ("f16", "q8_0"):
         path = folder / f"model-{precision}.gguf"
         write_gguf(model, tokenizer, path, precision)
@@ -119,13 +121,14 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, config: Any) -> None:
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """The weights, named and laid out as llama.cpp wants them."""
+    """Yield the weights, named and laid out as llama.cpp wants them."""
     config = model.config
     names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
     for name, parameter in model.named_parameters():
-        stem, kind = (
-            name.rpartition(".")[::2] if name.endswith((".weight", ".bias")) else (name, "weight")
-        )
+        stem, _, kind = name.rpartition(".")
+        if kind not in ("weight", "bias"):  # a stack of experts is a parameter without a module
+            stem = name
+            kind = "weight"
         weight = parameter.detach().numpy()
         if config.model_type == "gpt2" and stem.endswith(("c_attn", "c_proj", "c_fc")):
             weight = weight.T  # its layers store their matrices transposed
@@ -142,6 +145,7 @@ def _tensors(model: Any) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _storage(name: str, weight: np.ndarray, precision: str) -> Any:
-    if weight.ndim == 1 or "ffn_gate_inp" in name or "position_embd" in name:  # ffn_gate_inp routes
+    """Choose a tensor's type. Vectors, routers and positions are small, and keep every bit."""
+    if weight.ndim == 1 or "ffn_gate_inp" in name or "position_embd" in name:
         return Type.F32
     return Type.Q8_0 if precision == "q8_0" and weight.shape[-1] % _Q8_BLOCK == 0 else Type.F16

@@ -13,17 +13,15 @@ from kilnline.core.files import read_json, write_text
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.export.checks import NOT_RUN, Check, checks_table, write_checks
 from kilnline.export.folder import copy_files, describe_export
-from kilnline.export.settings import (
-    WRITERS,
-    ExportSettings,
-)
+from kilnline.export.settings import WRITERS, ExportSettings
 from kilnline.lm.architectures import PLUGIN_KEY
 from kilnline.lm.models import load_with_tokenizer
 from kilnline.scoring.tables import escape_markdown, markdown_table
 from kilnline.tokens.bpe import CONFIG_FILE
 from kilnline.tokens.packed import TokenFile, document_starts
 
-_PROBES, _PROBE_TOKENS = 4, 48
+_PROBES = 4
+_PROBE_TOKENS = 48
 _PLAIN_USAGE = """
 ids = tokenizer({prompt!r}, return_tensors="pt").input_ids
 longest = min(30, model.config.max_position_embeddings)
@@ -48,7 +46,11 @@ def export_language_model(
     usage: str,
     prompt: str = "The",
 ) -> None:
-    """`usage` is Python that may use `model` and `tokenizer`. `prompt` is for the other formats."""
+    """Fill `folder` from the stages' outputs in `data`, which is data/BRANCH.
+
+    For the card, `usage` is Python that may use `model` and `tokenizer`, and `prompt` is the text
+    with which the examples for the other formats start.
+    """
     copy_files(data / "model", folder)
     copy_files(data / "tokenizer", folder)
     config = read_json(folder / "config.json")
@@ -62,7 +64,8 @@ def export_language_model(
         f'tokenizer = AutoTokenizer.from_pretrained("."{trust})\n'
     )
     about += _origin(TRAINING.read(folder / TRAINING_FILE)["params"].get("model", {}))
-    about += _OWN_CODE * bool(trust)
+    if trust:
+        about += _OWN_CODE
     describe_export(folder, branch, data, about=about, usage=loading + usage.strip())
     if settings.formats:
         checks = _add_formats(folder, settings.formats, TokenFile(data / "tokens", "val"))
@@ -76,20 +79,24 @@ def export_language_model(
 def _origin(params: Mapping[str, Any]) -> str:
     if not params.get("checkpoint"):
         return " It began with random weights."
-    merged = " Its LoRA is merged." * bool(params["lora_rank"])
+    merged = " Its LoRA is merged." if params["lora_rank"] else ""
     name = escape_markdown(params["checkpoint"])
     return f" It was tuned from {name}, whose licence applies.{merged}"
 
 
 def _add_formats(folder: Path, formats: tuple[str, ...], held_out: TokenFile) -> list[Check]:
     model, tokenizer = load_with_tokenizer(folder)
-    writers = [importlib.import_module(WRITERS[name]) for name in WRITERS if name in formats]
     probes = _probes(held_out)
-    return [check for one in writers for check in one.add_files(folder, model, tokenizer, probes)]
+    checks = []
+    for name, module in WRITERS.items():
+        if name in formats:
+            writer = importlib.import_module(module)
+            checks += writer.add_files(folder, model, tokenizer, probes)
+    return checks
 
 
 def _probes(held_out: TokenFile) -> torch.Tensor:
-    """Rows of tokens from the starts of documents, with room in the context for one more."""
+    """Return rows of tokens from the starts of documents, with room in the context for one more."""
     size = min(_PROBE_TOKENS, held_out.block_size - 1)
     starts = np.flatnonzero(document_starts(held_out.flags[: 2**20]))
     chosen = starts[np.arange(_PROBES) * len(starts) // _PROBES]

@@ -36,15 +36,18 @@ Ask = Callable[[str, dict[str, Any]], Any]
 def check_in_llama_cpp(
     program: str, model: Any, tokenizer: Tokenizer, path: Path, precision: str, probes: torch.Tensor
 ) -> list[Check]:
+    """Check that llama.cpp tokenizes as the tokenizer does, and predicts as the model does."""
     texts = [*_AWKWARD_TEXTS, *tokenizer.decode_batch(probes.tolist())]
     with llama_server(program, path, probes.shape[1] + 2) as ask:
-        options = {"add_special": True, "parse_special": False}
-        unequal = sum(
-            ask("/tokenize", {"content": text, **options})["tokens"] != tokenizer.encode(text).ids
-            for text in texts
-        )
+        unequal = 0
+        for text in texts:
+            reply = ask("/tokenize", {"content": text, "add_special": True, "parse_special": False})
+            if reply["tokens"] != tokenizer.encode(text).ids:
+                unequal += 1
         tokens = passed(path, "llama.cpp", "texts with other token ids", unequal, 0)
-        differences = [one for row in probes for one in _differences(ask, model, tokenizer, row)]
+        differences: list[float] = []
+        for row in probes:
+            differences += _differences(ask, model, tokenizer, row)
     mean = sum(differences) / len(differences)
     measure = "mean log-probability difference"
     return [tokens, passed(path, "llama.cpp", measure, mean, _LIMITS[precision])]
@@ -52,7 +55,10 @@ def check_in_llama_cpp(
 
 @torch.no_grad()
 def _differences(ask: Ask, model: Any, tokenizer: Tokenizer, row: torch.Tensor) -> Iterator[float]:
-    """After each prefix, the expected distance from torch of llama.cpp's likeliest tokens."""
+    """For each prefix, yield how far llama.cpp's top log-probabilities lie from torch's.
+
+    The distances are weighted by probability, since rounding moves unlikely tokens most.
+    """
     expected = model(input_ids=row[None], use_cache=False).logits[0].log_softmax(-1)
     # The server holds back part of a character, so it is made to write a letter. The probabilities
     # that it reports are those from before that bias.

@@ -1,5 +1,6 @@
 """A language model as model.onnx, and its check in onnxruntime."""
 
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,8 @@ class Stepper(torch.nn.Module):
         super().__init__()
         architecture = architecture_of(model.config.to_dict())
         assert architecture and architecture.traced  # the settings refuse any other model
-        self.model, self._traced = model, architecture.traced(model)
+        self.model = model
+        self._traced = architecture.traced(model)
         self.states = [
             _State(f"{self._traced.prefix}.{layer}.{name}", f"present.{layer}.{name}", shape)
             for layer in range(len(self._traced.layers))
@@ -44,7 +46,8 @@ class Stepper(torch.nn.Module):
     ) -> Any:
         """`attention_mask` covers the old and new tokens, and is 0 on left padding."""
         layers, norm, step, states, _ = self._traced
-        x, present = self.model.get_input_embeddings()(input_ids), []
+        x = self.model.get_input_embeddings()(input_ids)
+        present = []
         for at, layer in enumerate(layers):
             own = past[at * len(states) : (at + 1) * len(states)]
             x, *state = step(layer, x, attention_mask, *own)
@@ -59,12 +62,16 @@ def add_files(folder: Path, model: Any, _: Tokenizer, probes: torch.Tensor) -> l
 
 def write_onnx(model: Any, path: Path) -> None:
     stepper = Stepper(model).eval()
-    batch, length, old = 2, 3, 5  # tracing would fix a size of 0 or 1
+    # The sizes of the example inputs. Tracing would fix a size of 0 or 1.
+    batch = 2
+    length = 3
+    old = 5
     past = [
         torch.zeros(batch, *(old if size == PAST else int(size) for size in state.shape))
         for state in stepper.states
     ]
-    tokens, mask = torch.ones(batch, length).long(), torch.ones(batch, old + length).long()
+    tokens = torch.ones(batch, length).long()
+    mask = torch.ones(batch, old + length).long()
     past_axes = [
         {0: "batch"} | {at: PAST for at, size in enumerate(state.shape, 1) if size == PAST}
         for state in stepper.states
@@ -80,7 +87,7 @@ def write_onnx(model: Any, path: Path) -> None:
 
 
 def check_onnx(model: Any, path: Path, probes: torch.Tensor) -> Check:
-    """Feed left-padded rows in pieces of several lengths, then one row alone and whole."""
+    """Feed left-padded rows in parts of several lengths, then one row alone and whole."""
     session = open_session(path)
     with torch.no_grad():
         expected = model(input_ids=probes, use_cache=False).logits.log_softmax(-1)
@@ -96,24 +103,27 @@ def check_onnx(model: Any, path: Path, probes: torch.Tensor) -> Check:
     ]
     alone = _run(session, tokens[:1], mask[:1], [length])
     errors[0] = errors[0].maximum((alone[0] - expected[0]).abs().max())
-    measure, ordered = "largest log-probability difference", torch.stack(errors).sort().values
+    measure = "largest log-probability difference"
+    ordered = torch.stack(errors).sort().values
     if hasattr(model.config, "num_experts") and ordered[-2] <= _LIMIT < ordered[-1]:
         # Rounding can break a near tie between two experts either way, though very rarely.
-        measure, ordered = f"{measure} in {rows - 1} of {rows} texts", ordered[:-1]
+        measure += f" in {rows - 1} of {rows} texts"
+        ordered = ordered[:-1]
     return passed(path, "onnxruntime", measure, float(ordered[-1]), _LIMIT)
 
 
 def _run(session: Any, tokens: np.ndarray, mask: np.ndarray, ends: list[int]) -> torch.Tensor:
-    """Log-probabilities, from one call for each piece of the rows."""
+    """Return log-probabilities, (rows, length, vocabulary), feeding the rows up to each end."""
     states = session.get_inputs()[2:]
-    past = [
-        np.zeros([{"batch": len(tokens), PAST: 0}.get(size, size) for size in state.shape], "f")
-        for state in states
-    ]
-    pieces = []
-    for start, end in zip([0, *ends], ends, strict=False):
+    free_sizes = {"batch": len(tokens), PAST: 0}
+    past = []
+    for state in states:
+        shape = [free_sizes.get(size, size) for size in state.shape]
+        past.append(np.zeros(shape, np.float32))
+    parts = []
+    for start, end in itertools.pairwise([0, *ends]):
         inputs = {"input_ids": tokens[:, start:end], "attention_mask": mask[:, :end].astype("i8")}
         inputs |= {state.name: value for state, value in zip(states, past, strict=True)}
         logits, *past = session.run(None, inputs)
-        pieces.append(logits)
-    return torch.from_numpy(np.concatenate(pieces, axis=1)).log_softmax(-1)
+        parts.append(logits)
+    return torch.from_numpy(np.concatenate(parts, axis=1)).log_softmax(-1)

@@ -16,13 +16,16 @@ _ROWS_AT_ONCE = 256
 
 
 def cache_argument(model: Any) -> str:
-    """What `forward` calls its cache, which differs by architecture and transformers release."""
+    """Return what `forward` calls its cache, which differs by architecture and by release."""
     accepted = inspect.signature(model.forward).parameters
     return next(name for name in _CACHE_NAMES if name in accepted)
 
 
 def decoder_for(model: Any) -> Callable[..., "Decoder | PlainDecoder"]:
-    """What starts decoding: with the model's cache, where that gives what a whole pass does."""
+    """Return a function from prompts and their mask to a decoder.
+
+    It uses the model's cache only if a trial shows that this gives the logits of a whole pass.
+    """
     tokens = probe_row(model, 8)[0].view(2, 4)
     mask = tokens.new_tensor([[1, 1, 1], [0, 1, 1]])
 
@@ -54,7 +57,8 @@ class Decoder:
     def keep(self, rows: torch.Tensor) -> None:
         """Continue with these rows only."""
         self._cache.reorder_cache(rows)
-        self._mask, self.logits = self._mask[rows], self.logits[rows]
+        self._mask = self._mask[rows]
+        self.logits = self.logits[rows]
 
     @torch.no_grad()
     def _feed(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -73,8 +77,10 @@ class PlainDecoder:
     """As `Decoder`, with a whole pass for each token. Any causal model can do that."""
 
     def __init__(self, model: Any, prompts: torch.Tensor, mask: torch.Tensor | None = None) -> None:
-        self._model, self._tokens = model, prompts
-        self._padding = (torch.zeros_like(prompts) if mask is None else mask == 0).sum(1)
+        self._model = model
+        self._tokens = prompts
+        is_padding = torch.zeros_like(prompts) if mask is None else mask == 0
+        self._padding = is_padding.sum(1)
         self.logits = self._last_logits()
 
     def advance(self, tokens: torch.Tensor) -> None:
@@ -82,7 +88,8 @@ class PlainDecoder:
         self.logits = self._last_logits()
 
     def keep(self, rows: torch.Tensor) -> None:
-        self._tokens, self._padding = self._tokens[rows], self._padding[rows]
+        self._tokens = self._tokens[rows]
+        self._padding = self._padding[rows]
         self.logits = self.logits[rows]
 
     @torch.no_grad()
@@ -99,27 +106,34 @@ class PlainDecoder:
 def complete(
     model: Any, tokenizer: Tokenizer, start: Callable[..., Any], limit: int, prompts: Sequence[str]
 ) -> list[str]:
-    """Each prompt's likeliest continuation, up to <eos> or until its text has `limit` tokens."""
+    """Continue each prompt greedily, up to <eos> or until its text has `limit` tokens.
+
+    `start` is what `decoder_for` returns. Prompts of like length share a batch.
+    """
     pad, bos, eos = special_ids(tokenizer)
     encodings = tokenizer.encode_batch_fast(list(prompts), add_special_tokens=False)
     texts = [[bos, *encoding.ids] for encoding in encodings]
-    given = [len(text) for text in texts]
-    open_rows = sorted((at for at, size in enumerate(given) if size < limit), key=given.__getitem__)
-    for first in range(0, len(open_rows), _ROWS_AT_ONCE):
-        rows = open_rows[first : first + _ROWS_AT_ONCE]
-        padded = [[pad] * (given[rows[-1]] - given[at]) + texts[at] for at in rows]
+    prompt_lengths = [len(text) for text in texts]
+    unfinished = sorted((text for text in texts if len(text) < limit), key=len)
+    for first in range(0, len(unfinished), _ROWS_AT_ONCE):
+        batch = unfinished[first : first + _ROWS_AT_ONCE]
+        longest = len(batch[-1])
+        padded = [[pad] * (longest - len(text)) + text for text in batch]
         tokens = torch.tensor(padded, device=model.device)
-        decoder = start(tokens, tokens != pad)
-        while True:
-            chosen = decoder.logits.argmax(-1)
-            for at, token in zip(rows, chosen.tolist(), strict=True):
-                texts[at].append(token)
-            going = [
-                n for n, at in enumerate(rows) if texts[at][-1] != eos and len(texts[at]) < limit
-            ]
-            if not going:
-                break
-            rows = [rows[n] for n in going]
-            decoder.keep(chosen.new_tensor(going))
-            decoder.advance(chosen[going])
-    return tokenizer.decode_batch([text[size:] for text, size in zip(texts, given, strict=True)])
+        _extend_greedily(batch, start(tokens, tokens != pad), eos, limit)
+    continuations = [text[size:] for text, size in zip(texts, prompt_lengths, strict=True)]
+    return tokenizer.decode_batch(continuations)
+
+
+def _extend_greedily(texts: list[list[int]], decoder: Any, eos: int, limit: int) -> None:
+    """Append the likeliest token to each text, in place, until all have ended."""
+    while True:
+        chosen = decoder.logits.argmax(-1)
+        for text, token in zip(texts, chosen.tolist(), strict=True):
+            text.append(token)
+        going = [row for row, text in enumerate(texts) if text[-1] != eos and len(text) < limit]
+        if not going:
+            return
+        texts = [texts[row] for row in going]
+        decoder.keep(chosen.new_tensor(going))
+        decoder.advance(chosen[going])

@@ -32,48 +32,52 @@ class Pass(Enum):
 
 @torch.no_grad()
 def choose_pass(model: Any, block_size: int, *, training: bool) -> Pass:
-    """The quickest pass that is right for this model. The fused one has no dropout."""
-    if architecture := architecture_of(model.config.to_dict()):
+    """Return the quickest pass that is right for this model. The fused one has no dropout."""
+    architecture = architecture_of(model.config.to_dict())
+    if architecture:
         trial = perturbed_copy(model).train(training)
-        inputs = (trial, *probe_row(trial, block_size))
-        expected = own_logits(*inputs, Pass.APART)[0]
+        input_ids, positions = probe_row(trial, block_size)
+        expected, _ = own_logits(trial, input_ids, positions, Pass.APART)
         if architecture.losses:
-            expected = label_losses(expected, inputs[1])
-        if gives(partial(_fused_outputs, architecture, *inputs), expected):
+            expected = label_losses(expected, input_ids)
+        if gives(partial(_fused_outputs, architecture, trial, input_ids, positions), expected):
             return Pass.FUSED
     return choose_own_pass(model, block_size)
 
 
 @torch.no_grad()
 def choose_own_pass(model: Any, block_size: int) -> Pass:
-    """Most attention models tell packed documents apart by their positions. Others cannot."""
+    """Return PACKED if the model tells documents apart by their positions, or else APART."""
     inputs = (perturbed_copy(model), *probe_row(model, block_size))
-    expected = own_logits(*inputs, Pass.APART)[0]
-    return (
-        Pass.PACKED if gives(lambda: own_logits(*inputs, Pass.PACKED)[0], expected) else Pass.APART
-    )
+    expected, _ = own_logits(*inputs, Pass.APART)
+    if gives(lambda: own_logits(*inputs, Pass.PACKED)[0], expected):
+        return Pass.PACKED
+    return Pass.APART
 
 
 def own_logits(
     model: Any, input_ids: Tensor, positions: Tensor, kind: Pass
 ) -> tuple[Tensor, list[Routing]]:
-    """(batch, length, vocabulary) from the model's `forward`, and each MoE layer's routing."""
+    """Return `forward`'s logits, (batch, length, vocabulary), and each MoE layer's routing."""
     if kind is Pass.PACKED:
         logits, routers = _called(model, input_ids=input_ids, position_ids=positions)
     else:
         logits, routers = _one_document_a_row(model, input_ids.flatten(), positions.flatten())
-    routings = []
-    for router in routers:
-        probabilities = router.float().softmax(-1)
-        chosen = probabilities.topk(model.config.num_experts_per_tok)[1]
-        routings.append(measure_routing(probabilities, chosen))
+    routings = [routing_of(router, model.config) for router in routers]
     return logits.reshape(*input_ids.shape, -1), routings
 
 
+def routing_of(router_logits: Tensor, config: Any) -> Routing:
+    """Measure one layer's routing from its router's logits, (tokens, experts)."""
+    probabilities = router_logits.float().softmax(-1)
+    chosen = probabilities.topk(config.num_experts_per_tok).indices
+    return measure_routing(probabilities, chosen)
+
+
 def accepted_inputs(model: Any, **inputs: Any) -> dict[str, Any]:
-    """Those that the model's `forward` takes: a hand-written one may take only `input_ids`."""
+    """Keep the inputs that `forward` takes: a hand-written one may take only `input_ids`."""
     parameters = inspect.signature(model.forward).parameters
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in inputs.items() if takes_any or name in parameters}
 
 
@@ -82,13 +86,18 @@ def has_routers(config: Any) -> bool:
 
 
 def recomputed(block: Callable[..., Any], *inputs: Any) -> Any:
+    """Call `block` without keeping its activations, which the backward pass makes again."""
     return gathered(partial(checkpoint, block, use_reentrant=False), *inputs)
 
 
 @torch.no_grad()
 def perturbed_copy(model: Any) -> Any:
-    """No weight is zero or one. A block that starts as the identity would hide any difference."""
-    trial, generator = copy.deepcopy(model).eval(), torch.Generator().manual_seed(0)
+    """Return a copy with noise on every weight.
+
+    A new model's blocks start as the identity, which would hide any difference between passes.
+    """
+    trial = copy.deepcopy(model).eval()
+    generator = torch.Generator().manual_seed(0)
     for weight in trial.parameters():
         spread = 0.5 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1
         weight += spread * torch.randn(weight.shape, generator=generator).to(weight)
@@ -96,14 +105,16 @@ def perturbed_copy(model: Any) -> Any:
 
 
 def probe_row(model: Any, block_size: int) -> tuple[Tensor, Tensor]:
-    """Random tokens and their positions: some short documents, then one that fills the row."""
+    """Return random tokens and positions, each (1, block): short documents, then a long one."""
     generator = torch.Generator().manual_seed(0)
-    input_ids = torch.randint(model.config.vocab_size, (1, block_size), generator=generator)
+    vocab_size = model.config.get_text_config().vocab_size
+    input_ids = torch.randint(vocab_size, (1, block_size), generator=generator)
     positions = torch.cat([torch.arange(size) for size in (*_SHORT_DOCUMENTS, block_size)])
     return input_ids.to(model.device), positions[None, :block_size].to(model.device)
 
 
 def gives(shortcut: Callable[[], Tensor], expected: Tensor) -> bool:
+    """Whether the shortcut runs, and returns the expected logits."""
     try:
         return same_logits(shortcut(), expected)
     except Exception:  # it assumes a layout or an argument that this model lacks
@@ -114,11 +125,12 @@ def same_logits(found: Tensor, expected: Tensor) -> bool:
     if found.shape != expected.shape:
         return False
     errors = (found.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)
-    return int((~(errors <= _TOLERANCE)).sum()) <= errors.numel() // _ONE_TIE_IN
+    is_close = errors <= _TOLERANCE  # and NaN is not
+    return int((~is_close).sum()) <= errors.numel() // _ONE_TIE_IN
 
 
 def _fused_outputs(fused: Architecture, model: Any, input_ids: Tensor, positions: Tensor) -> Tensor:
-    """Logits, or else the losses of labels that repeat the input."""
+    """Return the fused pass's logits or, if it has none, its losses with the input as labels."""
     hidden = fused.hidden_states(model, input_ids, positions, gathered)[0]
     if fused.losses:
         return fused.losses(model, input_ids, positions, hidden, input_ids)
@@ -126,9 +138,12 @@ def _fused_outputs(fused: Architecture, model: Any, input_ids: Tensor, positions
 
 
 def _called(model: Any, **inputs: Any) -> tuple[Tensor, list[Tensor]]:
-    inputs |= {"output_router_logits": True} if has_routers(model.config) else {}
+    """Return the logits, (tokens, vocabulary), and each router's, (tokens, experts)."""
+    is_routed = has_routers(model.config)
+    if is_routed:
+        inputs["output_router_logits"] = True
     output = model(**accepted_inputs(model, use_cache=False, **inputs))
-    routers = output.get("router_logits") if has_routers(model.config) else None
+    routers = output.get("router_logits") if is_routed else None
     return output["logits"].flatten(0, 1), list(routers or ())
 
 
@@ -136,18 +151,24 @@ def _called(model: Any, **inputs: Any) -> tuple[Tensor, list[Tensor]]:
 def _one_document_a_row(
     model: Any, tokens: Tensor, positions: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """Padding follows a document, where it changes nothing. Like lengths share a batch."""
+    """Return what `_called` does for flat tokens, giving each document a row of its own.
+
+    Documents whose lengths round up to the same power of two share a batch. Their padding follows
+    them, where it changes nothing in a causal model.
+    """
     starts = torch.nonzero(positions == 0)[:, 0]
     lengths = starts.diff(append=starts.new_tensor([len(tokens)]))
-    sizes = lengths.cpu().clamp_min(4).float().log2().ceil().to(tokens.device)
-    places, parts = [], []
-    for size in sizes.unique():
-        own_starts, own_lengths = starts[sizes == size], lengths[sizes == size]
+    buckets = lengths.cpu().clamp_min(4).float().log2().ceil().to(tokens.device)
+    places = []  # for each batch, where its tokens lie in `tokens`
+    outputs = []
+    for bucket in buckets.unique():
+        own_starts = starts[buckets == bucket]
+        own_lengths = lengths[buckets == bucket]
         columns = torch.arange(int(own_lengths.max()), device=tokens.device)
-        at = (own_starts[:, None] + columns).clamp_max(len(tokens) - 1)
+        indices = (own_starts[:, None] + columns).clamp_max(len(tokens) - 1)
         is_text = (columns < own_lengths[:, None]).flatten()
-        logits, routers = _called(model, input_ids=tokens[at])
-        places.append(at.flatten()[is_text])
-        parts.append([one[is_text] for one in (logits, *routers)])
-    logits, *routers = map(torch.cat, zip(*parts, strict=True))
+        logits, routers = _called(model, input_ids=tokens[indices])
+        places.append(indices.flatten()[is_text])
+        outputs.append([output[is_text] for output in (logits, *routers)])
+    logits, *routers = (torch.cat(parts) for parts in zip(*outputs, strict=True))
     return logits[torch.cat(places).argsort()], routers

@@ -1,9 +1,9 @@
 """`engine: hf`: transformers.Trainer on our batches, with transformers' own forward pass."""
 
+import math
 import shutil
-import sys
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from kilnline.core.files import content_hash, write_text
 from kilnline.core.packages import versions
 from kilnline.core.progress import Progress, say
 from kilnline.engine.checkpoints import Checkpoints
+from kilnline.engine.cost import Cost
 from kilnline.engine.curves import Curves
 from kilnline.engine.devices import device_name, pick_device
 from kilnline.engine.history import History
@@ -28,17 +29,15 @@ from kilnline.engine.loop import (
     epochs_warning,
     log_interval,
     require_finite,
-    validation_steps,
 )
 from kilnline.engine.memory import fitting_accumulation
 from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.peak import peak_flops
 from kilnline.engine.precision import compute_type, type_name
 from kilnline.engine.ranks import Ranks, is_main_rank, join_ranks
-from kilnline.engine.schedules import lr_share, total_steps
+from kilnline.engine.schedules import Schedule, total_steps, validation_steps
 from kilnline.engine.settings import TrainSettings
-from kilnline.lm.architectures import measure_routing
-from kilnline.lm.forward import Pass, accepted_inputs, choose_own_pass, has_routers
+from kilnline.lm.forward import Pass, accepted_inputs, choose_own_pass, has_routers, routing_of
 from kilnline.lm.objective import LanguageObjective, model_cost, recompute_layers
 from kilnline.tokens.packed import IGNORED
 
@@ -66,29 +65,90 @@ def train_with_trainer(
     runtime: Runtime,
     checkpoints: Checkpoints | Path,
 ) -> History:
-    checkpoints = Checkpoints(checkpoints) if isinstance(checkpoints, Path) else checkpoints
-    device, steps = pick_device(runtime.device), total_steps(settings, objective)
-    folder, dtype = checkpoints.folder, compute_type(settings.precision, device)
+    """Train as `engine.loop.train` does, with the Trainer's own loop and checkpoints."""
+    if isinstance(checkpoints, Path):
+        checkpoints = Checkpoints(checkpoints)
+    device = pick_device(runtime.device)
+    dtype = compute_type(settings.precision, device)
     ranks = join_ranks(device, runtime.timeout_seconds)  # the Trainer then uses this group
-    block = objective.tokens_per_row
-    recomputes, counted = settings.activation_checkpointing, objective.cost(dtype.itemsize)
-    cost = model_cost(objective.model, counted, block, dtype.itemsize, recomputes, block)
-    own = settings.batch_size // ranks.size
+    steps = total_steps(settings, objective)
+    schedule = Schedule(settings, steps)
+    cost = _own_pass_cost(objective, dtype)
     fewest = fitting_accumulation(cost, settings, runtime, ranks)
-    accumulation = next(count for count in range(fewest, own + 1) if own % count == 0)
     objective.to(device)
-    if recomputes:
+    if settings.activation_checkpointing:
         recompute_layers(objective.model)
-    arguments = OneDeviceArguments(
+    arguments = _arguments(settings, steps, fewest, ranks, dtype, checkpoints.folder)
+    optimizers = build_optimizers(objective, settings)
+    optimizer = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
+    # LambdaLR would put the attributes of any callable but a function into each checkpoint.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.share(step))
+    if is_main_rank():
+        say(f"train: {device_name(device)}, {type_name(dtype)}, with transformers' Trainer")
+        warning = epochs_warning(objective, settings)
+        if warning:
+            say(f"train: {warning}")
+
+    with (
+        checkpoints.locked() if is_main_rank() else nullcontext(),
+        Progress("train", steps, "step", shown=runtime.progress and is_main_rank()) as progress,
+        closing(_Watcher(objective, schedule, runtime, progress, checkpoints, ranks)) as watcher,
+    ):
+        trainer = InOrderTrainer(
+            model=objective.model,
+            args=arguments,
+            train_dataset=Rows(objective, steps),
+            optimizers=(optimizer, scheduler),
+            compute_loss_func=partial(_loss, objective.model.config),
+            callbacks=[watcher],
+        )
+        trainer.forward_pass = choose_own_pass(objective.model, objective.tokens_per_row)
+        checkpoint = _last_complete(checkpoints.folder)
+        if checkpoint:
+            say(f"train: resuming from {checkpoint.name}")
+            average = safetensors.torch.load_file(checkpoint / _AVERAGE, str(device))
+            watcher.average.tensors = average
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        if is_main_rank():
+            _finish(checkpoints, steps)
+
+    watcher.average.swap()
+    objective.eval()
+    history = watcher.history
+    history.flops = round(steps * settings.batch_size * cost.row_flops)
+    history.kept_step = steps
+    history.device = device_name(device)
+    history.precision = type_name(dtype)
+    peak, _ = peak_flops(device, dtype)
+    history.share_of_peak = round(history.flops / ranks.size / history.seconds / peak, 3)
+    return history
+
+
+def _own_pass_cost(objective: LanguageObjective, dtype: torch.dtype) -> Cost:
+    """Estimate the cost of transformers' forward pass, which holds every token's logits."""
+    block = objective.tokens_per_row
+    counted = objective.cost(dtype.itemsize)
+    recomputes = objective.settings.activation_checkpointing
+    return model_cost(objective.model, counted, block, dtype.itemsize, recomputes, block)
+
+
+def _arguments(
+    settings: TrainSettings, steps: int, fewest: int, ranks: Ranks, dtype: torch.dtype, folder: Path
+) -> TrainingArguments:
+    """Translate our settings for the Trainer, with at least `fewest` micro-batches a step."""
+    own_rows = settings.batch_size // ranks.size
+    # The Trainer's micro-batches must all have one size.
+    accumulation = next(count for count in range(fewest, own_rows + 1) if own_rows % count == 0)
+    return OneDeviceArguments(
         output_dir=str(folder),
         max_steps=steps,
-        per_device_train_batch_size=own // accumulation,
+        per_device_train_batch_size=own_rows // accumulation,
         gradient_accumulation_steps=accumulation,
         max_grad_norm=settings.clip,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,
         torch_compile=bool(settings.compile),
-        use_cpu=device.type == "cpu",
+        use_cpu=ranks.device.type == "cpu",
         seed=settings.seed % 2**32,
         logging_steps=log_interval(steps),
         logging_nan_inf_filter=False,
@@ -96,53 +156,14 @@ def train_with_trainer(
         save_total_limit=2,
         **QUIET_TRAINER,
     )
-    optimizers = build_optimizers(objective, settings)
-    optimizer = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda at: lr_share(settings, at, steps)
-    )
-    if is_main_rank():
-        say(f"train: {device_name(device)}, {type_name(dtype)}, with transformers' Trainer")
-        if warning := epochs_warning(objective, settings):
-            say(f"train: {warning}")
-    shown = runtime.progress and is_main_rank()
-    with (
-        checkpoints.locked() if is_main_rank() else nullcontext(),
-        Progress("train", steps, "step", shown=shown) as progress,
-    ):
-        watcher = _Watcher(objective, settings, runtime, progress, checkpoints, ranks)
-        trainer = InOrderTrainer(
-            model=objective.model,
-            args=arguments,
-            train_dataset=Rows(objective, steps),
-            optimizers=(optimizer, schedule),
-            compute_loss_func=partial(_loss, objective.model.config),
-            callbacks=[watcher],
-        )
-        trainer.forward_pass = choose_own_pass(objective.model, objective.tokens_per_row)
-        if checkpoint := _last_complete(folder):
-            print(f"train: resuming from {checkpoint.name}", file=sys.stderr, flush=True)
-            watcher.average.tensors = safetensors.torch.load_file(
-                checkpoint / _AVERAGE, str(device)
-            )
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        if is_main_rank():
-            _finish(checkpoints, steps)
-    watcher.average.swap()
-    objective.eval()
-    history = watcher.history
-    history.flops = round(steps * settings.batch_size * cost.row_flops)
-    history.kept_step, history.device = steps, device_name(device)
-    history.precision, peak = type_name(dtype), peak_flops(device, dtype)[0]
-    history.share_of_peak = round(history.flops / ranks.size / history.seconds / peak, 3)
-    return history
 
 
 class Rows(torch.utils.data.Dataset):
     """Every step's rows, in the order that our engine reads them."""
 
     def __init__(self, objective: LanguageObjective, steps: int) -> None:
-        self._objective, self._steps = objective, steps
+        self._objective = objective
+        self._steps = steps
 
     def __len__(self) -> int:
         return self._steps * self._objective.settings.batch_size
@@ -166,6 +187,8 @@ class QuietTrainer(Trainer):
 
 
 class InOrderTrainer(QuietTrainer):
+    """Reads the rows unshuffled, and keeps the documents in a row apart."""
+
     forward_pass: Pass
 
     def _get_train_sampler(self, *_: Any) -> torch.utils.data.Sampler:
@@ -188,24 +211,26 @@ class InOrderTrainer(QuietTrainer):
 def _one_document_a_row(
     input_ids: torch.Tensor, labels: torch.Tensor, positions: torch.Tensor
 ) -> dict[str, torch.Tensor]:
-    """transformers' recurrent models cannot be told where a packed document starts."""
+    """Unpack the rows, as transformers' recurrent models cannot be told where documents start."""
     starts = (positions.flatten() == 0).nonzero()[1:, 0].tolist()
-    ids, targets = (list(one.flatten().tensor_split(starts)) for one in (input_ids, labels[:, 1:]))
-    padded = nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=IGNORED)
+    documents = list(input_ids.flatten().tensor_split(starts))
+    targets = list(labels[:, 1:].flatten().tensor_split(starts))
+    padded_targets = nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=IGNORED)
     return {
-        "input_ids": nn.utils.rnn.pad_sequence(ids, batch_first=True),
-        "labels": F.pad(padded, (1, 0), value=IGNORED),
+        "input_ids": nn.utils.rnn.pad_sequence(documents, batch_first=True),
+        "labels": F.pad(padded_targets, (1, 0), value=IGNORED),
     }
 
 
 def _loss(
     config: Any, outputs: Any, labels: torch.Tensor, num_items_in_batch: torch.Tensor
 ) -> torch.Tensor:
-    logits, targets = outputs["logits"].flatten(0, 1).float(), labels[:, 1:].flatten()
+    """Return a micro-batch's share of the step's mean loss."""
+    logits = outputs["logits"].flatten(0, 1).float()
+    targets = labels[:, 1:].flatten()
     loss = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
     for router_logits in outputs.get("router_logits") or ():
-        probabilities = router_logits.float().softmax(-1)
-        routing = measure_routing(probabilities, probabilities.topk(config.num_experts_per_tok)[1])
+        routing = routing_of(router_logits, config)
         loss = loss + config.router_aux_loss_coef * routing.balance * (targets != IGNORED).sum()
     return loss / num_items_in_batch
 
@@ -221,7 +246,8 @@ class _Together(torch.optim.Optimizer):
         groups = iter(self.param_groups)
         for part in self._parts:
             # Loading a checkpoint replaces these objects, so they are handed down at each step.
-            part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
+            part.param_groups = [next(groups) for _ in part.param_groups]
+            part.state = self.state
             part.step()
 
 
@@ -231,36 +257,45 @@ class _Watcher(TrainerCallback):
     def __init__(
         self,
         objective: LanguageObjective,
-        settings: TrainSettings,
+        schedule: Schedule,
         runtime: Runtime,
         progress: Progress,
         checkpoints: Checkpoints,
         ranks: Ranks,
     ) -> None:
-        self.history, self._checkpoints = History(), checkpoints
-        self._objective, self._settings, self._progress = objective, settings, progress
+        settings = objective.settings
+        self.history = History()
+        self.average = WeightAverage(dict(objective.model.named_parameters()), settings.ema)
+        self._objective = objective
+        self._schedule = schedule
         self._checkpoint_seconds = runtime.checkpoint_seconds
+        self._progress = progress
+        self._checkpoints = checkpoints
         self._ranks = ranks
         self._versions = versions()
+        self._validated = validation_steps(settings, total_steps(settings, objective))
         self._tokens_per_step = settings.batch_size * objective.tokens_per_row
-        self._saved = self._logged = time.monotonic()
-        self.average = WeightAverage(dict(objective.model.named_parameters()), settings.ema)
+        self._curves = Curves(self.history, None, None)
+        self._save_time = self._log_time = time.monotonic()
+
+    def close(self) -> None:
+        self._curves.close()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        for entry in state.log_history:
+        for entry in state.log_history:  # of the run that is resumed
             self._note(entry)
-        places = (self._checkpoints.events, self._checkpoints.reports)
-        self._curves = Curves(self.history, *(places if is_main_rank() else (None, None)))
+        if is_main_rank():
+            self._curves = Curves(self.history, self._checkpoints.events, self._checkpoints.reports)
         self._progress.advance(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.average.update(state.global_step - 1)
-        is_validated = state.global_step in validation_steps(self._settings, state.max_steps)
-        control.should_log |= is_validated
-        # Ranks must agree on when to save, and their clocks don't.
-        is_due = time.monotonic() - self._saved >= self._checkpoint_seconds
-        is_due |= state.global_step == state.max_steps
-        control.should_save = control.should_log and self._ranks.share(is_due)
+        done = state.global_step
+        self.average.update(done - 1)
+        control.should_log |= done in self._validated
+        if control.should_log:
+            is_due = time.monotonic() - self._save_time >= self._checkpoint_seconds
+            # Ranks must agree on when to save, and their clocks don't.
+            control.should_save = self._ranks.share(is_due or done == state.max_steps)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if torch.distributed.is_initialized():
@@ -269,37 +304,53 @@ class _Watcher(TrainerCallback):
             folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
             (folder / _AVERAGE).write_bytes(safetensors.torch.save(self.average.tensors))
             write_text(folder / _CHECKSUM, content_hash(folder))
-        self._saved = time.monotonic()
+        self._save_time = time.monotonic()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" not in logs:
             return
-        require_finite([logs["loss"]], "loss", state.global_step)
-        steps, seconds = state.global_step - self.history.steps, time.monotonic() - self._logged
+        step = state.global_step
+        require_finite([logs["loss"]], "loss", step)
+        seconds = time.monotonic() - self._log_time
+        steps = step - self.history.steps
         speed = steps * self._tokens_per_step / seconds
         self._progress.advance(steps, f"loss {logs['loss']:.4f}, {speed:,.0f} tokens/s")
-        state.log_history[-1] |= {"seconds": seconds, "versions": self._versions}
-        if state.global_step in validation_steps(self._settings, state.max_steps):
+        entry = state.log_history[-1]
+        entry["seconds"] = seconds
+        entry["versions"] = self._versions
+        if step in self._validated:
             with torch.no_grad(), self.average.applied():
-                scores = state.log_history[-1]["validation"] = self._objective.validate()
+                entry["validation"] = self._objective.validate()
             if is_main_rank():
-                say(f"train: {describe_validation(state.global_step, scores)}")
-        self._note(state.log_history[-1])
-        self._curves.update(now="validation" in state.log_history[-1])
-        self._logged = time.monotonic()
+                say(f"train: {describe_validation(step, entry['validation'])}")
+        self._note(entry)
+        self._curves.update(now=step in self._validated)
+        self._log_time = time.monotonic()
 
     def _note(self, entry: dict[str, Any]) -> None:
-        history, step = self.history, entry["step"]
-        history.train.append({"step": step, "loss": round(entry["loss"], 6)})
+        """Add an entry of the Trainer's log to our history."""
+        history = self.history
+        step = entry["step"]
+        # The Trainer gives the last step's norm, and no mean. One that overflowed counts as 0.
+        norm = entry["grad_norm"] if math.isfinite(entry["grad_norm"]) else 0.0
+        history.train.append(
+            {
+                "step": step,
+                "loss": round(entry["loss"], 6),
+                "gradient_norm": round(norm, 6),
+                "learning_rate": self._schedule.logged_rate(step),
+            }
+        )
         if "validation" in entry:
             history.validation.append({"step": step, **entry["validation"]})
-        history.steps, history.tokens = step, step * self._tokens_per_step
+        history.steps = step
+        history.tokens = step * self._tokens_per_step
         history.seconds += entry["seconds"]
         history.note_versions(entry["versions"])
 
 
 def _finish(checkpoints: Checkpoints, steps: int) -> None:
-    """The last checkpoint stays, since the model is yet to be saved."""
+    """Delete all checkpoints but the last, which stays since the model is yet to be saved."""
     for older in checkpoints.folder.glob("checkpoint-*"):
         if older.name != f"checkpoint-{steps}":
             shutil.rmtree(older)
@@ -307,9 +358,11 @@ def _finish(checkpoints: Checkpoints, steps: int) -> None:
 
 
 def _last_complete(folder: Path) -> Path | None:
+    """Return the newest of the Trainer's checkpoints that still has its checksum."""
     written = [checksum.parent for checksum in folder.glob(f"checkpoint-*/{_CHECKSUM}")]
-    for checkpoint in sorted(written, key=lambda one: -int(one.name.removeprefix("checkpoint-"))):
+    written.sort(key=lambda checkpoint: int(checkpoint.name.removeprefix("checkpoint-")))
+    for checkpoint in reversed(written):
         if (checkpoint / _CHECKSUM).read_bytes() == content_hash(checkpoint).encode():
             return checkpoint
-        print(f"{checkpoint} is damaged; going back to the checkpoint before it", file=sys.stderr)
+        say(f"{checkpoint} is damaged; going back to the checkpoint before it")
     return None

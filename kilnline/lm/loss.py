@@ -17,7 +17,7 @@ _LOGITS_AT_ONCE = 2**22  # about what a CPU's last cache holds
 
 
 def label_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """Nats for each label, flat. An ignored label costs 0."""
+    """Return each label's loss in nats, flat. An ignored label costs 0."""
     flat = logits.flatten(0, -2).float()
     if torch.compiler.is_compiling() and is_on_host(flat):  # cross_entropy's kernel is slow there
         own = flat.gather(1, labels.flatten().clamp_min(0)[:, None])[:, 0]
@@ -26,22 +26,25 @@ def label_losses(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def losses_through_head(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
-    """`label_losses` of the head's logits."""
+    """Return `label_losses` of the head's logits, which are made a chunk at a time."""
     rows = _rows_at_once(head, hidden)
-    pieces = zip(hidden.flatten(0, -2).split(rows), labels.flatten().split(rows), strict=True)
-    return torch.cat([label_losses(head(x), own) for x, own in pieces])
+    chunks = zip(hidden.flatten(0, -2).split(rows), labels.flatten().split(rows), strict=True)
+    return torch.cat([label_losses(head(x), own_labels) for x, own_labels in chunks])
 
 
 def total_loss(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
-    hidden, labels, rows = hidden.flatten(0, -2), labels.flatten(), _rows_at_once(head, hidden)
+    """Sum the labels' losses for training, keeping few logits for the backward pass."""
+    rows = _rows_at_once(head, hidden)
+    hidden = hidden.flatten(0, -2)
+    labels = labels.flatten()
     # Compiled for a GPU, the loss is one kernel that keeps only the 16-bit logits.
     if len(labels) <= rows or (torch.compiler.is_compiling() and not is_on_host(hidden)):
         return _summed(head, hidden, labels)
     if is_on_host(hidden) and cast_type(hidden.device) != torch.float16:  # it has no loss scale
         return _in_chunks(hidden, head.weight, labels)
-    again = partial(checkpoint, _summed, head, use_reentrant=False, preserve_rng_state=False)
+    recomputed = partial(checkpoint, _summed, head, use_reentrant=False, preserve_rng_state=False)
     chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
-    return torch.stack([again(*chunk) for chunk in chunks]).sum()
+    return torch.stack([recomputed(*chunk) for chunk in chunks]).sum()
 
 
 def _summed(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
@@ -49,7 +52,8 @@ def _summed(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
 
 
 def _rows_at_once(head: Any, hidden: Tensor) -> int:
-    return max(1, (_LOGITS_AT_ONCE if is_on_host(hidden) else LOGITS_AT_ONCE) // head.out_features)
+    logits = _LOGITS_AT_ONCE if is_on_host(hidden) else LOGITS_AT_ONCE
+    return max(1, logits // head.out_features)
 
 
 @torch.compiler.disable
@@ -65,24 +69,29 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        matrix, rows = weight.to(hidden.dtype), max(1, _LOGITS_AT_ONCE // len(weight))
-        total, by_weight, by_hidden = torch.zeros(()), torch.zeros_like(weight), []
+        matrix = weight.to(hidden.dtype)
+        rows = max(1, _LOGITS_AT_ONCE // len(weight))
+        total = torch.zeros(())
+        weight_grad = torch.zeros_like(weight)
+        hidden_grads = []
         for x, label in zip(hidden.split(rows), labels[:, None].split(rows), strict=True):
             logits = x @ matrix.T
-            error = logits.softmax(-1, dtype=torch.float32)
+            chances = logits.softmax(-1, dtype=torch.float32)
             # Through the likeliest token, since the label's own probability may underflow.
-            log_sum = logits.amax(-1, True).float() - error.amax(-1, True).log()
+            log_sum = logits.amax(-1, True).float() - chances.amax(-1, True).log()
             total += (log_sum - logits.gather(1, label)).sum()
-            error = error.scatter_(1, label, error.gather(1, label) - 1).to(x.dtype)
-            by_hidden.append(error @ matrix)
+            # The gradient by the logits is the probabilities, less 1 at the label.
+            chances.scatter_(1, label, chances.gather(1, label) - 1)
+            logits_grad = chances.to(x.dtype)
+            hidden_grads.append(logits_grad @ matrix)
             if x.dtype == weight.dtype:
-                by_weight.addmm_(error.T, x)
+                weight_grad.addmm_(logits_grad.T, x)
             else:
-                by_weight += error.T @ x
-        ctx.save_for_backward(torch.cat(by_hidden), by_weight)
+                weight_grad += logits_grad.T @ x
+        ctx.save_for_backward(torch.cat(hidden_grads), weight_grad)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        by_hidden, by_weight = ctx.saved_tensors
-        return by_hidden * scale, by_weight * scale, None
+        hidden_grad, weight_grad = ctx.saved_tensors
+        return hidden_grad * scale, weight_grad * scale, None

@@ -21,10 +21,12 @@ class Schedule:
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(weight) for weight in weights]
-        self._shares = [one / sum(exact[at:]) if one else one for at, one in enumerate(exact)]
+        self._shares = []  # each source's, of the rows that those before it leave
+        for index, weight in enumerate(exact):
+            self._shares.append(weight / sum(exact[index:]) if weight else Fraction(0))
 
     def counts(self, rows: int) -> list[int]:
-        """How many of the run's first `rows` rows each source gives."""
+        """Return how many of the run's first `rows` rows each source gives."""
         counts = []
         for share in self._shares:
             counts.append(math.floor(rows * share + Fraction(1, 2)))
@@ -32,7 +34,7 @@ class Schedule:
         return counts
 
     def place(self, row: int) -> tuple[int, int]:
-        """The row's source, and how many rows that has given before."""
+        """Return the row's source, and how many rows that source has given before it."""
         pairs = enumerate(zip(self.counts(row), self.counts(row + 1), strict=True))
         return next((source, before) for source, (before, after) in pairs if after > before)
 
@@ -47,13 +49,14 @@ class MixedObjective(LanguageObjective):
         self._names = [*weights]
         self._sources = [self.train_file.sources[name] for name in weights]
         self._schedule = Schedule([*weights.values()])
-        self._orders: dict[int, tuple[int, np.ndarray]] = {}
+        self._orders: dict[int, tuple[int, np.ndarray]] = {}  # by source: an epoch, its order
         used = (self.train_file.sources[name] for name in weights if weights[name])
         self.rows_per_epoch = sum(source.rows for source in used)
 
     def describe(self, steps: int) -> list[str]:
-        """A line for each source. A small one may be learnt by heart while the whole is not."""
-        rows, lines = steps * self.settings.batch_size, []
+        """Give each source's share and epochs, as a small one may be learnt by heart unnoticed."""
+        rows = steps * self.settings.batch_size
+        lines = []
         drawn = zip(self._names, self._sources, self._schedule.counts(rows), strict=True)
         for name, source, count in drawn:
             epochs = count / source.rows
@@ -67,10 +70,12 @@ class MixedObjective(LanguageObjective):
         return np.array([self._row(*self._schedule.place(first + row)) for row in rows])
 
     def _row(self, number: int, taken: int) -> int:
+        """Return where in the token file a source's next row lies, after `taken` of them."""
         source = self._sources[number]
         epoch, offset = divmod(taken, source.rows)
-        kept = self._orders.get(number)
-        if kept is None or kept[0] != epoch:
+        ordered_epoch, order = self._orders.get(number, (-1, np.empty(0)))
+        if ordered_epoch != epoch:
             rng = np.random.default_rng([self.settings.seed, epoch, number])
-            self._orders[number] = kept = epoch, rng.permutation(source.rows)
-        return source.first_row + int(kept[1][offset])
+            order = rng.permutation(source.rows)
+            self._orders[number] = (epoch, order)
+        return source.first_row + int(order[offset])

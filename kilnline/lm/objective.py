@@ -17,7 +17,7 @@ from kilnline.engine.memory import in_batches
 from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
 from kilnline.engine.settings import TrainSettings
 from kilnline.engine.sharding import gathered
-from kilnline.lm.architectures import Architecture, architecture_of
+from kilnline.lm.architectures import Architecture, Routing, architecture_of
 from kilnline.lm.cost import dimensions_of, language_cost
 from kilnline.lm.forward import Pass, choose_pass, own_logits, recomputed
 from kilnline.lm.loss import label_losses, losses_through_head, total_loss
@@ -38,8 +38,10 @@ class LanguageObjective(Objective):
 
     def __init__(self, model: Any, tokens: Path, settings: TrainSettings) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
-        self.train_file, self.val_file = TokenFile(tokens, "train"), TokenFile(tokens, "val")
+        self.model = model
+        self.settings = settings
+        self.train_file = TokenFile(tokens, "train")
+        self.val_file = TokenFile(tokens, "val")
         self.rows_per_epoch = self.train_file.rows
         self.tokens_per_row = self.train_file.block_size
         self.forward_pass = choose_pass(model, self.tokens_per_row, training=True)
@@ -48,47 +50,53 @@ class LanguageObjective(Objective):
         self.uses_every_weight = self._fused is not None
         if settings.activation_checkpointing and not self._fused:
             recompute_layers(model)
-        self.scores_few = (
-            not settings.activation_checkpointing
-            and 2 * self.train_file.targets < self.rows_per_epoch * self.tokens_per_row
-        )
+        # Where most tokens are prompts, it pays to finish the pass only for the scored ones.
+        tokens_in_all = self.rows_per_epoch * self.tokens_per_row
+        is_mostly_prompts = 2 * self.train_file.targets < tokens_in_all
+        self.scores_few = is_mostly_prompts and not settings.activation_checkpointing
 
     def chosen_rows(self, step: int, rows: range) -> np.ndarray:
-        seed, size = self.settings.seed, self.settings.batch_size
-        return shuffled_rows(seed, step, rows, size, self.rows_per_epoch)
+        """Return where these rows of the step's batch lie in the token file."""
+        settings = self.settings
+        return shuffled_rows(settings.seed, step, rows, settings.batch_size, self.rows_per_epoch)
 
     def batch(self, step: int, rows: range) -> Batch:
         batch = _read(self.train_file, self.chosen_rows(step, rows))
-        return batch | (self._fused.prepare(batch["positions"]) if self._fused else {})
+        if self._fused:
+            batch |= self._fused.prepare(batch["positions"])
+        return batch
 
     def forward(self, batch: Batch) -> Loss:
-        inputs, labels = (self.model, batch["input_ids"], batch["positions"]), batch["labels"]
-        prepared = {name: value for name, value in batch.items() if name not in _COLUMNS}
-        terms = (labels != IGNORED).sum()
-        fused = self._fused
-        if fused is None:
-            logits, routings = own_logits(*inputs, self.forward_pass)
-            total = label_losses(logits, labels).sum()
-        # Elsewhere, picking the scored tokens would make the host wait for the device.
-        elif fused.halves and self.scores_few and is_on_host(labels):
-            first, second = fused.halves
-            hidden = first(*inputs, **prepared)
-            return Loss(_total_of_scored(self.model, second, hidden, labels), terms)
-        else:
-            apply = recomputed if self.settings.activation_checkpointing else gathered
-            hidden, routings = fused.hidden_states(*inputs, apply, **prepared)
-            if fused.losses:
-                total = fused.losses(*inputs, hidden, labels).sum()
-            else:
-                total = total_loss(self.model.lm_head, hidden, labels)
+        terms = (batch["labels"] != IGNORED).sum()
+        total, routings = self._cross_entropy(batch)
         if not routings:
             return Loss(total, terms)
         balance = torch.stack([routing.balance for routing in routings])
+        penalty = self.model.config.router_aux_loss_coef * balance.sum() * terms
         logged = {"balance": balance.mean()}
         for layer, routing in enumerate(routings):
-            logged |= {f"expert_load/{layer}/{at}": load for at, load in enumerate(routing.load)}
-        penalty = self.model.config.router_aux_loss_coef * balance.sum() * terms
+            for expert, load in enumerate(routing.load):
+                logged[f"expert_load/{layer}/{expert}"] = load
         return Loss(total, terms, penalty, logged)
+
+    def _cross_entropy(self, batch: Batch) -> tuple[torch.Tensor, list[Routing]]:
+        """Return the sum over the scored tokens by the quickest way, and each layer's routing."""
+        inputs = (self.model, batch["input_ids"], batch["positions"])
+        labels = batch["labels"]
+        fused = self._fused
+        if fused is None:
+            logits, routings = own_logits(*inputs, self.forward_pass)
+            return label_losses(logits, labels).sum(), routings
+        # On another device, picking the scored tokens would make the host wait.
+        if fused.halves and self.scores_few and is_on_host(labels):
+            first_half, second_half = fused.halves
+            hidden = first_half(*inputs, **_prepared(batch))
+            return _total_of_scored(self.model, second_half, hidden, labels), []
+        apply = recomputed if self.settings.activation_checkpointing else gathered
+        hidden, routings = fused.hidden_states(*inputs, apply, **_prepared(batch))
+        if fused.losses:
+            return fused.losses(*inputs, hidden, labels).sum(), routings
+        return total_loss(self.model.lm_head, hidden, labels), routings
 
     def validate(self) -> dict[str, float]:
         stride = max(1, self.val_file.rows * self.tokens_per_row // _VALIDATION_TOKENS)
@@ -99,28 +107,36 @@ class LanguageObjective(Objective):
         return list(hidden_matrices(self.model).values())
 
     def cost(self, size: int) -> Cost:
-        block, recomputes = self.tokens_per_row, self.settings.activation_checkpointing
-        logits = 0 if self._fused and not self._fused.losses else block
-        return model_cost(self.model, super().cost(size), block, size, recomputes, logits)
+        block = self.tokens_per_row
+        recomputes = self.settings.activation_checkpointing
+        is_chunked = self._fused is not None and not self._fused.losses
+        whole_logits = 0 if is_chunked else block
+        return model_cost(self.model, super().cost(size), block, size, recomputes, whole_logits)
 
     def prepare_for_sharding(self) -> list[nn.Module]:
         if self.forward_pass is Pass.APART:  # ranks would call them unequally often
             return []
         self.scores_few = False  # that shortcut reads layers' weights without gathering them
-        return [one for one in self.model.modules() if isinstance(one, GradientCheckpointingLayer)]
+        modules = self.model.modules()
+        return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
 def model_cost(
     model: Any, counted: Cost, block: int, size: int, recomputes: bool, whole_logits: int
 ) -> Cost:
-    """The estimate from its config, with the weights that it really has."""
+    """Estimate a model's cost from its config, with the weights and matrices that it really has."""
     shape = dimensions_of(model.config.get_text_config().to_dict())
     cost = language_cost(shape, block, size, recomputes=recomputes, whole_logits=whole_logits)
     flops = shape.mixing_flops(block)
+    matrices = list(hidden_matrices(model).values())
     head = model.get_output_embeddings()
-    for weight in (*hidden_matrices(model).values(), *([head.weight] if head else [])):
+    if head:
+        matrices.append(head.weight)
+    for weight in matrices:
+        # A token passes only some of a stack of experts, and a frozen matrix needs no gradient.
         share = shape.mlp / (shape.mlp + shape.spare_mlp) if weight.ndim == 3 else 1
-        flops += round((6 if weight.requires_grad else 4) * share * weight.numel())
+        flops_per_weight = 6 if weight.requires_grad else 4
+        flops += round(flops_per_weight * share * weight.numel())
     return replace(cost, weights=counted.weights, trained=counted.trained, row_flops=block * flops)
 
 
@@ -134,7 +150,7 @@ def recompute_layers(model: Any) -> None:
 
 
 def mean_loss(model: Any, file: TokenFile, stride: int = 1, kind: Pass | None = None) -> float:
-    """Nats for each predicted token, over every `stride`-th row."""
+    """Return the mean cross-entropy in nats for a predicted token, over every `stride`-th row."""
     batches = token_losses(model, file, stride, kind)
     sums = [(losses.sum(), counted.sum()) for losses, counted in batches]
     total, count = np.sum(sums, axis=0)
@@ -145,13 +161,15 @@ def mean_loss(model: Any, file: TokenFile, stride: int = 1, kind: Pass | None = 
 def token_losses(
     model: Any, file: TokenFile, stride: int = 1, kind: Pass | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """In file order and float32: each label's loss in nats, and whether it counts."""
+    """Yield, batch by batch in file order, each label's loss in nats and whether it is scored."""
     kind = kind or choose_pass(model, file.block_size, training=False)
-    fused, rows = _fused(model, kind), np.arange(0, file.rows, stride)
+    fused = _fused(model, kind)
+    rows = np.arange(0, file.rows, stride)
 
     def score(chosen: Any) -> tuple[np.ndarray, np.ndarray]:
         batch = {name: value.to(model.device) for name, value in _read(file, chosen).items()}
-        inputs, labels = (model, batch["input_ids"], batch["positions"]), batch["labels"]
+        inputs = (model, batch["input_ids"], batch["positions"])
+        labels = batch["labels"]
         if fused is None:
             losses = label_losses(own_logits(*inputs, kind)[0], labels)
         else:
@@ -173,10 +191,16 @@ def _read(file: TokenFile, rows: np.ndarray) -> Batch:
     return {name: torch.from_numpy(value) for name, value in file.read(rows).items()}
 
 
+def _prepared(batch: Batch) -> Batch:
+    """Return what the architecture's `prepare` added to the batch."""
+    return {name: value for name, value in batch.items() if name not in _COLUMNS}
+
+
 @torch.compiler.disable
 def _total_of_scored(
     model: Any, finish: Callable[..., torch.Tensor], x: torch.Tensor, labels: torch.Tensor
 ) -> torch.Tensor:
+    """Sum the loss, calling `finish` on `x` only at the scored tokens and a few that pad them."""
     is_ignored = labels.flatten() == IGNORED
     count = (int((~is_ignored).sum()) // _SCORED_ROUNDING + 1) * _SCORED_ROUNDING
     chosen = is_ignored.argsort(stable=True)[:count]

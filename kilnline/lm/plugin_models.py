@@ -20,13 +20,15 @@ _AUTO_MODEL = "AutoModelForCausalLM"
 
 
 def call_architecture(plugin: Plugin, vocab_size: int, block_size: int, options: Any) -> Any:
+    """Build the plug-in's model, and refuse one that an export could not hold."""
     model = plugin(vocab_size=vocab_size, block_size=block_size, **options)
     if not isinstance(model, transformers.PreTrainedModel):
         raise plugin.error(
             f"returned {type(model).__name__}. Return a transformers causal language model, such "
             "as GPT2LMHeadModel or your own subclass of PreTrainedModel."
         )
-    if (found := getattr(model.config, "vocab_size", None)) != vocab_size:
+    found = getattr(model.config, "vocab_size", None)
+    if found != vocab_size:
         raise plugin.error(
             f"returned a model whose config has vocab_size {found}, but the tokenizer has "
             f"{vocab_size} tokens. Pass vocab_size on to the config."
@@ -46,7 +48,7 @@ def call_architecture(plugin: Plugin, vocab_size: int, block_size: int, options:
 
 @torch.no_grad()
 def checked_trial(plugin: Plugin, model: Any, block_size: int) -> tuple[Any, Any, Any]:
-    """A perturbed copy, some tokens and its logits for them, once it is shown to be causal."""
+    """Check that the model can be trained. Return a perturbed copy, some tokens and its logits."""
     trial = perturbed_copy(model)
     tokens = probe_row(trial, block_size)[0]
     if "input_ids" not in accepted_inputs(trial, input_ids=tokens):
@@ -70,9 +72,11 @@ def checked_trial(plugin: Plugin, model: Any, block_size: int) -> tuple[Any, Any
 @torch.no_grad()
 def is_causal(model: Any, length: int) -> bool:
     """Whether changing the second half of a row leaves the first half's logits."""
-    tokens, half = probe_row(model, length)[0], length // 2
-    other = torch.cat([tokens[:, :half], (tokens[:, half:] + 1) % model.config.vocab_size], dim=1)
-    return same_logits(*(logits_of(model, one)[:, :half] for one in (other, tokens)))
+    tokens, _ = probe_row(model, length)
+    half = length // 2
+    vocab_size = model.config.get_text_config().vocab_size
+    changed = torch.cat([tokens[:, :half], (tokens[:, half:] + 1) % vocab_size], dim=1)
+    return same_logits(logits_of(model, changed)[:, :half], logits_of(model, tokens)[:, :half])
 
 
 def logits_of(model: Any, tokens: torch.Tensor) -> Any:
@@ -81,7 +85,7 @@ def logits_of(model: Any, tokens: torch.Tensor) -> Any:
 
 
 def own_source(model: Any) -> dict[str, bytes]:
-    """The files that define the model's class, by name. Its config is made to point to them."""
+    """Return the files that define the model's class, by name, and point its config to them."""
     kinds = {_AUTO_MODEL: type(model), "AutoConfig": type(model.config)}
     own = {auto: kind for auto, kind in kinds.items() if is_from_project(kind)}
     if not own:
@@ -94,7 +98,7 @@ def own_source(model: Any) -> dict[str, bytes]:
 
 
 def project_class(folder: Path, config: dict[str, Any]) -> Any:
-    """The project's class that the folder's files define too, or None. Those files are not run."""
+    """Return the project's own class if the folder carries the same code, which is not run."""
     name = config.get(_CLASS_KEY)
     if not is_plugin(name):
         return None
@@ -107,7 +111,11 @@ def project_class(folder: Path, config: dict[str, Any]) -> Any:
 
 
 def _bundle(names: list[str]) -> dict[str, bytes]:
-    """transformers loads only files that lie side by side and import each other with a dot."""
+    """Return the source of these modules, and of those of the project's that they import.
+
+    transformers loads only files that lie side by side and import each other with a dot, so the
+    files are renamed and their imports rewritten.
+    """
     found = loaded_modules(Path.cwd(), names)
     modules = {name: module for name, module in found.items() if not is_ours(name)}
     return {
@@ -121,27 +129,36 @@ def _flat(module: str) -> str:
 
 
 def _with_flat_imports(module: Module, project: set[str]) -> bytes:
-    source = importlib.util.decode_source(module.file.read_bytes()).encode()
-    lines = source.splitlines(keepends=True)
-    nodes = ast.walk(ast.parse(source.decode()))
-    statements = [one for one in nodes if isinstance(one, ast.Import | ast.ImportFrom)]
-    for one in sorted(statements, key=lambda one: (one.lineno, one.col_offset), reverse=True):
-        parts = [_flat_import(one, alias, module, project) for alias in one.names]
-        if any(part.startswith("from .modeling_") for part in parts):
-            first, last = one.lineno - 1, (one.end_lineno or one.lineno) - 1
-            before, after = lines[first][: one.col_offset], lines[last][one.end_col_offset :]
-            between = b"; " if before.strip() else b"\n" + before
-            lines[first : last + 1] = [before + between.join(map(str.encode, parts)) + after]
+    """Return a module's source, with its imports of the `project`'s modules made relative."""
+    source = importlib.util.decode_source(module.file.read_bytes())
+    lines = source.encode().splitlines(keepends=True)  # as bytes, which ast's columns count
+    nodes = ast.walk(ast.parse(source))
+    statements = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    # From the end, so that the places of those still to come stay right.
+    statements.sort(key=lambda node: (node.lineno, node.col_offset), reverse=True)
+    for statement in statements:
+        imports = [_flat_import(statement, alias, module, project) for alias in statement.names]
+        if not any(text.startswith("from .modeling_") for text in imports):
+            continue
+        first = statement.lineno - 1
+        last = (statement.end_lineno or statement.lineno) - 1
+        before = lines[first][: statement.col_offset]
+        after = lines[last][statement.end_col_offset :]
+        separator = b"; " if before.strip() else b"\n" + before
+        lines[first : last + 1] = [before + separator.join(map(str.encode, imports)) + after]
     return b"".join(lines)
 
 
 def _flat_import(
     statement: ast.Import | ast.ImportFrom, alias: ast.alias, module: Module, project: set[str]
 ) -> str:
+    """Return the statement that imports one name of `statement` among the bundled files."""
     base = imported_from(statement, module) if isinstance(statement, ast.ImportFrom) else ""
-    whole, spelt = f"{base}.{alias.name}".lstrip("."), ast.unparse(alias)
+    whole = f"{base}.{alias.name}".lstrip(".")
+    clause = ast.unparse(alias)  # NAME, or NAME as OTHER
     if whole in project:
-        if "." in (bound := alias.asname or alias.name):
+        bound = alias.asname or alias.name
+        if "." in bound:
             raise KilnlineError(
                 f"{module.path}, line {statement.lineno}: an export cannot carry `import {whole}`. "
                 f"Write `from {whole} import ...`, or add `as NAME`."
@@ -149,5 +166,5 @@ def _flat_import(
         # transformers copies only files that a line of the first form names.
         return f"from .{_flat(whole)} import __name__ as _; from . import {_flat(whole)} as {bound}"
     if base in project:
-        return f"from .{_flat(base)} import {spelt}"
-    return f"from {base} import {spelt}" if base else f"import {spelt}"
+        return f"from .{_flat(base)} import {clause}"
+    return f"from {base} import {clause}" if base else f"import {clause}"

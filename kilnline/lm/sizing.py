@@ -13,12 +13,22 @@ SECONDS_WORTH_COMPILING = 120
 _TOKENS_PER_WEIGHT = 10
 _MOST_EPOCHS = 5  # repeated text is nearly as good as new for four (Muennighoff et al., 2023)
 # With smaller batches, steps cost more time and teach no more. The larger needs enough steps.
-_LEAST_BATCH_TOKENS, _USUAL_BATCH_TOKENS, _ENOUGH_STEPS = 2048, 4096, 1000
+_LEAST_BATCH_TOKENS = 2048
+_USUAL_BATCH_TOKENS = 4096
+_ENOUGH_STEPS = 1000
 # Width, layers, vocabulary and block size.
 LADDER = (
-    *((32, 1, 1024, 512), (48, 1, 2048, 512), (64, 2, 2048, 512), (96, 2, 2048, 512)),
-    *((128, 3, 2048, 512), (192, 4, 4096, 512), (256, 5, 4096, 512), (384, 6, 8192, 512)),
-    *((512, 8, 16384, 1024), (768, 12, 16384, 1024), (1024, 16, 32768, 1024)),
+    (32, 1, 1024, 512),
+    (48, 1, 2048, 512),
+    (64, 2, 2048, 512),
+    (96, 2, 2048, 512),
+    (128, 3, 2048, 512),
+    (192, 4, 4096, 512),
+    (256, 5, 4096, 512),
+    (384, 6, 8192, 512),
+    (512, 8, 16384, 1024),
+    (768, 12, 16384, 1024),
+    (1024, 16, 32768, 1024),
 )
 
 
@@ -31,15 +41,17 @@ class Sized(NamedTuple):
 
     @property
     def batch_tokens(self) -> int:
+        """The tokens in a step: a power of two that grows slowly with the run's length."""
         usual = min(_USUAL_BATCH_TOKENS, self.tokens / _ENOUGH_STEPS)
         return 2 ** round(math.log2(max(self.tokens**0.6 / 6, usual, _LEAST_BATCH_TOKENS)))
 
 
 def candidates(architecture: str, flops: float) -> list[Sized]:
-    """Each size of a built-in architecture, with the same work."""
+    """List each size of a built-in architecture, with the tokens that `flops` pays for."""
     found = []
     for hidden, layers, vocab_size, block in LADDER:
-        shape = Shape(hidden, 3 * hidden, layers, max(1, hidden // (32 if hidden < 256 else 64)))
+        head_width = 32 if hidden < 256 else 64
+        shape = Shape(hidden, 3 * hidden, layers, hidden // head_width)
         model = planned_dimensions(LmSettings(architecture, "tiny", *shape), vocab_size)
         assert model
         tokens = flops / (6 * model.active_weights + model.mixing_flops(block))
@@ -48,10 +60,13 @@ def candidates(architecture: str, flops: float) -> list[Sized]:
 
 
 def sized_for(architecture: str, flops: float, corpus_tokens: float = math.inf) -> Sized:
-    """A small corpus gets a larger model, which passes over it less often."""
+    """Return the size that gets nearest to ten tokens a weight for this work.
 
-    def misfit(one: Sized) -> tuple[float, float]:
-        excess = max(0, one.tokens / corpus_tokens - _MOST_EPOCHS)
-        return excess, abs(math.log(one.tokens / one.weights / _TOKENS_PER_WEIGHT))
+    A small corpus gets a larger model, which passes over it less often.
+    """
+
+    def misfit(sized: Sized) -> tuple[float, float]:
+        excess_epochs = max(0, sized.tokens / corpus_tokens - _MOST_EPOCHS)
+        return excess_epochs, abs(math.log(sized.tokens / sized.weights / _TOKENS_PER_WEIGHT))
 
     return min(candidates(architecture, flops), key=misfit)

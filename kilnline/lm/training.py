@@ -42,40 +42,70 @@ def train_and_save(
     branch: str,
     mixture: Mapping[str, float] | None = None,
 ) -> None:
-    """`build` takes what `build_model` does. `mixture` gives each source's weight."""
+    """Train a new model or a checkpoint's, and save it with its history.
+
+    `build` takes what `build_model` does. `mixture` gives each source's weight.
+    """
     block_size = TokenFile(folders.tokens, "train").block_size
-    tokenizer, commit, adapted = load_tokenizer(folders.tokenizer), None, None
+    tokenizer = load_tokenizer(folders.tokenizer)
+    commit = None
     if shape.checkpoint:
         source, commit = find_model(shape.checkpoint, branch, f"{branch}.model.checkpoint")
         model = starting_model(source, tokenizer, block_size, branch)
-        if settings.lr is None:
-            rate = peak_lr(settings) * tuning_share(model, lora=bool(shape.lora_rank))
-            settings = replace(settings, lr=float(f"{rate:.2g}"))
-        if shape.lora_rank:
-            adapted = with_lora(model, shape.lora_rank, settings.seed, f"{branch}.model.lora_rank")
     else:
         model = build(shape, tokenizer, block_size, settings.seed)
-        if settings.lr is None and not is_plugin(shape.architecture):
-            settings = replace(settings, lr=rate_for_width(settings, shape.shape.hidden))
-    inputs = (model, folders.tokens, settings)
-    objective = MixedObjective(*inputs, mixture) if mixture else LanguageObjective(*inputs)
+    if settings.lr is None:
+        settings = replace(settings, lr=_automatic_rate(shape, settings, model))
+    adapted = None
+    if shape.lora_rank:
+        adapted = with_lora(model, shape.lora_rank, settings.seed, f"{branch}.model.lora_rank")
+
+    if mixture:
+        objective: LanguageObjective = MixedObjective(model, folders.tokens, settings, mixture)
+    else:
+        objective = LanguageObjective(model, folders.tokens, settings)
     if is_main_rank():
         _announce(shape, settings, objective)
+    engine = train
+    if settings.engine == "hf":  # by name, so that other runs neither import nor fingerprint it
+        engine = importlib.import_module(HF_ENGINE).train_with_trainer
     checkpoints = folders.checkpoints(commit=commit)
-    engine = (
-        importlib.import_module(HF_ENGINE).train_with_trainer if settings.engine == "hf" else train
-    )
     history = engine(objective, settings, runtime, checkpoints)
     if not is_main_rank():
         return
-    model = adapted.merge_and_unload() if adapted else model
-    params = params_record(shape, settings) | ({"mixture": dict(mixture)} if mixture else {})
-    if shape.checkpoint:  # which leaves the other keys without effect
-        params["model"] = {"checkpoint": shape.checkpoint, "lora_rank": shape.lora_rank}
-        params["model"] |= {COMMIT: commit} if commit else {}
+
+    params = _recorded_params(shape, settings, mixture, commit)
     with atomic_folder(folders.output) as folder:
+        if adapted:
+            model = adapted.merge_and_unload()
         save_model(model, folder)
         write_history(history, params, model.num_parameters(), folder, folders.reports)
+
+
+def _automatic_rate(shape: LmSettings, settings: LmTrainSettings, model: Any) -> float:
+    """Return the peak learning rate that `lr: auto` stands for."""
+    if shape.checkpoint:
+        rate = peak_lr(settings) * tuning_share(model, lora=bool(shape.lora_rank))
+        return float(f"{rate:.2g}")
+    if is_plugin(shape.architecture):  # whose width the params do not give
+        return peak_lr(settings)
+    return rate_for_width(settings, shape.shape.hidden)
+
+
+def _recorded_params(
+    shape: LmSettings,
+    settings: LmTrainSettings,
+    mixture: Mapping[str, float] | None,
+    commit: str | None,
+) -> dict[str, dict[str, Any]]:
+    params = params_record(shape, settings)
+    if mixture:
+        params["mixture"] = dict(mixture)
+    if shape.checkpoint:  # which leaves the other keys without effect
+        params["model"] = {"checkpoint": shape.checkpoint, "lora_rank": shape.lora_rank}
+    if commit:
+        params["model"][COMMIT] = commit
+    return params
 
 
 def _announce(shape: LmSettings, settings: LmTrainSettings, objective: LanguageObjective) -> None:
@@ -88,14 +118,15 @@ def _announce(shape: LmSettings, settings: LmTrainSettings, objective: LanguageO
             file=sys.stderr,
         )
     elif objective.forward_pass is not Pass.FUSED:
-        weights, kind = model.num_parameters(), objective.forward_pass.value
+        weights = model.num_parameters()
+        kind = objective.forward_pass.value
         print(f"{shape.architecture}: {weights:,} weights, trained with {kind}", file=sys.stderr)
     if isinstance(objective, MixedObjective):
         print(*objective.describe(total_steps(settings, objective)), sep="\n", file=sys.stderr)
 
 
 def trained_with(model_folder: Path) -> tuple[LmSettings, Mapping[str, Any]]:
-    """The model and train settings that a saved model was made with."""
+    """Return the model and train settings that a saved model was made with."""
     params = TRAINING.read(model_folder / TRAINING_FILE)["params"]
     shape = {key: value for key, value in params["model"].items() if key not in _NO_SHAPE}
     return LmSettings(**shape), params["train"]

@@ -37,8 +37,9 @@ def build_optimizers(objective: Objective, settings: TrainSettings) -> list[Opti
     optimizer = plugin(objective.model, peak_lr(settings))
     if not isinstance(optimizer, Optimizer):
         raise plugin.error(f"returned {type(optimizer).__name__}. Return a torch.optim.Optimizer.")
-    own = {id(weight) for weight in objective.model.parameters()}
-    if any(id(one) not in own for group in optimizer.param_groups for one in group["params"]):
+    in_model = {id(weight) for weight in objective.model.parameters()}
+    optimised = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    if not optimised <= in_model:
         raise plugin.error("optimises weights that are not the model's. Use model.parameters().")
     return [optimizer]
 
@@ -48,7 +49,7 @@ def trained_weights(objective: Objective) -> list[nn.Parameter]:
 
 
 def decay_groups(weights: list[nn.Parameter], decay: float) -> list[dict[str, Any]]:
-    """Norms, biases and other vectors are not decayed."""
+    """Group the weights so that norms, biases and other vectors are not decayed."""
     return [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
         {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
@@ -56,6 +57,7 @@ def decay_groups(weights: list[nn.Parameter], decay: float) -> list[dict[str, An
 
 
 def momenta(optimizer: Optimizer, weights: Iterable[nn.Parameter]) -> list[torch.Tensor]:
+    """Return each weight's momentum buffer, which starts at zero."""
     for weight in weights:
         if not optimizer.state[weight]:
             optimizer.state[weight]["momentum"] = torch.zeros_like(weight)

@@ -18,4 +18,5 @@ def build(objective: Objective, settings: TrainSettings, lr: float) -> list[Opti
 def adamw(weights: list[nn.Parameter], settings: TrainSettings, lr: float) -> Optimizer:
     betas = (settings.beta1, 0.95 if settings.beta2 is None else settings.beta2)
     groups = decay_groups(weights, settings.weight_decay)
-    return AdamW(groups, lr, betas, settings.epsilon, fused=not any(one.is_meta for one in weights))
+    has_kernel = not any(weight.is_meta for weight in weights)
+    return AdamW(groups, lr, betas, settings.epsilon, fused=has_kernel)

@@ -29,5 +29,6 @@ class Lion(Optimizer):
             beta1, beta2 = group["betas"]
             for weight, momentum in zip(weights, momenta(self, weights), strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(momentum.lerp(weight.grad, 1 - beta1).sign_(), alpha=group["lr"])
+                direction = momentum.lerp(weight.grad, 1 - beta1).sign_()
+                weight.sub_(direction, alpha=group["lr"])
                 momentum.lerp_(weight.grad, 1 - beta2)

@@ -20,15 +20,19 @@ WIDTH_EXPONENT = 0.5  # an update's largest singular value grows with the root o
 _POLYNOMIALS = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
 _LARGEST_SINGULAR_VALUE = 1.9
 _MUON_MOMENTUM = 0.95
+_ADAMW_RMS = 0.2  # the usual size of an element of AdamW's update
 _NUMBERS_AT_ONCE = 2**25  # bounds the scratch memory
 
 
 def build(objective: Objective, settings: TrainSettings, lr: float) -> list[Optimizer]:
-    weights, hidden = trained_weights(objective), set(map(id, objective.hidden_matrices()))
+    weights = trained_weights(objective)
+    hidden = {id(weight) for weight in objective.hidden_matrices()}
+    matrices = [weight for weight in weights if id(weight) in hidden]
+    others = [weight for weight in weights if id(weight) not in hidden]
     optimizers: list[Optimizer] = []
-    if matrices := [weight for weight in weights if id(weight) in hidden]:
+    if matrices:
         optimizers.append(Muon(matrices, {"lr": lr, "weight_decay": settings.weight_decay}))
-    if others := [weight for weight in weights if id(weight) not in hidden]:
+    if others:
         optimizers.append(adamw(others, settings, lr))
     return optimizers
 
@@ -54,17 +58,22 @@ class Muon(Optimizer):
                     self._update(weights[start : start + count], group["lr"], group["weight_decay"])
 
     def _update(self, weights: list[Any], lr: float, decay: float) -> None:
-        shape, device = weights[0].shape, weights[0].device
+        """Take a step on matrices of one shape, which are orthogonalised as one stack."""
+        shape = weights[0].shape
+        device = weights[0].device
         dtype = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
         stack = torch.empty((len(weights), *shape), dtype=dtype, device=device)
         for weight, momentum, slot in zip(weights, momenta(self, weights), stack, strict=True):
             momentum.lerp_(weight.grad, 1 - _MUON_MOMENTUM)
-            slot.copy_(whole(weight.grad.lerp_(momentum, _MUON_MOMENTUM)))
+            nesterov = weight.grad.lerp_(momentum, _MUON_MOMENTUM)
+            gathered = whole(nesterov)
+            slot.copy_(gathered)
         updates = orthogonalise(stack.flatten(0, -3)).view_as(stack)
-        size = lr * 0.2 * max(shape[-2:]) ** 0.5
+        size = lr * _ADAMW_RMS * max(shape[-2:]) ** 0.5
         for weight, update in zip(weights, updates, strict=True):
             weight.mul_(1 - lr * decay)
-            weight.sub_(weight.grad.copy_(sharded_like(update, weight)), alpha=size)
+            weight.grad.copy_(sharded_like(update, weight))  # as a buffer of the weight's type
+            weight.sub_(weight.grad, alpha=size)
 
 
 def orthogonalise(x: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,7 @@ def built_in(name: str) -> Architecture:
 
 
 def architecture_of(config: Any) -> Architecture | None:
-    """`config` is a dict of a model's config. None for a plug-in's model, or a stranger's."""
+    """Return the built-in architecture of a config's dict, or None for any other model."""
     names = {kind: name for name, kind in ARCHITECTURES.items()}
     name = None if config.get(PLUGIN_KEY) else names.get(config.get("model_type"))
     return built_in(name) if name else None
@@ -73,6 +73,7 @@ def rms_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def measure_routing(probabilities: Tensor, chosen: Tensor) -> Routing:
+    """Take a router's probabilities, (tokens, experts), and its choices, (tokens, top k)."""
     experts = probabilities.shape[-1]
     is_chosen = chosen[..., None] == torch.arange(experts, device=chosen.device)
     load = is_chosen.sum((0, 1)) / chosen.numel()
@@ -80,6 +81,7 @@ def measure_routing(probabilities: Tensor, chosen: Tensor) -> Routing:
 
 
 def traced_norm(norm: Any, x: Tensor) -> Tensor:
+    """Apply RMS norm in plain operations, which ONNX can trace."""
     epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon) * norm.weight
 

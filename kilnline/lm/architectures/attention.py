@@ -33,7 +33,10 @@ class AttentionContext(NamedTuple):
 
 
 def short_documents(positions: Tensor) -> dict[str, Any]:
-    """If all are short, as a scene's are: for each distance back, the tokens that see so far."""
+    """If every document is short, as a scene's are, return the `band` for `banded_attention`.
+
+    It is (width, tokens): for each distance back, whether a token's document reaches that far.
+    """
     width = 2 * (int(positions.max()) // 2 + 1)  # each new width is compiled again
     if width > _WIDEST_BAND:
         return {}
@@ -65,19 +68,23 @@ def attended(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
 
 def _attend(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
     fused = torch.cat([layer.q_proj.weight, layer.k_proj.weight, layer.v_proj.weight])
-    if (groups := layer.num_key_value_groups) == 1:
+    groups = layer.num_key_value_groups
+    # q, k and v become (batch, length, heads, size).
+    if groups == 1:
         q, k, v = F.linear(x, fused).unflatten(-1, (3, -1, layer.head_dim)).unbind(2)
     else:  # grouped-query attention (Ainslie et al., 2023)
         heads = F.linear(x, fused).unflatten(-1, (groups + 2, -1, layer.head_dim))
         q = heads[:, :, :groups].flatten(2, 3)
         k, v = heads[:, :, groups:].repeat_interleave(groups, 3).unbind(2)
     if hasattr(layer, "q_norm"):
-        q, k = rms_norm(layer.q_norm, q), rms_norm(layer.k_norm, k)
-    q, k = (_rotated(one, context).to(v.dtype) for one in (q, k))
+        q = rms_norm(layer.q_norm, q)
+        k = rms_norm(layer.k_norm, k)
+    q = _rotated(q, context).to(v.dtype)
+    k = _rotated(k, context).to(v.dtype)
     is_fused_on_host = is_on_host(x) and torch.compiler.is_compiling()
     if context.band is not None and is_fused_on_host and v.dtype == torch.float32:
         return layer.o_proj(banded_attention(q, k, v, context.band).flatten(2))
-    q, k, v = (one.transpose(1, 2) for one in (q, k, v))
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     if is_on_host(x) and v.dtype == torch.bfloat16 and x.shape[1] <= _LONGEST_PLAIN_ROW:
         mixed = _plain_attention(q, k, v, context.visible)
     else:
@@ -91,22 +98,23 @@ def _plain_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor
 
 
 def banded_attention(q: Tensor, k: Tensor, v: Tensor, band: Tensor) -> Tensor:
-    """(batch, length, heads, size) in and out."""
+    """Attend to the last few keys only. All are (batch, length, heads, size)."""
     width, tokens = band.shape
 
     def earlier(x: Tensor) -> list[Tensor]:
         padded = F.pad(x.flatten(0, 1), (0, 0, 0, 0, width - 1, 0))
         return [padded[width - 1 - back :][:tokens] for back in range(width)]
 
-    scores = torch.stack([(q.flatten(0, 1) * one).sum(-1) for one in earlier(k)])
+    scores = torch.stack([(q.flatten(0, 1) * keys).sum(-1) for keys in earlier(k)])
     weights = (scores * q.shape[-1] ** -0.5).where(band[..., None], -1e30).softmax(0)
-    parts = [weights[back, ..., None] * one for back, one in enumerate(earlier(v))]
+    parts = [weights[back, ..., None] * values for back, values in enumerate(earlier(v))]
     return sum(parts[1:], parts[0]).view(q.shape)
 
 
 def _rotated(x: Tensor, context: AttentionContext) -> Tensor:
     first, second = x.chunk(2, dim=-1)
-    cos, sin = context.cos, context.sin
+    cos = context.cos
+    sin = context.sin
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -126,21 +134,26 @@ def _step(
     keys: Tensor,
     values: Tensor,
 ) -> tuple[Tensor, ...]:
-    attention, inputs = layer.self_attn, traced_norm(layer.input_layernorm, x)
+    """Run one layer on new tokens. Return its output, and the keys and values with theirs."""
+    attention = layer.self_attn
+    inputs = traced_norm(layer.input_layernorm, x)
     q, k, v = (
         projection(inputs).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
         for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     if hasattr(attention, "q_norm"):
-        q, k = traced_norm(attention.q_norm, q), traced_norm(attention.k_norm, k)
+        q = traced_norm(attention.q_norm, q)
+        k = traced_norm(attention.k_norm, k)
     new = torch.arange(x.shape[1]) + keys.shape[2]
     positions = (mask.cumsum(1) - 1).index_select(1, new)
     angles = positions[..., None].float() * rotary.inv_freq.repeat(2)
     scale = rotary.attention_scaling
     q, k = apply_rotary_pos_emb(q, k, angles.cos() * scale, angles.sin() * scale)
-    keys, values = torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2)
+    keys = torch.cat([keys, k], dim=2)
+    values = torch.cat([values, v], dim=2)
     visible = (torch.arange(mask.shape[1]) <= new[:, None]) & (mask[:, None, None] > 0)
-    k, v = (repeat_kv(one, attention.num_key_value_groups) for one in (keys, values))
+    k = repeat_kv(keys, attention.num_key_value_groups)
+    v = repeat_kv(values, attention.num_key_value_groups)
     scores = (q * attention.scaling @ k.mT).masked_fill(~visible, -1e30)
     x = x + attention.o_proj((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
     inputs = traced_norm(layer.post_attention_layernorm, x)

@@ -41,7 +41,7 @@ def _block(layer: Any, x: Tensor, positions: Tensor) -> Tensor:
 def _losses(
     model: Any, input_ids: Tensor, positions: Tensor, hidden: Tensor, labels: Tensor
 ) -> Tensor:
-    """Only the label's share of the pointer is summed, not every token's."""
+    """Return each label's loss, flat. Unlike `forward`, it works out only the label's chance."""
     repeats, draws = model.pointer(hidden, positions)
     repeated = (repeats * (input_ids[:, None] == labels[..., None])).sum(-1)
     drawn = draws * (-losses_through_head(model.lm_head, hidden, labels)).exp().view_as(labels)

@@ -20,7 +20,7 @@ _SATURATED = 1e4  # a gate's input at which it is fully open
 
 
 def prepare(positions: Tensor) -> dict[str, Any]:
-    """cuDNN wants the documents' lengths on the host. States start at zero, in any order."""
+    """Pack the batch's documents ahead of the step, since cuDNN wants their lengths on the host."""
     documents = modeling_gru.document_order(positions == 0)
     return {"documents": PackedSequence(documents.data, documents.batch_sizes)}
 
@@ -45,7 +45,8 @@ def traced(model: Any) -> Traced:
 
 def _step(layer: Any, x: Tensor, mask: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
     """ONNX's own GRU, with one more input: on padding it makes the update gate keep the state."""
-    gru, (batch, length, width) = layer.gru, x.shape
+    gru = layer.gru
+    batch, length, width = x.shape
 
     def reordered(weight: Tensor) -> Tensor:
         reset, update, new = weight.chunk(3)
@@ -68,7 +69,8 @@ def _step(layer: Any, x: Tensor, mask: Tensor, hidden: Tensor) -> tuple[Tensor, 
         shapes=[(length, 1, batch, width), (1, batch, width)],
     )
     x = x + layer.out_proj(states[:, 0].transpose(0, 1))
-    return x + layer.down_proj(layer.act_fn(layer.up_proj(traced_norm(layer.mlp_norm, x)))), last[0]
+    active = layer.act_fn(layer.up_proj(traced_norm(layer.mlp_norm, x)))
+    return x + layer.down_proj(active), last[0]
 
 
 ARCHITECTURE = Architecture(

@@ -34,7 +34,7 @@ def hidden_states(
 def before_last_mlp(
     model: Any, input_ids: Tensor, positions: Tensor, band: Tensor | None = None
 ) -> Tensor:
-    """As far as tokens see each other."""
+    """Run the model up to its last attention, after which tokens no longer see each other."""
     x = model.get_input_embeddings()(input_ids)
     context = attention_context(model.model.rotary_emb, positions, band)
     *earlier, last = model.model.layers

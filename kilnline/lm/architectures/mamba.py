@@ -44,9 +44,12 @@ def config(settings: LmSettings, block_size: int) -> dict[str, Any]:
 def hidden_states(
     model: Any, input_ids: Tensor, positions: Tensor, apply: Apply
 ) -> tuple[Tensor, list[Routing]]:
-    x, length = model.get_input_embeddings()(input_ids), input_ids.shape[1]
+    x = model.get_input_embeddings()(input_ids)
+    length = input_ids.shape[1]
     chunk = min(length, MAMBA_CHUNK)
-    x, positions = F.pad(x, (0, 0, 0, -length % chunk)), F.pad(positions, (0, -length % chunk))
+    padding = -length % chunk
+    x = F.pad(x, (0, 0, 0, padding))
+    positions = F.pad(positions, (0, padding))
     visible = same_document_past(positions.reshape(-1, chunk))
     for layer in model.backbone.layers:
         x = apply(_block, layer, x, positions, visible)
@@ -58,8 +61,13 @@ def _block(layer: Any, x: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
 
 
 def _mix(mixer: Any, x: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
+    """Run a Mamba-2 mixer on (batch, length, width). `visible` is (chunks, 1, query, key).
+
+    In the paper's letters, `values` is x, `write` is B, `read` is C and `step` is delta.
+    """
     # Weights are split, not their products, whose wide gradients would have to be joined again.
-    width, convolution = mixer.intermediate_size, mixer.conv1d
+    width = mixer.intermediate_size
+    convolution = mixer.conv1d
     sizes = [width, 2 * mixer.ssm_state_size]
     projections = mixer.in_proj.weight.split([width, *sizes, mixer.num_heads])
     gate, *signals, step = (F.linear(x, weight) for weight in projections)
@@ -78,7 +86,7 @@ def _mix(mixer: Any, x: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
     skip = torch.eye(chunks[1], device=x.device) * mixer.D[:, None, None]
     weights = (read @ write.mT)[:, None] * decay * step[..., None, :] + skip
     scanned = weights.to(values.dtype) @ values
-    if len(visible) > len(x):
+    if len(visible) > len(x):  # a row has several chunks, so states pass between them
         written = (write[:, None] * (decay[:, :, -1] * step)[..., None]).to(values.dtype)
         states = _states_before(written.mT @ values, log_decay[..., -1], positions)
         began_earlier = positions.reshape(chunks) > torch.arange(chunks[1], device=x.device)
@@ -89,13 +97,14 @@ def _mix(mixer: Any, x: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
 
 
 def _decay_between(log_decay: Tensor) -> Tensor:
-    """(..., later, earlier), from running sums."""
+    """Return the decay between each two places, (..., later, earlier), from running sums."""
     return (log_decay[..., :, None] - log_decay[..., None, :]).clamp(_LEAST_LOG_DECAY, 0).exp()
 
 
 def _states_before(added: Tensor, log_decay: Tensor, positions: Tensor) -> Tensor:
-    """Each chunk's first state, from what each chunk adds: (chunks, heads, state, width)."""
-    rows, count = len(positions), len(added) // len(positions)
+    """Return each chunk's first state from what each adds: (chunks, heads, state, width)."""
+    rows = len(positions)
+    count = len(added) // rows
     size = positions.shape[1] // count
     # Only chunks that end in the same document pass their states on.
     same = same_document_past(positions[:, size - 1 :: size] // size)
@@ -128,20 +137,24 @@ def traced(model: Any) -> Traced:
 
 def _step(layer: Any, x: Tensor, mask: Tensor, window: Tensor, ssm: Tensor) -> tuple[Tensor, ...]:
     """The scan as in one chunk, plus what the old state still adds."""
-    mixer, is_text = layer.mixer, text_mask(mask, x)
-    width, size = mixer.intermediate_size, mixer.ssm_state_size
+    mixer = layer.mixer
+    is_text = text_mask(mask, x)
+    width = mixer.intermediate_size
+    size = mixer.ssm_state_size
     projected = mixer.in_proj(traced_norm(layer.norm, x) * is_text)
     gate, signal, step = projected.split([width, mixer.conv_dim, mixer.num_heads], dim=-1)
     window = torch.cat([window, signal.mT], dim=-1)
     signal = F.conv1d(window, mixer.conv1d.weight, mixer.conv1d.bias, groups=mixer.conv_dim)
     values, write, read = (mixer.act(signal.mT) * is_text).split([width, size, size], dim=-1)
     values = values.unflatten(-1, (mixer.num_heads, -1)).transpose(1, 2)
-    write, read = write[:, None], read[:, None]
+    write = write[:, None]
+    read = read[:, None]
     step = F.softplus(step + mixer.dt_bias).mT[..., None]
     # Summed in double precision: differences of these sums are small beside the sums.
     log_decay = (step * -mixer.A_log.exp()[:, None, None]).double().cumsum(2)
     decay = (log_decay - log_decay.mT).float().clamp(-60, 0).exp().tril()
-    carried, written = log_decay.float().exp(), values * step
+    carried = log_decay.float().exp()
+    written = values * step
     scanned = (read @ write.mT * decay) @ written + read @ ssm.mT * carried
     scanned = (scanned + values * mixer.D[:, None, None]).transpose(1, 2).flatten(2)
     ssm = ssm * carried[:, :, -1:] + (written.mT * decay[:, :, -1:]) @ write

@@ -93,7 +93,8 @@ class ConvBlock(GradientCheckpointingLayer):
 class Pointer(nn.Module):
     def __init__(self, config: ConvConfig) -> None:
         super().__init__()
-        self.size, self.config = config.pointer_size, config
+        self.size = config.pointer_size
+        self.config = config
         self.proj = nn.Linear(config.hidden_size, 3 * self.size, bias=False)
         self.sentinel = nn.Parameter(torch.zeros(config.hidden_size))
 
@@ -137,7 +138,7 @@ class ConvForCausalLM(PreTrainedModel, GenerationMixin):
         self.post_init()
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """`tokens` may begin with earlier ones than `positions` does."""
+        """Embed each token and its pair with the one before. `tokens` may start with old ones."""
         own = tokens[:, -positions.shape[1] :]
         before = _in_document(tokens[..., None], 1, positions)[..., 0]
         pairs = (before * _PAIR_HASH + own) % self.config.pair_buckets
@@ -165,7 +166,8 @@ class ConvForCausalLM(PreTrainedModel, GenerationMixin):
         x = self.embed(tokens, position_ids)
         for index, layer in enumerate(self.layers, 2):
             x = layer(x, position_ids, partial(_recall, cache, index))
-        hidden, kept = self.norm(x), slice(-logits_to_keep, None)
+        hidden = self.norm(x)
+        kept = slice(-logits_to_keep, None)
         repeats, draws = self.pointer(hidden, position_ids, partial(_recall, cache, 1))
         chances = draws[:, kept, None] * self.lm_head(hidden[:, kept]).float().softmax(-1)
         repeats = repeats[:, kept]

@@ -47,34 +47,40 @@ def hidden_states(
     model: Any, input_ids: Tensor, positions: Tensor, apply: Apply
 ) -> tuple[Tensor, list[Routing]]:
     x = model.get_input_embeddings()(input_ids)
-    context, routings = attention_context(model.model.rotary_emb, positions), []
+    context = attention_context(model.model.rotary_emb, positions)
+    routings = []
     for layer in model.model.layers:
         x, routing = apply(_block, layer, x, context)
-        routings += [routing] if routing else []
+        if routing is not None:
+            routings.append(routing)
     return rms_norm(model.model.norm, x), routings
 
 
 def _block(layer: Any, x: Tensor, context: AttentionContext) -> tuple[Tensor, Routing | None]:
     x = attended(layer, x, context)
-    inputs, mlp = rms_norm(layer.post_attention_layernorm, x), layer.mlp
-    # Options can make some layers dense.
-    update, routing = _route(mlp, inputs) if hasattr(mlp, "experts") else (mlp(inputs), None)
+    inputs = rms_norm(layer.post_attention_layernorm, x)
+    if not hasattr(layer.mlp, "experts"):  # options can make some layers dense
+        return x + layer.mlp(inputs), None
+    update, routing = _route(layer.mlp, inputs)
     return x + update, routing
 
 
 def _route(block: Any, x: Tensor) -> tuple[Tensor, Routing]:
-    gate, tokens = block.gate, x.flatten(0, 1)
+    gate = block.gate
+    tokens = x.flatten(0, 1)
     with without_autocast(x.device):  # rounding would reorder close experts
         probabilities = F.linear(tokens.float(), gate.weight).softmax(-1)
     weights, chosen = probabilities.topk(gate.top_k, dim=-1)
     if gate.norm_topk_prob:
         weights = weights / weights.sum(-1, keepdim=True)
-    outputs = (_run_on_host if is_on_host(x) else _run_experts)(block.experts, tokens, chosen)
-    return (outputs * weights[..., None]).sum(1).view_as(x), measure_routing(probabilities, chosen)
+    run_experts = _run_on_host if is_on_host(x) else _run_experts
+    outputs = run_experts(block.experts, tokens, chosen)
+    mixed = (outputs * weights[..., None]).sum(1).view_as(x)
+    return mixed, measure_routing(probabilities, chosen)
 
 
 def _run_experts(experts: Any, tokens: Tensor, chosen: Tensor) -> Tensor:
-    """Each token through each of its experts: (tokens, top k, width). No token is dropped."""
+    """Pass each token through each of its experts, dropping none: (tokens, top k, width)."""
     owners, order = chosen.flatten().sort(stable=True)
     numbers = torch.arange(experts.num_experts, device=owners.device)
     ends = torch.searchsorted(owners, numbers, right=True)
@@ -92,7 +98,7 @@ _run_on_host = torch.compiler.disable(_run_experts)
 
 
 def _has_grouped_products(experts: Any, x: Tensor) -> bool:
-    """On other cards, torch's grouped product is a loop for which the host waits."""
+    """Whether torch has a kernel for them here. Elsewhere it loops, and the host waits."""
     is_aligned = not any(side % 8 for side in experts.down_proj.shape[1:])
     has_kernel = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
     return has_kernel and is_aligned and x.dtype == torch.bfloat16
@@ -100,9 +106,9 @@ def _has_grouped_products(experts: Any, x: Tensor) -> bool:
 
 # Three ways to one result. `x` is sorted by expert, and `ends` are where each one's rows end.
 def one_by_one(experts: Any, x: Tensor, ends: Tensor) -> Tensor:
-    pieces = x.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
-    own = zip(pieces, experts.gate_up_proj, experts.down_proj, strict=True)
-    return torch.cat([_mlp(experts, F.linear, *one) for one in own])
+    counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    work = zip(x.split(counts), experts.gate_up_proj, experts.down_proj, strict=True)
+    return torch.cat([_mlp(experts, F.linear, rows, gate_up, down) for rows, gate_up, down in work])
 
 
 def grouped(experts: Any, x: Tensor, ends: Tensor) -> Tensor:
@@ -114,10 +120,11 @@ def grouped(experts: Any, x: Tensor, ends: Tensor) -> Tensor:
 
 def in_tiles(experts: Any, x: Tensor, ends: Tensor, owners: Tensor) -> Tensor:
     """Each expert's rows are padded to whole tiles (Gale et al., 2022), so shapes are fixed."""
-    side = -(-len(x) // (8 * _TILES_AN_EXPERT * len(ends))) * 8
+    side = -(-len(x) // (8 * _TILES_AN_EXPERT * len(ends))) * 8  # rounded up to a multiple of 8
     counts = ends.diff(prepend=ends.new_zeros(1))
     tiles = (counts + side - 1) // side
-    last_tiles, total = tiles.cumsum(0), len(x) // side + len(ends)
+    last_tiles = tiles.cumsum(0)
+    total = len(x) // side + len(ends)  # enough tiles for any routing
     shifts = (last_tiles - tiles) * side - (ends - counts)
     slots = torch.arange(len(x), device=x.device) + shifts[owners]
     padded = x.new_zeros(total * side, x.shape[1]).index_copy(0, slots, x)
@@ -142,7 +149,8 @@ def _traced_experts(block: Any, x: Tensor) -> Tensor:
     """Every expert runs on every token, and those not chosen get a weight of zero."""
     if not hasattr(block, "experts"):
         return block(x)
-    router, experts = block.gate, block.experts
+    router = block.gate
+    experts = block.experts
     probabilities = F.linear(x, router.weight).softmax(-1)
     top, chosen = probabilities.topk(router.top_k, dim=-1)
     if router.norm_topk_prob:
@@ -150,9 +158,8 @@ def _traced_experts(block: Any, x: Tensor) -> Tensor:
     weights = (probabilities * 0).scatter(-1, chosen, top)
     both = F.linear(x, experts.gate_up_proj.flatten(0, 1)).unflatten(-1, (router.num_experts, -1))
     gate, up = both.chunk(2, dim=-1)
-    return (experts.act_fn(gate) * up * weights[..., None]).flatten(
-        2
-    ) @ experts.down_proj.mT.flatten(0, 1)
+    active = experts.act_fn(gate) * up * weights[..., None]
+    return active.flatten(2) @ experts.down_proj.mT.flatten(0, 1)
 
 
 ARCHITECTURE = Architecture(
