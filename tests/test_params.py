@@ -97,6 +97,12 @@ def test_values_are_read_as_dvc_reads_them(text):
 def test_a_repeated_key_is_refused_with_its_line():
     with pytest.raises(KilnlineError, match="here, line 3: the key 'a' appears twice"):
         parse_yaml("a: 1\nb: 2\na: 3", "here")
+    with pytest.raises(KilnlineError, match="here, line 2: the key 'd' appears twice"):
+        parse_yaml("a: &shared {b: 1}\nc: {<<: *shared, d: 2, d: 3}", "here")
+
+
+def test_a_name_that_looks_like_a_date_stays_text():
+    assert parse_yaml("[2030-01-31, =]", "") == ["2030-01-31", "="]
 
 
 def test_params_as_windows_saves_them(root):

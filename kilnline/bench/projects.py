@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from kilnline.branches.physics.data.scene import JOINT, SEGMENT_RADIUS, SHAPE, Scene, disc, segment
 from kilnline.branches.physics.data.settings import SCORED_FRAMES
@@ -21,7 +20,7 @@ from kilnline.core.code import INSTALLED
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_folder, read_json, write_text
 from kilnline.core.formats import write_manifest
-from kilnline.core.yaml_files import read_yaml
+from kilnline.core.yaml_files import read_yaml, write_yaml
 from kilnline.engine.checkpoints import FINISHED, step_of
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.checkpoints import CHECKPOINTS
@@ -67,7 +66,7 @@ class Project:
 
     def set(self, *overrides: str) -> None:
         file = self.root / "params.yaml"
-        write_text(file, yaml.safe_dump(with_overrides(read_yaml(file), overrides)))
+        write_yaml(file, with_overrides(read_yaml(file), overrides))
 
     def copy(self, name: str, *overrides: str) -> "Project":
         """Checkpoints do not know their device, so runs that are compared must not share them."""

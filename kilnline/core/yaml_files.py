@@ -1,72 +1,39 @@
-"""YAML read as DVC reads it (version 1.2), with PyYAML alone.
+"""YAML 1.2, read with DVC's own library, so that a stage sees the values that DVC hashed."""
 
-PyYAML follows YAML 1.1, where `1e-3` is text, `no` is false, `010` is eight and a repeated key
-wins silently. A stage must see the values that DVC hashed, on machines that lack DVC's parser.
-"""
-
+import copy
 import functools
-import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from kilnline.core.errors import KilnlineError
+from kilnline.core.files import atomic_file
 
-MAX_VALUES = 10**6
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0b[01_]+|0o[0-7_]+|0x[0-9a-fA-F_]+|[0-9][0-9_]*)",
-    "float": r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?"
-    r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
-    "merge": r"<<",
-}
+MAX_VALUES = 10**6  # a few lines of aliases can stand for more values than any memory holds
+# ruamel lets these through, for a value that does not fit its tag or for very deep nesting.
+_STRAY_ERRORS = (ValueError, TypeError, LookupError, OverflowError, AssertionError, RecursionError)
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 - drops PyYAML's 1.1 rules
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        @functools.cache
-        def size(node: yaml.Node) -> int:
-            if isinstance(node, yaml.MappingNode):
-                return 1 + sum(size(key) + size(value) for key, value in node.value)
-            return 1 + (sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else 0)
-
-        # A few lines of aliases can stand for more values than any memory holds.
-        if size(node) > MAX_VALUES:
-            raise yaml.MarkedYAMLError(problem=f"it expands to more than {MAX_VALUES:,} values")
-        return super().construct_document(node)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+class _Constructor(SafeConstructor):
+    """Reads `2030-01-31` and a lone `=` as text, since a folder or a separator may be called so."""
 
 
-def _construct_int(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
-    digits = node.value.replace("_", "")
-    return int(digits, 10 if digits.lstrip("+-").isdigit() else 0)
-
-
-for _tag, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+for _tag in ("timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
 
 
 def parse_yaml(text: str, place: str) -> Any:
+    """Return the document's value. An error names `place` and the line."""
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        return copy.deepcopy(_parse(text))
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise KilnlineError(f"{place}{line}: {error.problem}. Correct the YAML there.") from None
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError, RecursionError) as error:
+    except (YAMLError, *_STRAY_ERRORS) as error:
         raise KilnlineError(f"{place} is not valid YAML ({error}). Correct it.") from None
 
 
@@ -80,3 +47,58 @@ def read_yaml(path: Path) -> Any:
     except UnicodeError:
         raise KilnlineError(f"{path} is not UTF-8, which DVC needs. Save it as UTF-8.") from None
     return parse_yaml(text, path.name)
+
+
+def write_yaml(path: Path, value: Any) -> None:
+    with atomic_file(path) as scratch:
+        YAML().dump(value, scratch)
+
+
+def split_yaml_list(text: str) -> list[str]:
+    """Return the items of `[a, "b,c", [d]]` as they are written, or none if it is no list."""
+    try:
+        document = YAML(typ="safe", pure=True).compose(text)
+    except (YAMLError, RecursionError):
+        return []
+    items = document.value if isinstance(document, SequenceNode) else []
+    return [text[item.start_mark.index : item.end_mark.index] for item in items]
+
+
+@functools.lru_cache(maxsize=32)  # a command reads the same few files many times
+def _parse(text: str) -> Any:
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    document = reader.compose(text)
+    if document is None:
+        return None
+    _check(document)
+    return reader.constructor.construct_document(document)
+
+
+def _check(document: Node) -> None:
+    """Refuse repeated keys, and aliases that stand for too many values, before any is built."""
+
+    @functools.cache
+    def count(node: Node) -> int:
+        if isinstance(node, MappingNode):
+            _refuse_repeated_keys(node)
+            return 1 + sum(count(key) + count(value) for key, value in node.value)
+        if isinstance(node, SequenceNode):
+            return 1 + sum(map(count, node.value))
+        return 1
+
+    if count(document) > MAX_VALUES:
+        raise MarkedYAMLError(problem=f"it expands to more than {MAX_VALUES:,} values")
+
+
+def _refuse_repeated_keys(mapping: MappingNode) -> None:
+    """ruamel has such a check too, but skips it in a mapping that has a merge key (`<<`)."""
+    seen = set()
+    for key, _ in mapping.value:
+        if not isinstance(key, ScalarNode):
+            continue
+        if key.value in seen:
+            raise MarkedYAMLError(
+                problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
+            )
+        seen.add(key.value)

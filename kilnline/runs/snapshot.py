@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from ruamel.yaml import YAML
 
 from kilnline.core.code import code_folder, is_ours, loaded_modules, module_inputs
 from kilnline.core.files import write_text
 from kilnline.core.locations import STATE
 from kilnline.core.plugins import is_plugin
+from kilnline.core.yaml_files import write_yaml
 from kilnline.project.params import Params
 from kilnline.runs.graph import Graph
 from kilnline.runs.locks import project_lock
@@ -41,7 +41,7 @@ def snapshot(root: Path, raw_params: Any) -> Iterator[Path]:
             for name in ("kilnline", "tasks", "pyproject.toml"):
                 _copy(code_folder(root) / name, folder / name)
             _write_dvc_config(folder, repo.cache.local_cache_dir, repo.config["cache"])
-        YAML().dump(raw_params, folder / "params.yaml")  # in YAML 1.2, as DVC reads it
+        write_yaml(folder / "params.yaml", raw_params)
         yield folder
     finally:
         with project_lock(root, "the snapshots", lambda _: None):

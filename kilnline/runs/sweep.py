@@ -6,10 +6,9 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
-import yaml
-
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
+from kilnline.core.yaml_files import split_yaml_list
 from kilnline.project.params import Params, load_params
 from kilnline.project.remotes import asking_once
 from kilnline.runs.executor import Log, warm_up
@@ -73,13 +72,7 @@ def expand(grid: Sequence[str]) -> list[dict[str, str]]:
         key, _, text = (part.strip() for part in axis.partition("="))
         if key in axes:
             raise KilnlineError(f"{key} is in the grid twice. List its values once.")
-        listed = f"[{text}]"
-        try:  # split as YAML, so that a value may be a list or hold a quoted comma
-            parsed = yaml.compose(listed, yaml.SafeLoader)
-            nodes = parsed.value if isinstance(parsed, yaml.SequenceNode) else []
-        except (yaml.YAMLError, RecursionError):
-            nodes = []
-        axes[key] = [listed[node.start_mark.index : node.end_mark.index] for node in nodes]
+        axes[key] = split_yaml_list(f"[{text}]")  # a value may be a list, or hold a quoted comma
         if not axes[key]:
             raise KilnlineError(f"{axis!r}: write KEY=VALUE,VALUE, as in text.train.lr=0.01,0.02.")
     points = list(itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1))
