@@ -73,7 +73,7 @@ def test_an_edit_reaches_exactly_the_stages_that_load_the_file(project):
 
 def test_a_stage_depends_on_its_own_function_alone(project):
     def edit():
-        project.replace("tasks/text.py", "training tokens", "tokens")
+        project.replace("tasks/text.py", "def tokenize(", "@cache\ndef tokenize(")
 
     assert changed_by(project, edit) == {"tokenize@text"}
 

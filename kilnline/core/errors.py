@@ -5,8 +5,10 @@ import io
 import sys
 from collections.abc import Callable
 
-RESTORE = "Copy it again, or in its project run `kilnline repair` and `dvc repro`."
-MEMORY_ADVICE = (
+Wording = str  # marks text that only people read, which fingerprints leave out (see wording.py)
+
+RESTORE = Wording("Copy it again, or in its project run `kilnline repair` and `dvc repro`.")
+MEMORY_ADVICE = Wording(
     "out of memory. Raise train.accumulation (training resumes, with the same result), set "
     "train.activation_checkpointing to true, or choose a smaller model."
 )
@@ -16,7 +18,7 @@ _ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "bad_alloc", "
 class KilnlineError(Exception):
     """Something the user can fix. The message names the place and the fix."""
 
-    status = 1  # the command's
+    status = 1  # the command's exit status
 
 
 class SettingError(KilnlineError):
@@ -27,9 +29,10 @@ class SettingError(KilnlineError):
 
 
 def listed(names: list[str], most: int = 8) -> str:
-    """The first few, for a message."""
+    """Join the first few names for a message, and say how many more there are."""
+    first = ", ".join(names[:most])
     more = len(names) - most
-    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
+    return f"{first} and {more:,} more" if more > 0 else first
 
 
 def run_reporting_errors(command: Callable[[], int | None]) -> int:
@@ -51,8 +54,8 @@ def run_reporting_errors(command: Callable[[], int | None]) -> int:
         return error.status if isinstance(error, KilnlineError) else 1
 
 
-def advice(error: BaseException) -> str | None:
-    """What to tell the user, or None for an error that nobody foresaw."""
+def advice(error: BaseException) -> Wording | None:
+    """Return what to tell the user, or None for an error that nobody foresaw."""
     if isinstance(error, KilnlineError):
         return str(error)
     if isinstance(error, OSError):
@@ -66,4 +69,6 @@ def advice(error: BaseException) -> str | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(one in str(error) for one in _ALLOCATION_FAILURES)
+    if isinstance(error, MemoryError):
+        return True
+    return any(phrase in str(error) for phrase in _ALLOCATION_FAILURES)

@@ -94,13 +94,14 @@ def is_clutter(relative: PurePath) -> bool:
 
 
 def list_files(path: Path) -> list[Path]:
-    """A file itself, or the files below a folder in a fixed order, without clutter."""
+    """Return a file itself, or the files below a folder in a fixed order, without clutter."""
     return sorted(walk_files(path))
 
 
 def walk_files(path: Path) -> Iterator[Path]:
     if not os.path.isdir(path):
-        yield from filter(os.path.exists, [path])
+        if os.path.exists(path):
+            yield path
         return
     for folder, subfolders, names in os.walk(path, followlinks=True, onerror=_raise):
         subfolders[:] = [name for name in subfolders if not is_clutter(PurePath(name))]
@@ -111,13 +112,13 @@ def walk_files(path: Path) -> Iterator[Path]:
 
 
 def _raise(error: OSError) -> None:
-    """`os.walk` would pass over a folder that it may not read."""
+    """Fail on a folder that may not be read, which `os.walk` would silently pass over."""
     if Path(error.filename).name != "lost+found":
         raise error
 
 
 def content_hash(path: Path) -> str:
-    """SHA-256 of a file, or of the names and contents of a folder's files."""
+    """Return the SHA-256 of a file, or of the names and contents of a folder's files."""
     if not path.is_dir():
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -9,6 +9,7 @@ from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import read_json, write_json
 
 EXPORT_FILE = "kilnline.json"  # the manifest, which marks a model's folder as ours
+MANIFEST_FILE = "dataset.json"  # a data set's
 
 
 class _Stored(dict[str, Any]):
@@ -31,6 +32,7 @@ class Format:
         return {"format": self.name, "format_version": self.version, **fields}
 
     def check(self, stored: Any, place: Path | str) -> dict[str, Any]:
+        """Return the stored fields, if they are of this format and of a version that we read."""
         found = stored.get("format") if isinstance(stored, dict) else None
         if found != self.name:
             raise KilnlineError(
@@ -51,9 +53,6 @@ class Format:
         return self.check(read_json(path), path)
 
 
-MANIFEST_FILE = "dataset.json"
-
-
 def write_manifest(
     folder: Path,
     kind: Format,
@@ -64,6 +63,9 @@ def write_manifest(
     counts: Mapping[str, Mapping[str, int]],
     **details: Any,
 ) -> None:
-    """`description` says where the data came from. `counts` is examples by split, then by group."""
+    """Write a data set's manifest.
+
+    `description` says where the data came from. `counts` holds examples by split, then by group.
+    """
     common = {"source": source, "description": description, "params": params, "counts": counts}
     kind.write(folder / MANIFEST_FILE, common | details)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from kilnline.core.errors import SettingError
+from kilnline.core.errors import SettingError, Wording
 from kilnline.core.files import walk_files
 from kilnline.core.user_stages import Output, outputs_at
 
@@ -13,8 +13,9 @@ BUILTIN = "builtin"
 STATE = Path(".kilnline")  # untracked: checkpoints, runs, locks and remembered hashes
 RUNS = STATE / "runs"
 ORIGIN_VARIABLE = "KILNLINE_ORIGIN"
+_DVC_EXPERIMENTS = (".dvc", "tmp", "exps")  # where `dvc exp run --temp` copies the project
 _HUB_MODEL = re.compile(r"(hf://)?\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
-_HUB = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([\w./-]+))?/?")
+_HUB_DATASET = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([\w./-]+))?/?")
 
 
 class HubDataset(NamedTuple):
@@ -23,55 +24,62 @@ class HubDataset(NamedTuple):
 
 
 def origin() -> Path:
-    """The user's project folder, also while a stage runs in a snapshot of it or in DVC's copy."""
+    """Return the user's project folder, also while a stage runs in a copy of the project."""
     if named := os.environ.get(ORIGIN_VARIABLE):
         return Path(named)
     here = Path.cwd()
-    copies = (one for one in here.parents if one.parts[-3:] == (".dvc", "tmp", "exps"))
-    return next((one.parents[2] for one in copies), here)
+    for folder in here.parents:
+        if folder.parts[-3:] == _DVC_EXPERIMENTS:
+            return folder.parents[2]
+    return here
 
 
 def hub_dataset(location: str, key: str = "source") -> HubDataset | None:
+    """Parse `hf://OWNER/NAME[@REVISION]`. Return None for a location of another kind."""
     if not location.startswith("hf://"):
         return None
-    match = _HUB.fullmatch(location)
+    match = _HUB_DATASET.fullmatch(location)
     if match is None:
         raise SettingError(key, f"cannot read {location!r}. Write hf://OWNER/NAME[@REVISION].")
     return HubDataset(match[1], match[2])
 
 
 def local_path(location: str | None) -> Path | None:
-    """The path that a value names, or None. Relative paths start at the project folder.
+    """Return the path that a value names, or None. Relative paths start at the project folder.
 
     A run in a copy of the project reads the user's data where it is, but makes its own outputs of
     the user's stages.
     """
     if not location or location == BUILTIN or "://" in location:
         return None
-    top, here = origin(), Path.cwd()
-    if here.is_relative_to(top / STATE) or here.is_relative_to(top / ".dvc"):
-        for inside in _paths_in_project(location):
-            if outputs_at(here, inside):
-                return here / inside
-    return top / os.path.expanduser(location)
+    project = origin()
+    here = Path.cwd()
+    is_in_copy = here.is_relative_to(project / STATE) or here.is_relative_to(project / ".dvc")
+    if is_in_copy:
+        for relative in _paths_in_project(location):
+            if outputs_at(here, relative):
+                return here / relative
+    return project / os.path.expanduser(location)
 
 
 def outputs_behind(root: Path, location: str) -> list[Output]:
-    """What the user's own stages in `root`, the project or a copy, write at this path."""
-    return [output for inside in _paths_in_project(location) for output in outputs_at(root, inside)]
+    """Return what the user's own stages in `root`, the project or a copy, write at this path."""
+    return [output for path in _paths_in_project(location) for output in outputs_at(root, path)]
 
 
 def _paths_in_project(location: str) -> list[Path]:
-    """From the project's folder, as it is spelt and with links followed. Empty if it is outside."""
-    top = origin()
-    path = os.path.join(top, os.path.expanduser(location))
+    """Return the location relative to the project, both as written and with links followed.
+
+    Whichever of the two lies outside the project is left out.
+    """
+    project = origin()
+    path = os.path.join(project, os.path.expanduser(location))
     if "\0" in path:
         return []
-    spellings = (
-        os.path.relpath(path, top),
-        os.path.relpath(os.path.realpath(path), os.path.realpath(top)),
-    )
-    return [Path(text) for text in dict.fromkeys(spellings) if Path(text).parts[:1] != ("..",)]
+    as_written = Path(os.path.relpath(path, project))
+    resolved = Path(os.path.relpath(os.path.realpath(path), os.path.realpath(project)))
+    distinct = dict.fromkeys((as_written, resolved))
+    return [relative for relative in distinct if not relative.is_relative_to("..")]
 
 
 def check_location(location: str | None, key: str, *, hub: bool = True) -> None:
@@ -84,16 +92,21 @@ def check_location(location: str | None, key: str, *, hub: bool = True) -> None:
 
 
 def is_absent(location: str | None) -> bool:
-    """An empty folder counts, as git or an unmounted disk may leave one."""
+    """Whether a local path has no files. Git or an unmounted disk may leave an empty folder."""
     path = local_path(location)
-    return path is not None and next(walk_files(path), None) is None
+    if path is None:
+        return False
+    first_file = next(walk_files(path), None)
+    return first_file is None
 
 
-def absence(location: str) -> str:
+def absence(location: str) -> Wording:
+    """Say in which way a location is absent, to follow its name in a message."""
     return "holds no files" if os.path.isdir(local_path(location) or "") else "does not exist"
 
 
 def check_model_name(name: str | None, key: str) -> None:
+    """Refuse what can be neither a folder, nor a run, nor a model on the Hub."""
     if name is None or _HUB_MODEL.fullmatch(name):
         return
     path = local_path(name)
@@ -104,17 +117,18 @@ def check_model_name(name: str | None, key: str) -> None:
 
 
 def hub_model(name: str) -> tuple[str, str | None]:
-    """The repository and the revision."""
+    """Split `[hf://]OWNER/NAME[@REVISION]` into the repository and the revision."""
     repository, _, revision = name.removeprefix("hf://").partition("@")
     return repository, revision or None
 
 
 def model_location(name: str, branch: str) -> str | None:
-    """The folder that a model's name stands for, which may be absent, or None for the Hub's.
+    """Return the folder that a model's name stands for, or None for a model on the Hub.
 
-    A run or a project stands for its export of this branch.
+    A run or a project stands for its export of this branch. The folder may be absent.
     """
-    if (path := local_path(name)) is None:
+    path = local_path(name)
+    if path is None:
         return None
     if os.path.isfile(path / "config.json"):
         return name
@@ -122,13 +136,15 @@ def model_location(name: str, branch: str) -> str | None:
         return f"{RUNS.as_posix()}/{name}/data/{branch}/export"
     if os.path.isfile(path / "params.yaml"):
         return f"{name.rstrip('/')}/data/{branch}/export"
-    is_hubs = _HUB_MODEL.fullmatch(name) and is_absent(name) and not outputs_behind(origin(), name)
-    return None if is_hubs else name
+    if _HUB_MODEL.fullmatch(name) and is_absent(name) and not outputs_behind(origin(), name):
+        return None
+    return name
 
 
-def missing_model(name: str, branch: str) -> str:
-    """Why a name that is not the Hub's gives no model, and what to do."""
-    if (location := model_location(name, branch)) not in (name, None):
+def missing_model(name: str, branch: str) -> Wording:
+    """Say why a name that is not the Hub's gives no model, and what to do."""
+    location = model_location(name, branch)
+    if location not in (name, None):
         return (
             f"{name!r} has no {branch} export ({location}). Choose a finished run of that branch."
         )

@@ -4,6 +4,7 @@ import importlib.util
 import os
 
 from kilnline.core.code import INSTALLED
+from kilnline.core.errors import Wording
 
 # Libraries read these once, when they are imported.
 _NO_TELEMETRY = {
@@ -27,12 +28,12 @@ EXTRAS = {
 
 
 def switch_off_telemetry() -> None:
-    """Every entry point calls this first. A variable that the user has set stays."""
+    """Opt out for all libraries, unless the user has chosen. Entry points call this first."""
     for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
 
 
-def install_advice(extra: str) -> str:
+def install_advice(extra: str) -> Wording:
     return f"Run: pip install {' '.join(EXTRAS[extra])}"
 
 
@@ -41,11 +42,12 @@ def has_extra(extra: str) -> bool:
 
 
 def own_version() -> str:
-    """It is in no module, since a new number would then rerun every stage."""
+    """Return kilnline's version. It is in no module, or a new number would rerun every stage."""
     import tomllib
     from importlib import metadata
 
-    if (checkout := INSTALLED / "pyproject.toml").is_file():
+    checkout = INSTALLED / "pyproject.toml"
+    if checkout.is_file():
         project = tomllib.loads(checkout.read_text("utf-8")).get("project", {})
         if project.get("name") == "kilnline":
             return project["version"]
@@ -56,12 +58,12 @@ def own_version() -> str:
 
 
 def versions() -> dict[str, str]:
-    """What results record of the software that made them."""
+    """Return what results record of the software that made them."""
     from importlib import metadata
 
     libraries = {name: metadata.version(name) for name in ("torch", "transformers")}
     return {"kilnline": own_version(), **libraries}
 
 
-def spelt_versions(recorded: dict[str, str]) -> str:
+def describe_versions(recorded: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in recorded.items())

@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from kilnline.core.code import find_module, is_ours, syntax_tree
-from kilnline.core.errors import KilnlineError, advice
+from kilnline.core.errors import KilnlineError, Wording, advice
 from kilnline.core.locations import origin
 from kilnline.core.reads import join_watch
 
 # Libraries write these modules to their caches, which may lie inside the project.
 _GENERATED = ("transformers_modules", "torch.", "_remote_module")
+_FRAMES_SHOWN = 5
 
 
 def is_plugin(value: Any) -> bool:
@@ -39,7 +40,8 @@ class Plugin:
         try:
             inspect.signature(self.target).bind(*arguments, **options)
         except TypeError as error:
-            given = [type(one).__name__ for one in arguments] + [f"{key}=..." for key in options]
+            given = [type(argument).__name__ for argument in arguments]
+            given += [f"{key}=..." for key in options]
             raise self.error(
                 f"is called with ({', '.join(given)}): {error}. Make its parameters match."
             ) from None
@@ -47,14 +49,14 @@ class Plugin:
             return self.target(*arguments, **options)
 
     def error(self, problem: str) -> KilnlineError:
-        """An error that points to the plug-in's definition."""
+        """Return an error that points to the plug-in's definition."""
         path = _project_path(sys.modules[self.target.__module__].__file__)
         line = inspect.getsourcelines(self.target)[1]
         return KilnlineError(f"{path}, line {line}: {self.name} {problem}")
 
 
 def require_plugin(root: Path, name: str, key: str) -> Path:
-    """The plug-in's file. It is read but not run, so this takes no time."""
+    """Return the plug-in's file, if it has that name. The file is read but not run."""
     if not is_plugin(name):
         raise KilnlineError(f"{key}: cannot read {name!r}. Write MODULE:NAME.")
     module, _, attribute = name.partition(":")
@@ -66,17 +68,17 @@ def require_plugin(root: Path, name: str, key: str) -> Path:
         raise KilnlineError(f"{key}: the project has no file {module.replace('.', '/')}.py. {fix}")
     path = file.relative_to(root).as_posix()
     nodes = list(ast.walk(syntax_tree(file.read_bytes(), path)))
-    defined = [one.name for one in nodes if isinstance(one, ast.FunctionDef | ast.ClassDef)]
-    bound = [one.asname or one.name for one in nodes if isinstance(one, ast.alias)]
-    bound += [one.id for one in nodes if isinstance(one, ast.Name)]
+    defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    bound = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
+    bound += [node.id for node in nodes if isinstance(node, ast.Name)]
     if attribute not in (*defined, *bound) and "*" not in bound:
-        choices = ", ".join(one for one in defined if not one.startswith("_")) or "nothing"
+        choices = ", ".join(found for found in defined if not found.startswith("_")) or "nothing"
         raise KilnlineError(f"{key}: {path} has no {attribute}. It defines {choices}.")
     return file
 
 
 def load_plugin(name: str, key: str) -> Plugin:
-    """From the current folder, which is the project or a run's snapshot of it."""
+    """Import a plug-in from the current folder, which is the project or a run's snapshot."""
     root = Path.cwd()
     file = require_plugin(root, name, key)
     module, _, attribute = name.partition(":")
@@ -106,11 +108,19 @@ def is_from_project(thing: Any) -> bool:
 
 
 def imported_project_files() -> set[str]:
-    # Through `vars`, since lazy modules import something for any attribute that they lack.
-    modules = [(name, one) for name, one in list(sys.modules.items()) if inspect.ismodule(one)]
-    files = (vars(one).get("__file__") for name, one in modules if not name.startswith(_GENERATED))
-    root = str(Path.cwd())  # torch alone has a thousand files, and pathlib is slow
-    return {path for file in files if str(file).startswith(root) and (path := _project_path(file))}
+    """Return the user's own files that this process has imported, from the project's folder."""
+    root = str(Path.cwd())
+    paths = set()
+    for name, module in list(sys.modules.items()):
+        if not inspect.ismodule(module) or name.startswith(_GENERATED):
+            continue
+        # Through `vars`, since lazy modules import something for any attribute that they lack.
+        file = vars(module).get("__file__")
+        if not str(file).startswith(root):  # torch alone has a thousand files, and pathlib is slow
+            continue
+        if path := _project_path(file):
+            paths.add(path)
+    return paths
 
 
 @contextmanager
@@ -119,29 +129,34 @@ def pointing_into_plugins() -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        frames = [
-            (path, frame)
-            for frame in traceback.extract_tb(error.__traceback__)
-            if (path := _project_path(frame.filename))
-        ]
-        if not frames or (advice(error) and not isinstance(error, OSError)):
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [frame for frame in stack if _project_path(frame.filename)]
+        explains_itself = advice(error) and not isinstance(error, OSError)
+        if not frames or explains_itself:
             raise
-        lines = [
-            f"{path}, line {frame.lineno}, in {frame.name}:\n"
-            f"    {linecache.getline(frame.filename, frame.lineno or 0).strip()}"
-            for path, frame in reversed(frames[-5:])
-        ]
-        place, _, source = lines[0].partition("\n")
-        cause = f"{place} {type(error).__name__}: {str(error).strip()}\n{source}"
-        raise KilnlineError("\n  called from ".join([cause, *lines[1:]])) from None
+        innermost, *callers = reversed(frames[-_FRAMES_SHOWN:])
+        cause = _describe_frame(innermost, f" {type(error).__name__}: {str(error).strip()}")
+        raise KilnlineError(
+            "\n  called from ".join([cause, *map(_describe_frame, callers)])
+        ) from None
+
+
+def _describe_frame(frame: traceback.FrameSummary, remark: str = "") -> Wording:
+    source = linecache.getline(frame.filename, frame.lineno or 0).strip()
+    place = f"{_project_path(frame.filename)}, line {frame.lineno}, in {frame.name}"
+    return f"{place}:{remark}\n    {source}"
 
 
 def _project_path(file: str | Path | None) -> str | None:
-    """From the project's folder, if the user wrote this file. An environment may lie there too."""
+    """Return the path from the project's folder if the user wrote this file, or else None.
+
+    A virtual environment, or a checkout of kilnline, may lie in that folder too.
+    """
     root = Path.cwd()
     if not isinstance(file, str | Path) or not Path(file).is_relative_to(root):
         return None
     parts = Path(file).relative_to(root).parts
-    homes = [home for home in map(Path, (sys.prefix, sys.base_prefix)) if root in home.parents]
-    is_installed = "site-packages" in parts or any(map(Path(file).is_relative_to, homes))
+    prefixes = (Path(sys.prefix), Path(sys.base_prefix))
+    environments = [prefix for prefix in prefixes if root in prefix.parents]
+    is_installed = "site-packages" in parts or any(map(Path(file).is_relative_to, environments))
     return None if is_installed or is_ours(parts[0]) else "/".join(parts)

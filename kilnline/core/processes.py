@@ -19,6 +19,10 @@ from kilnline.core.errors import KilnlineError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_POLL_SECONDS = 0.2
+_M_TRIM_THRESHOLD = -1  # parameters of glibc's mallopt
+_M_MMAP_MAX = -4
+
 
 def exit_with_parent(parent: int | None = None) -> None:
     """End this process soon after its parent dies, even if that was by `kill -9`."""
@@ -26,14 +30,17 @@ def exit_with_parent(parent: int | None = None) -> None:
 
     def watch() -> None:
         while os.getppid() == watched:
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
 def exit_with_dvc() -> None:
-    """DVC may not be the parent: it runs a stage in a shell, and dash or cmd.exe stays between."""
+    """End this process soon after the DVC that started it dies.
+
+    DVC may not be the parent: it runs a stage in a shell, and dash or cmd.exe stays between.
+    """
     import psutil  # here, since a machine that only trains need not have it
 
     ancestors = []
@@ -45,8 +52,8 @@ def exit_with_dvc() -> None:
 
     def watch() -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
-            while all(one.status() != psutil.STATUS_ZOMBIE for one in ancestors):
-                time.sleep(0.2)
+            while all(process.status() != psutil.STATUS_ZOMBIE for process in ancestors):
+                time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -62,10 +69,9 @@ def is_rank() -> bool:
 def keep_freed_memory() -> None:
     """Stop glibc returning each large array to the kernel, only to fault it in again soon after."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # mallopt's parameter numbers
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def _start_worker(parent: int, threads: int) -> None:
@@ -84,16 +90,18 @@ def parallel_map(
     work: Callable[[Item], Result], jobs: Iterable[Item], workers: int | None, ahead: int = 2
 ) -> Generator[Result, None, None]:
     """Like `map`, on several processes. Each is at most `ahead` jobs ahead, to bound memory."""
-    most = workers or available_cores()
+    cores = workers or available_cores()
+    # Look at the first jobs, so as to start no more workers than there are jobs.
     jobs = iter(jobs)
-    first = list(itertools.islice(jobs, most))
-    workers, jobs = len(first), itertools.chain(first, jobs)
+    first_jobs = list(itertools.islice(jobs, cores))
+    jobs = itertools.chain(first_jobs, jobs)
+    workers = len(first_jobs)
     if workers <= 1:
         yield from map(work, jobs)
         return
     # Spawned, since forking a process that has threads can deadlock.
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (os.getpid(), most // workers))
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (os.getpid(), cores // workers))
     pending: deque[Future[Result]] = deque()
     try:
         for job in jobs:
@@ -113,7 +121,7 @@ def parallel_map(
 def batches_by_size(
     items: Iterable[Item], size_of: Callable[[Item], int], full: int, most_items: int | None = None
 ) -> Iterator[list[Item]]:
-    """A batch ends with the item that brings its size to `full`, or its length to `most_items`."""
+    """Yield batches that end once their size reaches `full`, or their length `most_items`."""
     batch: list[Item] = []
     size = 0
     for item in items:
@@ -121,6 +129,7 @@ def batches_by_size(
         size += size_of(item)
         if size >= full or len(batch) == most_items:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -20,19 +20,24 @@ _RELAY_SECONDS = 0.2
 
 
 def say(line: str) -> None:
-    """A whole line on stderr, above any bars, from any thread."""
+    """Write a whole line on stderr, above any bars, from any thread."""
     tqdm.write(f"{line}\n", sys.stderr, end="")
     sys.stderr.flush()
 
 
 class Progress:
+    """Counts work towards a total, and shows that in the way which suits where stderr goes."""
+
     def __init__(
         self, label: str, total: int | None, unit: str, *, shown: bool, done: int = 0
     ) -> None:
-        self._label, self._total, self._unit = label, total, unit
-        self._done, self._logged = done, time.monotonic()
+        self._label = label
+        self._total = total
+        self._unit = unit
+        self._done = done
+        self._logged = time.monotonic()
         # The pace counts from the first advance, since compiling or starting workers delays it.
-        self._first: tuple[float, int] | None = None
+        self._first: tuple[float, int] | None = None  # its time, and the count after it
         self._logs = shown and not sys.stderr.isatty()
         self._relays = self._logs and bool(os.environ.get(RELAY_VARIABLE))
         self._bar = _bar(label, total, unit, done) if shown and not self._logs else None
@@ -42,23 +47,32 @@ class Progress:
     def advance(self, amount: int = 1, note: str = "") -> None:
         self._done += amount
         now = time.monotonic()
-        self._first = started, initial = self._first or (now, self._done)
-        is_due = now - self._logged >= (_RELAY_SECONDS if self._relays else _LOG_SECONDS)
+        if self._first is None:
+            self._first = (now, self._done)
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(amount)
-        elif self._logs and (is_due or self._done == self._total):
-            self._logged = now
-            if self._relays and self._done != self._total:  # the last line stays on the screen
-                self._relay(note)
-                return
-            line = f"{self._label}: {self._unit} {self._done}"
-            if self._total:
-                line += f"/{self._total}"
-            if self._total and self._done > initial:
-                pace = (now - started) / (self._done - initial)
-                line += f", {tqdm.format_interval(pace * (self._total - self._done))} left"
-            say(f"{line}, {note}" if note else line)
+            return
+        is_last = self._done == self._total
+        is_due = now - self._logged >= (_RELAY_SECONDS if self._relays else _LOG_SECONDS)
+        if not self._logs or not (is_due or is_last):
+            return
+        self._logged = now
+        if self._relays and not is_last:  # the last line stays on the screen
+            self._relay(note)
+        else:
+            self._log(note, now)
+
+    def _log(self, note: str, now: float) -> None:
+        assert self._first is not None
+        started, done_at_start = self._first
+        line = f"{self._label}: {self._unit} {self._done}"
+        if self._total:
+            line += f"/{self._total}"
+        if self._total and self._done > done_at_start:
+            pace = (now - started) / (self._done - done_at_start)
+            line += f", {tqdm.format_interval(pace * (self._total - self._done))} left"
+        say(f"{line}, {note}" if note else line)
 
     def _relay(self, note: str) -> None:
         say(_RELAYED + json.dumps([self._label, self._total, self._unit, self._done, note]))
@@ -70,7 +84,7 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
         if self._relays:
-            say(_RELAYED + json.dumps([self._label]))
+            say(_RELAYED + json.dumps([self._label]))  # a label alone closes its bar
 
 
 @contextmanager

@@ -13,12 +13,12 @@ import sysconfig
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import is_clutter
 from kilnline.core.locations import RUNS, STATE, origin
 
@@ -50,6 +50,7 @@ class _Watch:
     errors: list[str] = field(default_factory=list)
 
     def check(self, path: Path, plugin: str, line: int, *, is_listing: bool = False) -> None:
+        """Refuse the plug-in's read of this file, or listing of this folder, unless it is safe."""
         inside = self._inside(path)
         # A named run's copy of the project lacks the files that were not declared.
         real = origin() / inside if inside and not os.path.lexists(path) else path
@@ -62,7 +63,10 @@ class _Watch:
         self._refuse(path, plugin, line)
 
     def check_import(self, path: Path, plugin: str, line: int) -> None:
-        """Code outside the project counts as installed, unless the plug-in added its folder."""
+        """Refuse untracked code from outside the project, if the plug-in added its folder.
+
+        Other code from outside counts as installed.
+        """
         added = {os.path.abspath(entry) for entry in sys.path if entry not in self.search_path}
         is_added = any(path.is_relative_to(folder) for folder in added)
         if not is_added or path.is_relative_to(self.root) or not path.is_file():
@@ -77,34 +81,40 @@ class _Watch:
         inside = self._inside(path)
         module = Path(plugin).relative_to(self.root)
         name = os.path.relpath(inside, module.parent) if inside else str(path)
-        self.errors.append(
+        message = Wording(
             f"{module}, line {line}: it reads {inside or path}, and a change to that would go "
             f"unnoticed. Declare it at the top of {module}: __inputs__ = [{json.dumps(name)}]"
         )
-        raise KilnlineError(self.errors[-1])
+        self.errors.append(message)
+        raise KilnlineError(message)
 
     def _inside(self, path: Path) -> Path | None:
-        tops = (Path(self.root), origin())
-        return next((path.relative_to(top) for top in tops if path.is_relative_to(top)), None)
+        """Return the path from the run's folder or the project's, or None if it is in neither."""
+        for top in (Path(self.root), origin()):
+            if path.is_relative_to(top):
+                return path.relative_to(top)
+        return None
 
     def _is_tracked(self, path: Path) -> bool:
         return any(
-            spelt.is_relative_to(top) and not is_clutter(spelt.relative_to(top))
-            for spelt in (path, path.resolve())
+            form.is_relative_to(top) and not is_clutter(form.relative_to(top))
+            for form in (path, path.resolve())
             for top in self.tracked
         )
 
     def _is_no_input(self, path: Path, inside: Path | None) -> bool:
-        """The system, installed packages, and the caches of libraries and of kilnline."""
+        """Whether the path belongs to the system, a package, or a library's or our own cache."""
         if inside and inside.is_relative_to(STATE):
             return not inside.is_relative_to(RUNS)
-        folders = [*self._package_folders(), *(_SYSTEM if inside is None else ())]
+        folders = list(self._package_folders())
+        if inside is None:
+            folders += _SYSTEM
         if any(path.is_relative_to(folder) for folder in folders):
             return True
         return _is_in_library(path, in_project=inside is not None)
 
     def _package_folders(self) -> Iterator[str]:
-        """Of imported packages, which may be installed from anywhere. The user's are left out."""
+        """Yield the folders of imported packages, wherever they lie, but not the user's own."""
         for name, module in list(sys.modules.items()):
             file = None if "." in name else getattr(module, "__dict__", {}).get("__file__")
             if file and os.path.basename(file) == "__init__.py":
@@ -114,7 +124,7 @@ class _Watch:
 
 
 def _is_in_library(path: Path, *, in_project: bool = False) -> bool:
-    """Among installed packages or in their caches, which are often hidden in the home folder."""
+    """Whether the path is in a package or a package's cache, often hidden in the home folder."""
     if any(part.startswith(_LIBRARY_FOLDERS) for part in path.parts):
         return True
     home = Path(os.path.expanduser("~"))
@@ -135,9 +145,15 @@ def watching_reads(root: Path, plugins: Iterable[Path], tracked: Iterable[Path])
     if not files:
         yield
         return
-    allowed = [str(spelt) for path in tracked for spelt in (path, path.resolve())]
-    fields = [str(root), files, [*files, *allowed], list(map(str, sys.path)), time.time()]
-    os.environ[_VARIABLE] = json.dumps(fields)
+    allowed = [str(form) for path in tracked for form in (path, path.resolve())]
+    planned = _Watch(
+        root=str(root),
+        plugins=files,
+        tracked=[*files, *allowed],
+        search_path=list(map(str, sys.path)),
+        started=time.time(),
+    )
+    os.environ[_VARIABLE] = json.dumps(asdict(planned))
     try:
         watch = join_watch()
         assert watch is not None
@@ -154,22 +170,23 @@ def watching_reads(root: Path, plugins: Iterable[Path], tracked: Iterable[Path])
 
 
 def join_watch() -> _Watch | None:
-    """A stage's worker processes call this as they load a plug-in."""
+    """Start the stage's watch in this process. Its workers call this as they load a plug-in."""
     global _watch
     if _watch is None and _VARIABLE in os.environ:
-        _watch = _Watch(*json.loads(os.environ[_VARIABLE]))
+        _watch = _Watch(**json.loads(os.environ[_VARIABLE]))
         _add_hook()
     return _watch
 
 
 @functools.cache
 def _add_hook() -> None:
-    """Once, since a hook cannot be removed."""
+    """Install the audit hook, only once, since a hook cannot be removed."""
     sys.addaudithook(_hear)
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or (watch := _watch) is None:
+    watch = _watch
+    if watch is None or event not in _EVENTS:
         return
     frame = _plugin_frame(sys._getframe(), watch.plugins, through_imports=event == "exec")
     if frame is None:
@@ -186,7 +203,10 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 def _plugin_frame(
     frame: FrameType | None, plugins: list[str], *, through_imports: bool
 ) -> FrameType | None:
-    """The innermost. What a module reads as a plug-in imports it is not the plug-in's doing."""
+    """Return the innermost frame that runs a plug-in's code, if there is one.
+
+    The search ends at an import, since what a library reads as it loads is not the plug-in's doing.
+    """
     while frame:
         if frame.f_code.co_filename in plugins:
             return frame
@@ -197,8 +217,11 @@ def _plugin_frame(
 
 
 def _names_read(event: str, arguments: tuple[Any, ...]) -> list[str]:
-    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
-        return []
+    """Return the paths that an audit event reads."""
+    if event == "open":
+        _, _, flags = arguments
+        if flags & (os.O_WRONLY | os.O_CREAT):
+            return []
     if event in ("subprocess.Popen", "os.system"):
         # We cannot hear another program, but its command names the project's files.
         command = arguments[1 if event == "subprocess.Popen" else 0]
@@ -210,7 +233,7 @@ def _names_read(event: str, arguments: tuple[Any, ...]) -> list[str]:
 
 
 def _natively_read(file: Path) -> Iterator[tuple[str, int]]:
-    """The paths that the module spells out for a native reader, directly or through a variable."""
+    """Yield each text, with its line, that a native reader gets directly or through a variable."""
     nodes = list(ast.walk(ast.parse(file.read_bytes())))
     assigned = {
         target.id: node.value

@@ -25,7 +25,10 @@ class Failure(NamedTuple):
 def with_retries(
     request: Callable[[], T], explain: Callable[[Exception], Failure | None], place: str, fix: str
 ) -> T:
-    """The wait doubles each time. An error that `explain` gives None for is not the server's."""
+    """Return the request's result, trying again after a wait that doubles each time.
+
+    An error that `explain` gives None for is not the server's, and is raised as it is.
+    """
     attempt = 0
     while True:
         try:
@@ -33,11 +36,13 @@ def with_retries(
         except KilnlineError:
             raise
         except Exception as error:
-            if (failure := explain(error)) is None:
+            failure = explain(error)
+            if failure is None:
                 raise
             attempt += 1
             response = _response_behind(error)
-            status, asked = getattr(response, "status_code", None), _seconds_asked(response)
+            status = getattr(response, "status_code", None)
+            asked = _seconds_asked(response)
             is_final = status in _FINAL_STATUSES or (failure.is_final and status is None)
             if asked > _LONGEST_WAIT_SECONDS:
                 raise KilnlineError(
@@ -52,16 +57,17 @@ def with_retries(
 
 
 def _response_behind(error: BaseException | None) -> Any:
-    """Clients wrap the server's answer in errors of their own."""
+    """Return the server's answer, or None. Clients wrap it in errors of their own."""
     while error is not None and getattr(error, "response", None) is None:
         error = error.__cause__ or error.__context__
     return getattr(error, "response", None)
 
 
 def _seconds_asked(response: Any) -> float:
-    """By `Retry-After`, in seconds or as a date, or else by the Hub's `RateLimit`."""
+    """Return the wait in `Retry-After`, as seconds or a date, or else in the Hub's `RateLimit`."""
     headers = getattr(response, "headers", {})
-    if (after := headers.get("Retry-After", "").strip()).isdecimal():
+    after = headers.get("Retry-After", "").strip()
+    if after.isdecimal():
         return float(after)
     if moment := email.utils.parsedate_tz(after):
         return email.utils.mktime_tz(moment) - time.time()

@@ -16,8 +16,9 @@ _NAMES = {
 
 
 def named_split(parts: Sequence[str]) -> str | None:
-    """`parts` is the file's path below the source. A folder's name decides before the file's."""
+    """Return the split that a path below the source names. Its folders decide before its file."""
     for names in (parts[:-1], parts[-1:]):
-        if found := [split for split, word in _NAMES.items() if any(map(word.search, names))]:
+        found = [split for split, pattern in _NAMES.items() if any(map(pattern.search, names))]
+        if found:
             return found[-1]  # a name that says both is never trained on
     return None

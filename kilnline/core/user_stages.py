@@ -23,7 +23,7 @@ class Output(NamedTuple):
 
 
 def outputs_at(root: Path, path: Path) -> list[Output]:
-    """The outputs that are `path`, hold it or lie in it.
+    """Return the outputs that are `path`, hold it or lie in it.
 
     They are looked for in the project's dvc.yaml, and in any on the way to `path`.
     """
@@ -45,7 +45,7 @@ def _overlap(first: Path, second: Path) -> bool:
 
 
 def _version(*files: Path) -> tuple[bytes, ...]:
-    """A key for the caches below, since a server outlives many edits."""
+    """Return a key for the caches below, since a server outlives many edits."""
     return tuple(file.read_bytes() for file in files if file.is_file())
 
 
@@ -55,8 +55,9 @@ def _is_users(file: Path, stage: str) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _written_outputs(root: Path, file: Path, version: object) -> tuple[list[Output], list[Path]]:
-    """The outputs that the file spells out, and for each template the folder that it lies in."""
-    outputs, template_folders = [], []
+    """Return the outputs that the file names in full, and the folder of each templated one."""
+    outputs = []
+    template_folders = []
     for name, stage in _mapping(_mapping(read_yaml(root / file)).get("stages")).items():
         if not _is_users(file, str(name)):
             continue
@@ -80,7 +81,7 @@ def _output_names(definition: dict[Any, Any]) -> Iterator[str]:
 
 
 def _mapping(value: Any) -> dict[Any, Any]:
-    """DVC reports a pipeline of the wrong shape better than we could."""
+    """Treat a part of the wrong shape as empty, since DVC reports it better than we could."""
     return value if isinstance(value, dict) else {}
 
 

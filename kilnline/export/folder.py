@@ -13,7 +13,7 @@ from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import content_hash, list_files, read_json, write_text
 from kilnline.core.formats import EXPORT_FILE, MANIFEST_FILE, Format
 from kilnline.core.hashes import output_hash
-from kilnline.core.packages import spelt_versions, versions
+from kilnline.core.packages import describe_versions, versions
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.scoring.evaluation import EVALUATION_FILE, Table, read_evaluation
 from kilnline.scoring.tables import escape_markdown, markdown_table
@@ -51,8 +51,8 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
         f"---\ntags: [kilnline, {branch}]\n---\n\n# kilnline {branch} model",
         about,
         f"It has {training['weights']:,} weights and trained for {training['steps']:,} steps.",
-        f"It was trained with {spelt_versions(training.get('versions', {})) or 'release 0.1'}.",
-        f"It was exported with {spelt_versions(manifest['versions'])}.",
+        f"It was trained with {describe_versions(training.get('versions', {})) or 'release 0.1'}.",
+        f"It was exported with {describe_versions(manifest['versions'])}.",
         "## Scores",
         escape_markdown(evaluation.verdict),
         markdown_table(evaluation.tables[0]),

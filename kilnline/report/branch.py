@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from kilnline.config.runtime import RUN_MARK, RUN_VARIABLE
 from kilnline.core.files import read_json, write_text
-from kilnline.core.packages import spelt_versions
+from kilnline.core.packages import describe_versions
 from kilnline.engine.history import TRAINING, TRAINING_FILE, first_score
 from kilnline.export.checks import checks_table, read_checks
 from kilnline.export.folder import EXPORT, EXPORT_FILE, flattened
@@ -74,7 +74,7 @@ def branch_page(
         pictures=pictures,
         checks=checks_table(checks) if checks else None,
         params=_by_section(flattened(in_effect(manifest["params"]))),
-        versions=spelt_versions(training.get("versions", {})),
+        versions=describe_versions(training.get("versions", {})),
         counts=_counts(manifest["dataset"]["counts"]),
     )
 

@@ -31,6 +31,8 @@ from kilnline.core.progress import Progress
 Item = TypeVar("Item")
 Work = Callable[[Any, Path], Any]  # writes files into the folder, and returns JSON values
 _RECORD = "shard.json"
+_JOBS_AHEAD = 64  # results wait on disk, so a slow shard need not hold up the other workers
+_LONGEST_BATCH = 8  # times the mean
 
 
 class Job(NamedTuple):
@@ -55,17 +57,27 @@ class Shards:
     def map(
         self, work: Work, jobs: Sequence[Job], label: str, unit: str, *, light: bool = False
     ) -> Iterator[Shard]:
-        """Each job's shard, in order. `light` work is less than starting processes would be."""
-        prefix = [self.code, work.__module__, work.__name__]
-        digests = (hashlib.sha256(json.dumps([prefix, job.key]).encode()) for job in jobs)
-        folders = [self.folder / digest.hexdigest()[:32] for digest in digests]
+        """Yield each job's shard, in order, making those that are not there yet.
+
+        `light` work costs less than starting processes would, so it is done in this one.
+        """
+        folders = [self._folder_of(work, job) for job in jobs]
         self.used.update(folder.name for folder in folders)
-        kept = {folder: shard for folder in folders if (shard := _read_if_sound(folder))}
-        due = {one: job.argument for one, job in zip(folders, jobs, strict=True) if one not in kept}
+        kept: dict[Path, Shard] = {}
+        due: dict[Path, Any] = {}
+        done = 0
+        for folder, job in zip(folders, jobs, strict=True):
+            shard = _read_shard(folder)
+            if shard:
+                kept[folder] = shard
+                done += job.size
+            else:
+                shutil.rmtree(folder, ignore_errors=True)  # a damaged one
+                due[folder] = job.argument
         if kept and len(jobs) > 1 and self.runtime.progress:
             print(f"{label}: {len(kept):,} of {len(jobs):,} shards are done", file=sys.stderr)
-        done = sum(job.size for one, job in zip(folders, jobs, strict=True) if one in kept)
-        total, shown = sum(job.size for job in jobs), self.runtime.progress and bool(due)
+        total = sum(job.size for job in jobs)
+        shown = self.runtime.progress and bool(due)
         with (
             closing(self._made(partial(_make, work), list(due.items()), light)) as made,
             Progress(label, total, unit, shown=shown, done=done) as progress,
@@ -76,11 +88,15 @@ class Shards:
                     progress.advance(job.size)
                 yield kept[folder]
 
+    def _folder_of(self, work: Work, job: Job) -> Path:
+        identity = [[self.code, work.__module__, work.__name__], job.key]
+        return self.folder / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+
     def _made(self, make: Callable[[Any], Shard], due: list[Any], light: bool) -> Any:
         if self.runtime.cluster:  # by name, since no result depends on where it was made
             on_cluster = importlib.import_module("kilnline.shards.cluster").cluster_map
             return on_cluster(make, due, self.runtime, self.folder, self.code)
-        return parallel_map(make, due, 1 if light else self.runtime.workers, ahead=64)
+        return parallel_map(make, due, 1 if light else self.runtime.workers, ahead=_JOBS_AHEAD)
 
 
 @contextmanager
@@ -91,7 +107,10 @@ def open_shards(
     *,
     prune: bool = False,
 ) -> Iterator[Shards]:
-    """Without a folder, nothing is kept. `prune` removes, at a good end, all that was not used."""
+    """Lock a folder of shards for this block. Without a folder, nothing is kept.
+
+    `prune` removes every shard that was not used, if the block succeeds.
+    """
     with ExitStack() as stack:
         folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()), "shards")
         folder.mkdir(parents=True, exist_ok=True)
@@ -105,19 +124,26 @@ def open_shards(
             shutil.rmtree(leftover, ignore_errors=True)
         shards = Shards(runtime, folder, code or {})
         yield shards
-        for entry in folder.iterdir() if prune else ():
-            if entry.name not in shards.used:
-                shutil.rmtree(entry, ignore_errors=True)
+        if prune:
+            for entry in folder.iterdir():
+                if entry.name not in shards.used:
+                    shutil.rmtree(entry, ignore_errors=True)
 
 
 def stable_batches(
     items: Iterable[Item], name_of: Callable[[Item], str], mean: int
 ) -> Iterator[list[Item]]:
-    """Batches of about `mean` items. Names decide where they end, so a new item changes one."""
+    """Yield batches of about `mean` items.
+
+    The items' names decide where batches end, so a new item changes one batch and not all later.
+    """
     batch: list[Item] = []
     for item in items:
         batch.append(item)
-        if zlib.crc32(os.fsencode(name_of(item))) % mean == 0 or len(batch) == 8 * mean:
+        if (
+            zlib.crc32(os.fsencode(name_of(item))) % mean == 0
+            or len(batch) == _LONGEST_BATCH * mean
+        ):
             yield batch
             batch = []
     if batch:
@@ -150,12 +176,14 @@ def _make(work: Work, order: tuple[Path, Any]) -> Shard:
     return Shard(folder, result, hashes)
 
 
-def _read_if_sound(folder: Path) -> Shard | None:
+def _read_shard(folder: Path) -> Shard | None:
+    """Return the shard in this folder, or None if it is missing or damaged."""
     with suppress(OSError, ValueError):
         checksum, text = (folder / _RECORD).read_bytes().split(b" ", 1)
-        if int(checksum) == zlib.crc32(text):
-            result, hashes = json.loads(text)
-            if file_hashes([folder / name for name in hashes], linked=True) == [*hashes.values()]:
-                return Shard(folder, result, hashes)
-    shutil.rmtree(folder, ignore_errors=True)
+        if int(checksum) != zlib.crc32(text):
+            return None
+        result, hashes = json.loads(text)
+        found = file_hashes([folder / name for name in hashes], linked=True)
+        if found == list(hashes.values()):
+            return Shard(folder, result, hashes)
     return None

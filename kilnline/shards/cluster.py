@@ -37,7 +37,8 @@ def cluster_map(
             "to work on this machine."
         ) from None
     with client:
-        if not (workers := client.nthreads()):
+        workers = client.nthreads()
+        if not workers:
             print(f"{place} has no workers yet; waiting for them", file=sys.stderr, flush=True)
         elif runtime.progress:
             print(f"{len(jobs):,} shards go to {len(workers)} Dask workers", file=sys.stderr)
@@ -73,6 +74,7 @@ def _is_shared_module(path: str) -> bool:
 
 
 def _run(work: Callable[[Any], Any], job: tuple[Any], shared: Path, code: dict[str, str]) -> Any:
+    """Do one job on a worker, if that sees the project's disk and has the same code."""
     switch_off_telemetry()
     host = os.uname().nodename
     if not shared.is_dir():
@@ -82,7 +84,7 @@ def _run(work: Callable[[Any], Any], job: tuple[Any], shared: Path, code: dict[s
         )
     for path, digest in code.items():
         file = INSTALLED / path
-        if not file.is_file() or syntax_hash(file.read_bytes(), path) != digest:
+        if not file.is_file() or syntax_hash(file.read_bytes(), path, ours=True) != digest:
             raise KilnlineError(
                 f"runtime.cluster: the worker on {host} has another {path}. Install the same "
                 "version of kilnline there, and start the workers again."
