@@ -62,7 +62,7 @@ def new_project(root, environment, *overrides):
 
 def absent_on_a_bare_machine():
     """The modules installed here that a machine with only the training libraries lacks."""
-    pending = ["torch", "transformers", "tokenizers", "safetensors", "numpy", "ruamel.yaml"]
+    pending = ["torch", "transformers", "tokenizers", "safetensors", "numpy"]
     pending += ["msgspec", "ruamel.yaml", "scipy", "tensorboard"]
     pending.append("outlines-core")  # only to score scenes
     present = set()
