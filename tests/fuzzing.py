@@ -31,7 +31,7 @@ from kilnline.branches.physics.sources.files import Raw, read_file
 from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.branches.text.questions import read_questions
 from kilnline.core.errors import KilnlineError
-from kilnline.project.link import check_project
+from kilnline.project.checks import check_project
 from kilnline.project.params import load_params
 from tests.corpora import DOCUMENTS, ingested, json_lines, parquet, table
 from tests.project import ROOT

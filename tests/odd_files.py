@@ -17,7 +17,7 @@ from kilnline.cli.main import main
 from kilnline.core.code import loaded_modules
 from kilnline.core.errors import run_reporting_errors
 from kilnline.core.files import content_hash, list_files
-from kilnline.project.params import BRANCHES
+from kilnline.project.kinds import KINDS
 from tests.examples import write_examples
 from tests.imagery import DATES, write_npz, write_site
 from tests.project import Project
@@ -101,7 +101,7 @@ def _other_inputs(root):
 
 def try_saved_files(top):
     outcomes, folder = Counter(), top / "mes données"
-    project = Project(top / "project", f"branches=[{','.join(BRANCHES)}]")
+    project = Project(top / "project", f"branches=[{','.join(KINDS)}]")
 
     def compare(file, ways, read):
         text, clean = file.read_text(), read()
@@ -179,6 +179,6 @@ def try_broken_files(top, branch, ways=BROKEN):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        for branch in BRANCHES:
+        for branch in KINDS:
             print(f"broken, {branch}:", dict(try_broken_files(Path(name, branch), branch)))
         print("as people save them:", dict(try_saved_files(Path(name))))

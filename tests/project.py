@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kilnline.project.params import load_params, with_overrides
+from kilnline.config.layers import with_overrides
+from kilnline.project.params import load_params
 from kilnline.runs.warm import warm_variables
 
 ROOT = Path(__file__).parents[1]

@@ -93,7 +93,9 @@ def test_a_row_compares_medians_with_its_target():
 
 
 def test_every_ablation_is_valid_params_and_differs_from_the_others():
-    found = [load_params(ROOT, [*BASE, *own]).branches["physics"] for own in VARIANTS.values()]
+    found = [
+        load_params(ROOT, [*BASE, *own]).branches["physics"].settings for own in VARIANTS.values()
+    ]
     assert len(set(map(repr, found))) == len(VARIANTS)
 
 

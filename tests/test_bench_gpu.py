@@ -13,7 +13,8 @@ from kilnline.bench.peer import steady_trainer_rate
 from kilnline.bench.projects import Project
 from kilnline.cli.main import main
 from kilnline.engine.learner import Learner
-from kilnline.project.params import BRANCHES, load_params
+from kilnline.project.kinds import KINDS
+from kilnline.project.params import load_params
 from tests.installed import absent_on_a_bare_machine
 from tests.project import ROOT
 
@@ -34,11 +35,11 @@ def test_it_proves_every_branch_on_a_bare_machine(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     rows = {row["name"].removeprefix("gpu:"): row for row in json.loads(done.stdout)}
     assert set(rows) == {
-        *(f"{name}:training" for name in (*BRANCHES, *gpu.VARIANTS)),
-        *(f"{name}:score" for name in BRANCHES),
+        *(f"{name}:training" for name in (*KINDS, *gpu.VARIANTS)),
+        *(f"{name}:score" for name in KINDS),
         *("text:peak", "mae:peak", "text:trainer", "text:checkpoints"),
     }
-    for branch in BRANCHES:
+    for branch in KINDS:
         step = rows[f"{branch}:training"]["note"].partition("killed at step ")[2].partition(";")[0]
         assert 0 < int(step) <= gpu.STEPS and f"resuming at step {step}\n" in done.stderr
     assert "needs accelerate" in rows["text:trainer"]["note"]
@@ -83,6 +84,6 @@ def test_the_peer_is_the_trainer_where_accelerate_is_installed(text):
 @pytest.mark.parametrize("branch", gpu.FULL)
 def test_a_card_times_the_gpu_preset_for_as_long_whatever_its_speed(branch):
     params = load_params(ROOT, [f"branches=[{branch}]", *gpu.overrides(branch, True)])
-    settings = params.branches[branch]
-    slow, fast, faster = (gpu.steps_to_time(branch, settings, peak) for peak in (1e9, 1e15, 2e15))
-    assert slow == 5 and 30 < fast < settings.train.steps and abs(faster - 2 * fast) <= 1
+    described = params.branches[branch]
+    slow, fast, faster = (gpu.steps_to_time(described, peak) for peak in (1e9, 1e15, 2e15))
+    assert slow == 5 and 30 < fast < described.settings.train.steps and abs(faster - 2 * fast) <= 1

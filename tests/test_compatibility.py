@@ -22,8 +22,9 @@ from kilnline.export.checks import read_checks
 from kilnline.export.folder import read_export
 from kilnline.project.checkpoint_notes import read_notes
 from kilnline.project.fingerprint import read_fingerprint
+from kilnline.project.kinds import KINDS
 from kilnline.project.layout import Layout
-from kilnline.project.params import BRANCHES, load_params
+from kilnline.project.params import load_params
 from kilnline.project.pins import read_pins
 from kilnline.report.rollouts import packed_rollouts
 from kilnline.runs.listing import LISTING
@@ -79,7 +80,7 @@ COMMANDS = (
 
 
 @every_release
-@pytest.mark.parametrize("branch", BRANCHES)
+@pytest.mark.parametrize("branch", KINDS)
 @pytest.mark.slow
 def test_stored_data_and_models_score_as_they_did(stored, branch, tmp_path):
     project = Project(tmp_path, f"branches=[{branch}]", "runtime.device=cpu")
@@ -111,8 +112,8 @@ def test_a_stored_export_predicts_as_it_did(stored, tmp_path):
 @every_release
 def test_stored_params_and_checkpoints_open(stored):
     for preset in ("smoke", "laptop", "gpu"):
-        params = load_params(stored, [f"preset={preset}", f"branches=[{','.join(BRANCHES)}]"])
-        assert params.branches["physics"].tokenizer.vocab_size == 512
+        params = load_params(stored, [f"preset={preset}", f"branches=[{','.join(KINDS)}]"])
+        assert params.branches["physics"].settings.tokenizer.vocab_size == 512
     tensors = Stored(stored / "checkpoint.safetensors", ALONE)
     assert tensors.record["history"]["steps"] == 10 and tensors["weight/lm_head.weight"].shape == (
         280,

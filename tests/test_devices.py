@@ -239,10 +239,17 @@ def fake(monkeypatch):
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def branch_of(name, branch, *overrides):
+    params = load_params(ROOT, [f"preset={name}", f"branches=[{branch}]", *overrides])
+    return params.branches[branch]
+
+
 def preset(name, branch, *overrides):
-    return load_params(ROOT, [f"preset={name}", f"branches=[{branch}]", *overrides]).branches[
-        branch
-    ]
+    return branch_of(name, branch, *overrides).settings
+
+
+def expected_cost(branch, settings, size):
+    return estimates.expected_cost(replace(branch_of("smoke", branch), settings=settings), size)
 
 
 def fake_model(fake, kind, config):
@@ -309,7 +316,7 @@ def test_a_language_presets_peak_memory_is_within_its_estimate(
 ):
     settings = preset(name, branch, *(f"{branch}.{one}" for one in changes))
     objective = language_objective(fake, settings, tmp_path)
-    expected, cost = estimates.expected_cost(branch, settings, size), objective.cost(size)
+    expected, cost = expected_cost(branch, settings, size), objective.cost(size)
     assert vars(expected) == pytest.approx(vars(cost), rel=0.02)
     assert_within_estimate(fake, objective, settings.train, cost, size)
 
@@ -330,7 +337,7 @@ def test_a_mae_presets_peak_memory_is_within_its_estimate(fake, tmp_path, name, 
     geometry = Geometry(6, settings.data.frames, settings.data.image_size, 0)
     model = fake_model(fake, lambda shape: build_model(shape, geometry, 0), settings.model)
     objective = masked_objective(model, settings.train, tmp_path)
-    expected, cost = estimates.expected_cost("mae", settings, size), objective.cost(size)
+    expected, cost = expected_cost("mae", settings, size), objective.cost(size)
     assert vars(expected) == pytest.approx(vars(cost), rel=0.02)
     assert_within_estimate(fake, objective, settings.train, cost, size)
 
@@ -339,7 +346,7 @@ def test_a_mae_presets_peak_memory_is_within_its_estimate(fake, tmp_path, name, 
 @pytest.mark.parametrize("branch", ["physics", "text"])
 def test_the_gpu_preset_fits_the_smallest_card_with_any_architecture(branch, architecture):
     settings = preset("gpu", branch, f"{branch}.model.architecture={architecture}")
-    cost = estimates.expected_cost(branch, settings, 2)
+    cost = expected_cost(branch, settings, 2)
     pieces = cost.accumulation(settings.train, SMALLEST_CARD)
     assert cost.step_bytes(settings.train, pieces) < SMALLEST_CARD
     assert cost.accumulation(settings.train, usable_bytes(79 * GIB)) <= max(1, pieces / 8)
@@ -359,7 +366,9 @@ def test_an_agent_presets_peak_memory_is_within_its_estimate(fake, monkeypatch, 
             num_key_value_heads=2,
             tie_word_embeddings=True,
         )
-        monkeypatch.setattr(estimates, "_stored_dimensions", lambda _: dimensions_of(vars(config)))
+        monkeypatch.setattr(
+            "kilnline.branches.language.stored_dimensions", lambda *_: dimensions_of(vars(config))
+        )
         model = fake_model(fake, transformers.Qwen2ForCausalLM, config)
         for weight_name, weight in model.named_parameters():  # about what LoRA trains and keeps
             weight.requires_grad_("k_proj" in weight_name or "v_proj" in weight_name)
@@ -368,7 +377,7 @@ def test_an_agent_presets_peak_memory_is_within_its_estimate(fake, monkeypatch, 
         small = SimpleNamespace(model=settings.model.small_policy(), tokenizer=settings.tokenizer)
         model = shaped_model(fake, small, 2048)
     lengths = PROMPT_TOKENS["chat" if is_chat else "small"], scored_tokens(settings.train)
-    cost = estimates.expected_cost("agent", settings, size := 2 if is_chat else 4)
+    cost = expected_cost("agent", settings, size := 2 if is_chat else 4)
     assert_within_estimate(fake, ScoredActions(model, *lengths), settings.train, cost, size)
 
 

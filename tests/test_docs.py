@@ -9,8 +9,8 @@ import pytest
 
 from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.cli.main import build_parser, main
-from kilnline.project.link import check_project
-from kilnline.project.params import BRANCHES
+from kilnline.project.checks import check_project
+from kilnline.project.kinds import KINDS
 from kilnline.runs.sweep import expand
 from tests.examples import write_examples
 from tests.imagery import DATES, write_published, write_site, write_tiff
@@ -41,7 +41,7 @@ def project(tmp_path, monkeypatch):
     """With stored models, and a file for each name that the docs use."""
     root = Project(tmp_path / "project", "branches=[physics, text]").root
     monkeypatch.chdir(root)
-    for branch in BRANCHES:
+    for branch in KINDS:
         shutil.copytree(STORED / branch, root / "data" / branch)
     for side in ("old", "new"):
         shutil.copytree(STORED / "text/export", root / side / "export")

@@ -11,12 +11,14 @@ from kilnline.core import hashes
 from kilnline.core.code import loaded_modules, syntax_hash
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
-from kilnline.project import fingerprint
-from kilnline.project.fingerprint import STAGES, read_fingerprint
+from kilnline.project import dependencies
+from kilnline.project.absent import current_fingerprints
+from kilnline.project.branch import STAGES
+from kilnline.project.checks import check_project
+from kilnline.project.fingerprint import read_fingerprint
 from kilnline.project.inputs import declared_inputs
+from kilnline.project.kinds import KINDS
 from kilnline.project.layout import Layout
-from kilnline.project.link import check_project, current_fingerprints
-from kilnline.project.params import BRANCHES
 from tests.faults.__main__ import BRANCHES as TINY
 from tests.installed import absent_on_a_bare_machine
 from tests.project import ROOT, Project, wait_for
@@ -26,7 +28,7 @@ LATER = ("train", "evaluate", "export", "report")
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    project = Project(tmp_path / "project", f"branches=[{','.join(BRANCHES)}]")
+    project = Project(tmp_path / "project", f"branches=[{','.join(KINDS)}]")
     monkeypatch.chdir(project.root)
     return project
 
@@ -34,8 +36,8 @@ def project(tmp_path, monkeypatch):
 def fingerprints(project):
     return {
         f"{stage}@{branch}": found
-        for branch, settings in check_project(project.root).branches.items()
-        for stage, found in current_fingerprints(Layout(project.root, branch), settings).items()
+        for branch, described in check_project(project.root).branches.items()
+        for stage, found in current_fingerprints(described).items()
     }
 
 
@@ -46,7 +48,7 @@ def changed_by(project, edit):
 
 
 def stages(names, *branches):
-    return {f"{name}@{branch}" for name in names for branch in branches or BRANCHES}
+    return {f"{name}@{branch}" for name in names for branch in branches or KINDS}
 
 
 @pytest.mark.slow
@@ -55,6 +57,7 @@ def test_an_edit_reaches_exactly_the_stages_that_load_the_file(project):
     for file, expected in {
         "kilnline/engine/optimizers/muon.py": stages(["train"]),
         "kilnline/engine/optimizers/lion.py": set(),
+        "kilnline/branches/text/kind.py": set(),
         "kilnline/engine/settings.py": stages(LATER),
         "kilnline/lm/settings.py": stages(LATER, "physics", "text", "agent") | {"report@mae"},
         "kilnline/lm/architectures/llama.py": stages(scored, "physics", "text") | {"train@agent"},
@@ -63,7 +66,7 @@ def test_an_edit_reaches_exactly_the_stages_that_load_the_file(project):
         "kilnline/export/onnx_file.py": set(),
         "kilnline/branches/physics/simulation/recipes.py": {"ingest@physics"},
         "kilnline/report/assets/charts.js": stages(["report"]),
-        "kilnline/project/params.py": stages(STAGES),
+        "kilnline/project/params.py": set(),
         "kilnline/compare/render.py": set(),
     }.items():
         assert changed_by(project, lambda file=file: project.append(file, "x = 1")) == expected, (
@@ -73,7 +76,9 @@ def test_an_edit_reaches_exactly_the_stages_that_load_the_file(project):
 
 def test_a_stage_depends_on_its_own_function_alone(project):
     def edit():
-        project.replace("tasks/text.py", "def tokenize(", "@cache\ndef tokenize(")
+        project.replace(
+            "kilnline/branches/text/stages.py", "def tokenize(", "@cache\ndef tokenize("
+        )
 
     assert changed_by(project, edit) == {"tokenize@text"}
 
@@ -142,7 +147,7 @@ def test_a_file_is_read_once_until_it_changes(project, monkeypatch):
 
 
 def test_a_source_of_very_many_files_gets_one_hash(project, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_MOST_FILES_NAMED", 2)
+    monkeypatch.setattr(dependencies, "_MOST_FILES_NAMED", 2)
     for name in "abc":
         project.append(f"corpus/{name}.txt", name)
     project.set("text.source=corpus")
@@ -189,15 +194,19 @@ def test_dvc_yaml_declares_each_stages_fingerprint_and_sections(stage):
 _LOADED = """
 import json, os, runpy, sys, torch, transformers
 transformers.LlamaForCausalLM
+def own_files():
+    files = [vars(one).get("__file__") or "" for one in list(sys.modules.values()) if one]
+    return [os.path.relpath(file) for file in files if file.startswith(os.getcwd())]
 for stage in sys.argv[2:]:
     if not os.fork():
         sys.argv[1:] = sys.argv[1], stage
+        import kilnline.project.stage as runner
+        runner.load_params(runner.Path.cwd())
+        json.dump(own_files(), open(f"{stage}.runner", "w"))
         try:
             runpy.run_module("tasks", run_name="__main__")
         except SystemExit as end:
-            files = [vars(one).get("__file__") or "" for one in list(sys.modules.values()) if one]
-            own = [os.path.relpath(file) for file in files if file.startswith(os.getcwd())]
-            json.dump(own, open(f"{stage}.loaded", "w"))
+            json.dump(own_files(), open(f"{stage}.loaded", "w"))
             os._exit(end.code)
     assert os.wait()[1] == 0
 """
@@ -217,12 +226,12 @@ def test_a_fingerprint_lists_the_modules_that_the_real_stage_loads(tmp_path, bra
     project = Project(tmp_path, f"branches=[{branch}]", *TINY[branch][0], *changes)
     project.run(sys.executable, "-c", _LOADED, branch, *STAGES, env={"PYTHONPATH": ""})
     for stage in STAGES:
-        files = [tmp_path / one for one in project.json(f"{stage}.loaded")]
-        loaded = {file for file in files if syntax_hash(file.read_bytes(), "")}
+        files = project.json(f"{stage}.loaded")
+        loaded = {file for file in files if syntax_hash((tmp_path / file).read_bytes(), "")}
         listed = read_fingerprint(Layout(tmp_path, branch).fingerprint(stage)).code
-        assert loaded | {tmp_path / "tasks/__main__.py"} == {
-            tmp_path / path for path in listed if path.endswith(".py")
-        }, stage
+        listed = {path for path in listed if path.endswith(".py")}
+        # What merges the params and starts the stage hands over only what the fingerprint holds.
+        assert loaded - set(project.json(f"{stage}.runner")) <= listed <= loaded, stage
 
 
 @pytest.mark.slow

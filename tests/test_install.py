@@ -1,12 +1,9 @@
 """Projects of the installed package: their plug-ins, clones, experiments and upgrades."""
 
-import io
 import json
 import os
 import re
 import shutil
-import subprocess
-import tarfile
 import tomllib
 import urllib.request
 
@@ -14,7 +11,6 @@ import pytest
 
 from kilnline.cli.main import main
 from kilnline.core.packages import EXTRAS, own_version
-from kilnline.core.yaml_files import read_yaml
 from tests.examples import FILES, commands_naming, write_examples
 from tests.installed import InstalledProject, install, install_wheel, new_project, source_repository
 from tests.pipelines import TINY_TEXT, Background, Served, free_port
@@ -23,7 +19,6 @@ from tests.tiny import write_corpus
 
 pytestmark = pytest.mark.slow
 
-FIRST_RELEASE = "359f722"
 ALL = [f"{stage}@text" for stage in STAGES]
 
 
@@ -149,53 +144,6 @@ def test_a_new_version_from_a_git_url_reruns_the_stages_that_it_affects(source, 
     upgraded.run("kilnline", "init", ".")
     pins = (copy / "requirements.txt").read_text()
     assert re.search(r"@ git\+file://.*@\w{40}\nkilnline==99.0", pins)
-
-
-def test_a_project_of_the_first_release_runs_once_more_and_keeps_its_edits(project, tmp_path):
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("the history is not here")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "release", filter="data")
-    install(project, tmp_path / "venv", tmp_path / "release")
-    old = new_project(tmp_path / "old", tmp_path / "venv", *TINY_TEXT, "text.source=corpus.txt")
-    write_corpus(old.root / "corpus.txt")
-    old.append("notes.txt", "mine")
-    old.replace("dvc.yaml", "/train.py\n", "/train.py\n        - notes.txt  # my reason\n")
-    old.replace("dvc.yaml", "- kilnline/report\n", "- kilnline/report\n        # my remark\n")
-    own = "  size:\n    cmd: ls data/text/export > size.txt\n    outs: [size.txt]\n"
-    old.append("dvc.yaml", f"{own}    deps: [data/text/export, kilnline/core]")
-    old.run("kilnline", "run", "--name", "before")
-    old.commit()
-
-    wheel = next(project.environment.parent.glob("*.whl"))
-    pip = (tmp_path / "venv/bin/python", "-m", "pip", "install", "--no-deps", "--no-index")
-    project.run(*pip, "--no-compile", wheel)
-    assert old.repro() == [*ALL, "size"]
-    assert old.output.count("Upgraded this project") == 1
-    assert "Your stage size no longer depends on kilnline/core" in old.output
-    old.append("flows/mine.py", "x = 1")
-    assert old.repro() == [] and (old.root / "flows/mine.py").exists()
-    pipeline = (old.root / "dvc.yaml").read_text()
-    assert "- notes.txt  # my reason" in pipeline and "ls data/text/export" in pipeline
-    assert "# my remark" in pipeline
-    assert not any(map(os.path.lexists, (old.root / "tasks", old.root / "data/links")))
-
-    for side in ("HEAD", "before"):
-        found = json.loads(old.run("kilnline", "diff", side, "--json").stdout)
-        assert [one["path"] for one in found["inputs"]] == ["kilnline/", "kilnline/core"]
-        assert found["params"] == found["missing"] == [] and found["out_of_date"] == {}
-        text = found["branches"]["text"]
-        assert all(count["a"] == count["b"] for count in text["counts"])
-        assert (text["merges"], text["weights"]) == (None, None)
-        # A baseline's sum may differ in its last bit, and then the scores are shown.
-        assert not text["scores"] or [one["delta"] for one in text["scores"]["deltas"]] == [0]
-    old.run("kilnline", "generate", ".kilnline/runs/before/data/text/export", "the")
-    old.commit()
-    assert "data/text/fingerprints/train.json" in old.run("git", "ls-files").stdout
-    old.replace("dvc.yaml", "        - notes.txt  # my reason\n", "")
-    theirs, ours = (read_yaml(folder / "dvc.yaml")["stages"] for folder in (old.root, ROOT))
-    assert theirs == ours | {"size": theirs["size"]}
 
 
 def test_init_overwrites_nothing(tmp_path, capsys):

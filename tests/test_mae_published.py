@@ -99,4 +99,4 @@ def test_a_bare_file_of_weights_is_a_start_whose_changes_are_seen(tmp_path):
 
 def test_a_named_size_beats_the_presets_widths(tmp_path):
     project = Project(tmp_path, "branches=[mae]", "mae.model.size=tiny", "mae.model.depth=3")
-    assert project.params().branches["mae"].model.shape == (192, 3, 3, 16, 512, 8, 16)
+    assert project.params().branches["mae"].settings.model.shape == (192, 3, 3, 16, 512, 8, 16)

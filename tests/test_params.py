@@ -4,10 +4,14 @@ import pytest
 from dvc.utils.serialize import parse_yaml as parse_as_dvc
 
 from kilnline.cli.main import main
+from kilnline.config.layers import is_chosen
+from kilnline.config.runtime import Runtime
+from kilnline.config.schema import all_fields, value_at
 from kilnline.core.errors import KilnlineError
-from kilnline.core.yaml_files import parse_yaml
-from kilnline.project.link import check_project
-from kilnline.project.params import BRANCHES, load_params
+from kilnline.core.yaml_files import parse_yaml, read_yaml
+from kilnline.project.checks import check_project
+from kilnline.project.kinds import KINDS, load_kind
+from kilnline.project.params import load_params
 from tests.project import ROOT
 
 
@@ -20,8 +24,8 @@ def root(tmp_path):
 
 @pytest.mark.parametrize("preset", ["smoke", "laptop", "gpu"])
 def test_every_preset_is_valid(preset):
-    params = check_project(ROOT, [f"preset={preset}", f"branches=[{','.join(BRANCHES)}]"])
-    assert tuple(params.branches) == BRANCHES
+    params = check_project(ROOT, [f"preset={preset}", f"branches=[{','.join(KINDS)}]"])
+    assert list(params.branches) == list(KINDS)
 
 
 def test_a_misspelt_option_of_the_small_policy_is_refused():
@@ -31,7 +35,7 @@ def test_a_misspelt_option_of_the_small_policy_is_refused():
 
 def test_a_value_beats_the_preset_unless_it_is_auto():
     def steps(*overrides):
-        return load_params(ROOT, overrides).branches["physics"].train.steps
+        return load_params(ROOT, overrides).branches["physics"].settings.train.steps
 
     assert steps("preset=smoke") == steps("preset=smoke", "physics.train.steps=auto") < steps()
     assert steps("physics.train.steps=1e1") == 10
@@ -53,6 +57,13 @@ def test_a_value_beats_the_preset_unless_it_is_auto():
         ("text.train.lrr=0.1", "text.train.lrr: unknown key"),
         ("physics.train.lr=fast", "physics.train.lr: found 'fast'. Set it to a number"),
         ("physics.train.lr=.nan", "physics.train.lr: found nan"),
+        ("physics.train.steps=2.5", "physics.train.steps: found 2.5. Set it to a whole number"),
+        ("physics.train.steps=1e30", "physics.train.steps: found 1e.30. Set it to a whole"),
+        ("physics.train.steps='7'", "physics.train.steps: found '7'"),
+        ("branches=[phisics]", "branches: found 'phisics'. Set it to one of physics, text"),
+        ("mine.kind=txt", "mine.kind: found 'txt'. Set it to one of physics, text"),
+        ("text.kind=mae", "text.kind: found 'mae'. Set it to one of text"),
+        ("a/b.kind=text", "'a/b' cannot name a branch"),
         ("physics.train.steps=true", "physics.train.steps: found True. Set it to a whole number"),
         ("physics.train.beta2=1", "physics.train.beta2: 1.0 is out of range.*below 1"),
         ("physics.train.optimizer=sgd", "one of muon, adamw, lion"),
@@ -117,7 +128,82 @@ def test_params_as_windows_saves_them(root):
 
 def test_the_package_shows_its_reference(capsys):
     assert main(["params"]) == 0
-    assert capsys.readouterr().out == (ROOT / "docs/params.md").read_text()
+    assert capsys.readouterr().out.startswith((ROOT / "docs/params.md").read_text())
     assert main(["params", "text.train.keep"]) == 0
     assert capsys.readouterr().out.startswith("text.train.keep (default: last)\n    best: the")
     assert main(["params", "colourless"]) == 1
+
+
+def text_branch(*overrides):
+    return check_project(ROOT, ["branches=[text]", *overrides]).branches["text"]
+
+
+def test_an_override_of_a_section_keeps_its_other_keys():
+    overrides = ["physics.tokenizer.codec=kicks", "physics.tokenizer={vocab_size: 1024}"]
+    tokenizer = load_params(ROOT, overrides).branches["physics"].settings.tokenizer
+    assert (tokenizer.codec, tokenizer.vocab_size) == ("kicks", 1024)
+    overrides += ["physics={tokenizer: {codec: auto}, train: {steps: 7}}"]
+    settings = load_params(ROOT, overrides).branches["physics"].settings
+    assert (settings.tokenizer.codec, settings.tokenizer.vocab_size) == ("motion", 1024)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("text.export.formats=[onnx]", "onnx cannot hold a conv model"),
+        ("text.export.formats=[gguf]", "gguf cannot hold a conv model"),
+        ("text.model.heads=2", "a conv model has no attention heads"),
+    ],
+)
+def test_no_key_changes_the_architecture(override, message):
+    assert text_branch().settings.model.architecture == "conv"
+    with pytest.raises(KilnlineError, match=message):
+        text_branch(override)
+    assert text_branch(override, "text.model.architecture=llama").settings.model.size == "tiny"
+
+
+@pytest.mark.parametrize("preset", ["smoke", "laptop", "gpu"])
+@pytest.mark.parametrize(
+    ("kind", "size"), [("physics", "small"), ("text", "small"), ("mae", "tiny")]
+)
+def test_a_preset_never_overrules_size_or_steps(preset, kind, size):
+    overrides = [f"{kind}.model.size={size}", f"{kind}.train.steps=7", "mae.data.image_size=32"]
+    params = load_params(ROOT, [f"preset={preset}", f"branches=[{kind}]", *overrides])
+    model, train = params.branches[kind].settings.model, params.branches[kind].settings.train
+    assert model.shape == type(model)(size=size).shape
+    assert (train.steps, train.epochs, train.tokens, train.max_epochs) == (7, None, None, None)
+
+
+def test_what_gives_way_is_said_and_every_layer_is_shown(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    changes = ["branches=[text]", "preset=gpu", "text.model.checkpoint=distilbert/distilgpt2"]
+    assert text_branch(*changes).settings.train.lr is None
+    assert text_branch(*changes).left_out_notes() == [
+        "text.model.checkpoint is set, so preset gpu gives no train.lr."
+    ]
+    options = [f"--set={change}" for change in (*changes, "preset=laptop", "text.train.decay=0.5")]
+    assert main(["params", "text.train.", *options]) == 0
+    shown = capsys.readouterr().out
+    assert "    preset laptop: 4400\n    with_checkpoint: 600\n" in shown
+    assert "    preset laptop: 0.6\n    params.yaml: 0.5\n" in shown
+    assert main(["params", *options]) == 0
+    assert "- with_checkpoint: tokenize.block_size=256" in capsys.readouterr().out
+
+
+def test_a_new_project_spells_out_only_the_defaults():
+    written = read_yaml(ROOT / "params.yaml")
+    sections = {name: load_kind(name).settings for name in KINDS} | {"runtime": Runtime}
+    compared = {
+        key: (value_at(written, key), field.default)
+        for name, section in sections.items()
+        for key, field in all_fields(section, name)
+        if field.metadata and is_chosen(written, key)
+    }
+    assert "physics.tokenizer.codec" in compared
+    assert {key for key, (value, default) in compared.items() if value != default} == set()
+
+
+def test_the_user_section_is_passed_by():
+    assert load_params(ROOT, ["user.anything={at: [all]}"]).raw["user"]["anything"] == {
+        "at": ["all"]
+    }

@@ -44,25 +44,9 @@ def test_a_wider_model_gets_a_lower_rate(optimizer, rates):
     assert [rate_for_width(TrainSettings(optimizer), width) for width in (32, 128, 512)] == rates
 
 
-@pytest.mark.parametrize(
-    ("override", "architecture"),
-    [
-        ("text.export.formats=[]", "conv"),
-        ("text.model.size=small", "conv"),
-        ("text.model.architecture=gru", "gru"),
-        ("text.export.formats=[onnx]", "llama"),
-        ("text.model.heads=2", "llama"),
-        ("text.model.options.hidden_act=relu", "llama"),
-    ],
-)
-def test_the_laptop_model_is_a_llama_where_a_conv_model_cannot_serve(override, architecture):
-    text = load_params(ROOT, ["branches=[text]", override]).branches["text"]
-    assert text.model.architecture == architecture
-
-
 def test_tuning_has_a_length_of_its_own_unless_one_is_given():
     def train(*overrides):
-        return load_params(ROOT, ["branches=[text]", *overrides]).branches["text"].train
+        return load_params(ROOT, ["branches=[text]", *overrides]).branches["text"].settings.train
 
     tuning = "text.model.checkpoint=distilbert/distilgpt2"
     assert train(tuning).steps == 600 < train().steps and train(tuning).max_epochs == 100
@@ -92,7 +76,9 @@ def test_a_plan_is_ordinary_overrides_and_is_made_once(tmp_path):
     plan = re.search(r"^plan: (--set .*)", first, re.MULTILINE)[1]
     assert "text.model.hidden=" in plan and "text.train.steps=" in plan
     planned = load_params(project.root, plan.split()[1::2]).branches["text"]
-    assert planned.model.architecture == project.params().branches["text"].model.architecture
+    assert (
+        planned.model.architecture == project.params().branches["text"].settings.model.architecture
+    )
     assert "vocab_size" not in plan  # the user's own choice stays
     assert "train@text: done" in first and plan in again
     for output in (again, project.kilnline(*command, *plan.split()).stdout):

@@ -9,7 +9,7 @@ import yaml
 from kilnline.branches.text.data.corpus import read_documents
 from kilnline.core.errors import KilnlineError
 from kilnline.core.user_stages import outputs_at
-from kilnline.project.link import check_project
+from kilnline.project.checks import check_project
 from kilnline.project.producers import produced_inputs
 from kilnline.runs.request import Request
 from kilnline.runs.run import prepare
@@ -155,8 +155,8 @@ def test_every_kind_of_input_may_be_made_by_a_stage(tmp_path, monkeypatch, chang
     project = project_with(tmp_path, stages, "text.source=builtin", f"branches=[{branch}]", change)
     project.append("probes.py", '__inputs__ = ["made/words.txt"]\ndef count(): ...')
     monkeypatch.chdir(tmp_path)
-    settings = check_project(tmp_path).branches[branch]
-    assert [output.stage for output in produced_inputs(tmp_path, branch, settings)] == ["make"]
+    produced = produced_inputs(tmp_path, check_project(tmp_path).branches[branch])
+    assert [output.stage for output in produced] == ["make"]
     assert outputs_at(tmp_path, Path("made-by-hand")) == []
 
 

@@ -12,7 +12,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.files import read_json, write_json
 from kilnline.export.folder import copy_files, describe_export
 from kilnline.lm.settings import LmSettings
-from kilnline.project.params import BRANCHES
+from kilnline.project.kinds import KINDS
 from kilnline.report.animation import write_gif
 from kilnline.report.branch import branch_page, closing_words, expert_loads, overfitting_note
 from kilnline.report.branch import write_report as report_stage
@@ -231,7 +231,7 @@ def test_params_describe_the_model_that_was_trained():
     assert model(architecture="ideas:build") == {"architecture": "ideas:build", "options": {}}
 
 
-@pytest.mark.parametrize("branch", BRANCHES)
+@pytest.mark.parametrize("branch", KINDS)
 def test_a_report_explains_its_headline_and_every_baseline(branch):
     evaluation = read_evaluation(STORED / branch / "export")
     explained = ", ".join(explanations(branch, evaluation))

@@ -15,11 +15,11 @@ import yaml
 from safetensors.numpy import save_file
 
 from kilnline.cli.main import build_parser, main
+from kilnline.config.layers import with_overrides
 from kilnline.config.schema import dotted
 from kilnline.core.files import content_hash, read_json, write_json, write_text
 from kilnline.engine.history import TRAINING
 from kilnline.project.layout import Layout
-from kilnline.project.params import with_overrides
 from kilnline.runs.listing import LISTING
 from kilnline.runs.records import RUN
 from kilnline.runs.request import Request, check

@@ -16,7 +16,7 @@ from kilnline.core.files import content_hash
 from kilnline.export.checks import read_checks
 from kilnline.lm.locate import find_model
 from kilnline.lm.models import load_with_tokenizer
-from kilnline.project.link import check_project
+from kilnline.project.checks import check_project
 from kilnline.tokens.bpe import special_ids
 from kilnline.tokens.chat import ChatFormat, Turn
 from kilnline.tokens.packed import TokenFile
@@ -159,7 +159,7 @@ def test_the_workspaces_export_can_start_a_named_run_but_not_itself(tmp_path, ba
 def test_a_presets_rate_is_not_used_on_trained_weights(root, base, monkeypatch):
     monkeypatch.chdir(root)
     rates = [
-        check_project(root, ["preset=gpu", *more]).branches["text"].train.lr
+        check_project(root, ["preset=gpu", *more]).branches["text"].settings.train.lr
         for more in ([], ["text.model.checkpoint=base"])
     ]
     assert rates[0] and rates[1] is None

@@ -13,7 +13,7 @@ from kilnline.core.files import content_hash
 from kilnline.lm.mixture import MixedObjective, Schedule
 from kilnline.lm.models import load_with_tokenizer
 from kilnline.lm.settings import LmTrainSettings
-from kilnline.project.link import check_project
+from kilnline.project.checks import check_project
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.tokens.packed import TokenFile
 from tests.corpora import DOCUMENTS, PARAGRAPHS, json_lines, write_files

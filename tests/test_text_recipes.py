@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.cli.main import build_parser, main
 from kilnline.core.files import content_hash
-from kilnline.project.link import check_project
+from kilnline.project.checks import check_project
 from tests.corpora import DOCUMENTS, PARAGRAPHS, write_files
 from tests.odd_files import STORED
 from tests.project import ROOT, STAGES, Project

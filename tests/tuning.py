@@ -10,9 +10,10 @@ import transformers
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from kilnline.config.layers import with_overrides
+from kilnline.project.absent import current_fingerprints
+from kilnline.project.checks import check_project
 from kilnline.project.layout import Layout
-from kilnline.project.link import check_project, current_fingerprints
-from kilnline.project.params import with_overrides
 from tasks.__main__ import run_stage
 from tests.project import STAGES
 from tests.tiny import sentences
@@ -66,8 +67,7 @@ def due_after(root, edit, *overrides, branch="text"):
     """The stages whose fingerprints change. `edit` may return more overrides."""
 
     def taken(changes):
-        settings = check_project(root, changes).branches[branch]
-        return current_fingerprints(Layout(root, branch), settings)
+        return current_fingerprints(check_project(root, changes).branches[branch])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)

@@ -23,7 +23,9 @@ from kilnline.bench.stalls import checkpoint_row
 from kilnline.core.errors import KilnlineError
 from kilnline.engine.peak import peak_flops
 from kilnline.engine.precision import compute_type, type_name
+from kilnline.project.branch import Branch
 from kilnline.project.estimates import expected_cost
+from kilnline.project.params import load_params
 from kilnline.scoring.evaluation import read_evaluation
 
 STEPS = 24
@@ -124,7 +126,8 @@ def _speed(branch: str, root: Path, device: torch.device) -> Iterator[Row]:
     project = Project.prepared(root, branch, *overrides(branch, is_full))
     _free_memory()
     peak, source = peak_flops(device, dtype)
-    steps = steps_to_time(branch, project.settings, peak) if is_full else STEPS // 4
+    described = load_params(project.root).branches[branch]
+    steps = steps_to_time(described, peak) if is_full else STEPS // 4
     project.set(f"runtime.device={device.type}", f"{branch}.train.steps={steps}")
     # So short a run would not compile by itself, and one checkpoint would weigh too much in it.
     project.set(f"{branch}.train.compile={is_full}", "runtime.checkpoint_seconds=3600")
@@ -152,10 +155,10 @@ def _free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def steps_to_time(branch: str, settings: Any, peak: float) -> int:
+def steps_to_time(branch: Branch[Any], peak: float) -> int:
     """As many as a card of that peak should take in the time that there is."""
-    cost = expected_cost(branch, settings, 2)
+    cost = expected_cost(branch, 2)
     if cost is None:
-        raise KilnlineError(f"presets/{branch}.yaml: the gpu model's size is unknown.")
-    work = _TIMED_SECONDS * _SHARES_OF_PEAK[branch] * peak
-    return max(5, math.ceil(work / (cost.row_flops * settings.train.batch_size)))
+        raise KilnlineError(f"presets/{branch.name}.yaml: the gpu model's size is unknown.")
+    work = _TIMED_SECONDS * _SHARES_OF_PEAK[branch.name] * peak
+    return max(5, math.ceil(work / (cost.row_flops * branch.settings.train.batch_size)))

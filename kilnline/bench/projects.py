@@ -1,7 +1,6 @@
 """Throwaway projects whose real stages run on a bare machine: no DVC, simulator or download."""
 
 import contextlib
-import importlib
 import os
 import shutil
 import subprocess
@@ -16,6 +15,7 @@ import numpy as np
 from kilnline.branches.physics.data.scene import JOINT, SEGMENT_RADIUS, SHAPE, Scene, disc, segment
 from kilnline.branches.physics.data.settings import SCORED_FRAMES
 from kilnline.branches.physics.data.store import SCENES, SplitWriter, pack_scene
+from kilnline.config.layers import with_overrides
 from kilnline.core.code import INSTALLED
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_folder, read_json, write_text
@@ -26,8 +26,8 @@ from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.checkpoints import CHECKPOINTS
 from kilnline.project.installation import templates
 from kilnline.project.layout import Layout
-from kilnline.project.params import load_params, with_overrides
-from kilnline.project.stage import running_stage
+from kilnline.project.params import load_params
+from kilnline.project.stage import run_stage
 
 _GRAVITY, _TIMESTEP, _FLOOR = -981.0, 1 / 60, 50.0
 
@@ -62,7 +62,7 @@ class Project:
 
     @property
     def settings(self) -> Any:
-        return load_params(self.root).branches[self.branch]
+        return load_params(self.root).branches[self.branch].settings
 
     def set(self, *overrides: str) -> None:
         file = self.root / "params.yaml"
@@ -76,8 +76,8 @@ class Project:
 
     def run(self, *stages: str) -> None:
         for name in stages:
-            with contextlib.chdir(self.root), running_stage(self.root, self.branch, name) as stage:
-                getattr(importlib.import_module(f"tasks.{self.branch}"), name)(stage)
+            with contextlib.chdir(self.root):
+                run_stage(self.root, self.branch, name)
 
     def start(self, stage: str) -> "subprocess.Popen[bytes]":
         """In a new process, as DVC starts it. What it prints goes to stderr."""

@@ -3,7 +3,10 @@
 import argparse
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kilnline.project.params import Params
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,33 +14,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from kilnline.core.plugins import is_plugin, load_plugin
+    from kilnline.core.plugins import load_plugin
+    from kilnline.project.absent import absence_notes
+    from kilnline.project.checks import check_project
+    from kilnline.project.dependencies import plugin_names
     from kilnline.project.estimates import describe_cost
-    from kilnline.project.link import absence_notes, check_project
 
     params = check_project(Path.cwd(), arguments.set)
-    for branch, settings in params.branches.items():
-        for names in settings.modules().values():
-            for name in filter(is_plugin, names):
-                load_plugin(name, branch)
-    for note in absence_notes(Path.cwd(), params):
+    lines = []
+    for branch in params.branches.values():
+        for name in plugin_names(branch):
+            load_plugin(name, branch.name)
+        number_bytes, room = _device_plan(params, branch.settings.train.precision)
+        lines.append(describe_cost(branch, params.runtime, number_bytes, room))
+        lines += branch.left_out_notes()
+    for note in absence_notes(params.branches.values()):
         print(note)
-    lines = [
-        describe_cost(branch, settings, params.runtime, *_device_plan(params, settings))
-        for branch, settings in params.branches.items()
-    ]
     print(f"params.yaml is valid: preset {params.preset}, branches {', '.join(params.branches)}")
     print(*lines, sep="\n")
 
 
-def _device_plan(params: Any, settings: Any) -> tuple[int, float]:
-    """The bytes of a number, and the bytes to plan for. Only a GPU is worth importing torch for."""
+def _device_plan(params: "Params", precision: str | None) -> tuple[int, float]:
+    """Return the bytes of a number, and the bytes to plan for. Only a GPU needs torch for that."""
     from kilnline.engine.cost import GIB, usable_bytes
 
-    runtime, precision = params.runtime, settings.train.precision
+    runtime = params.runtime
     if runtime.device == "cpu" or params.preset != "gpu":
-        room = usable_bytes((runtime.memory_gigabytes or math.inf) * GIB)
-        return (4 if precision in (None, "float32") else 2), room
+        number_bytes = 4 if precision in (None, "float32") else 2
+        return number_bytes, usable_bytes((runtime.memory_gigabytes or math.inf) * GIB)
     from kilnline.engine.devices import pick_device, require_gpu
     from kilnline.engine.memory import device_room
     from kilnline.engine.precision import compute_type

@@ -122,8 +122,8 @@ def _models(arguments: argparse.Namespace) -> Iterator[tuple[str, Any, Any, int]
 def _score_text(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any]]:
     from kilnline.branches.text.data.settings import DataSettings
     from kilnline.branches.text.score import costs_of, read_corpus, summarise
+    from kilnline.config.layers import with_overrides
     from kilnline.config.schema import build
-    from kilnline.project.params import with_overrides
 
     settings = build(DataSettings, with_overrides({}, arguments.data), "--data")
     documents = read_corpus(arguments.source, settings)
@@ -176,8 +176,8 @@ def _score_scenes(arguments: argparse.Namespace) -> None:
 
 def _score_images(arguments: argparse.Namespace) -> None:
     from kilnline.branches.mae.inference.score import score_images
+    from kilnline.config.layers import with_overrides
     from kilnline.engine.devices import pick_device
-    from kilnline.project.params import with_overrides
     from kilnline.scoring.tables import plain_table
 
     if arguments.models[1:]:

@@ -12,12 +12,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     from flows.server import local_server, named_server
     from kilnline.core.locations import origin
-    from kilnline.project.link import check_project
-    from kilnline.project.upgrade import upgrade
+    from kilnline.project.checks import check_project
 
     root = origin()
     runtime = check_project(root).runtime
-    upgrade(root)
     with nullcontext() if named_server() else local_server(root, arguments.port) as local:
         from flows.deployments import serve  # now that Prefect's settings are in place
 

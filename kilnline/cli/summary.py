@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from contextlib import chdir
 
+    from kilnline.project.absent import absence_notes
     from kilnline.project.layout import Layout
-    from kilnline.project.link import absence_notes
     from kilnline.project.params import load_params
     from kilnline.report.branch import closing_words
     from kilnline.runs.freshness import out_of_date_note
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     params = load_params(arguments.project)
     with chdir(arguments.project):  # where relative paths start
         root = Path.cwd()
-        for note in absence_notes(root, params):
+        for note in absence_notes(params.branches.values()):
             print(note)
         is_workspace = (root / "dvc.yaml").is_file()  # a named run's folder is a finished record
         notes = {

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from kilnline.compare.version import NEVER_RAN, MissingArtifact, StageState, Version
 from kilnline.config.schema import dotted
 from kilnline.engine.history import TRAINING, TRAINING_FILE
-from kilnline.project.fingerprint import STAGES
+from kilnline.project.branch import STAGES
 from kilnline.report.params import in_effect
 from kilnline.runs.records import WORKSPACE
 

@@ -17,10 +17,10 @@ from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import write_text
 from kilnline.core.yaml_files import parse_yaml, read_yaml
 from kilnline.export.folder import EXPORT, EXPORT_FILE
+from kilnline.project.absent import absence_notes, current_fingerprints
 from kilnline.project.cache import cache_folder, cached_files, made_with
 from kilnline.project.fingerprint import Fingerprint, parse_fingerprint, read_fingerprint
 from kilnline.project.layout import Layout
-from kilnline.project.link import absence_notes, current_fingerprints
 from kilnline.project.params import load_params
 from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, WORKSPACE, read_record
 from kilnline.runs.repository import open_repository, pipeline_stages
@@ -131,12 +131,12 @@ def _workspace(root: Path) -> Version:
     """Open the workspace with its inputs as they are now, which may be ahead of its outputs."""
     read = _reader(root)
     params = load_params(root)
-    for note in absence_notes(root, params):
+    for note in absence_notes(params.branches.values()):
         print(note, file=sys.stderr)
     current = {
-        Layout(Path(), branch).fingerprint(stage).as_posix(): fingerprint
-        for branch, settings in params.branches.items()
-        for stage, fingerprint in current_fingerprints(Layout(root, branch), settings).items()
+        Layout(Path(), name).fingerprint(stage).as_posix(): fingerprint
+        for name, branch in params.branches.items()
+        for stage, fingerprint in current_fingerprints(branch).items()
     }
 
     def locate(path: str) -> Path | None:

@@ -50,17 +50,23 @@ class Runtime:
         if self.nodes > 1 and not has_port and (self.rendezvous or not is_given):
             raise SettingError("rendezvous", "several nodes need it. Set it to node 0's HOST:PORT.")
 
+    @property
+    def ranks(self) -> int:
+        return self.processes * self.nodes
+
     def require_fit(self, train: Any, key: str) -> None:
-        """Whether these processes can do what the `train` section at `key` asks."""
-        world, is_trainer = self.processes * self.nodes, getattr(train, "engine", None) == "hf"
-        rows, pieces = train.batch_size, world * train.accumulation
-        # Our engine takes pieces of unequal size; the Trainer does not.
-        if rows < pieces or (is_trainer and rows % pieces):
+        """Refuse what the `train` section at `key` asks if these processes cannot do it."""
+        rows = train.batch_size
+        micro_batches = self.ranks * train.accumulation
+        is_trainer = getattr(train, "engine", None) == "hf"
+        # Our engine takes micro-batches of unequal size; the Trainer does not.
+        if rows < micro_batches or (is_trainer and rows % micro_batches):
             raise KilnlineError(
-                f"{key}.batch_size: {rows} rows cannot be shared by {world} processes with "
-                f"accumulation {train.accumulation}. Use a multiple of {pieces}."
+                f"{key}.batch_size: {rows} rows cannot be shared by {self.ranks} processes with "
+                f"accumulation {train.accumulation}. Use a multiple of {micro_batches}."
             )
-        if is_trainer and (train.keep == "best" or (world > 1 and self.parallelism == "fsdp")):
+        is_sharded = self.ranks > 1 and self.parallelism == "fsdp"
+        if is_trainer and (train.keep == "best" or is_sharded):
             raise KilnlineError(
                 f"{key}.engine: hf lacks `keep: best` and `parallelism: fsdp`. Set it to ours."
             )

@@ -22,9 +22,15 @@ _WARMUP = 0.03
 class TrainSettings:
     optimizer: str = setting("muon", "a plug-in gets (model, lr)", plugin_or=OPTIMIZERS)
     lr: float | None = setting(None, "peak learning rate; auto: by optimiser and width", above=0)
-    steps: int = setting(1000, "length in optimiser steps", at_least=1)
-    epochs: float | None = setting(None, "length in passes over the data; replaces steps", above=0)
-    tokens: int | None = setting(None, "length in tokens; replaces steps", at_least=1)
+    steps: int = setting(
+        1000, "length in optimiser steps", replaces=("epochs", "tokens", "max_epochs"), at_least=1
+    )
+    epochs: float | None = setting(
+        None, "length in passes over the data, instead of steps", replaces=("tokens",), above=0
+    )
+    tokens: int | None = setting(
+        None, "length in tokens, instead of steps", replaces=("epochs",), at_least=1
+    )
     max_epochs: float | None = setting(
         None, "the most passes over the data, if `steps` would make more; auto: no limit", above=0
     )

@@ -14,7 +14,7 @@ from kilnline.core.locations import local_path
 from kilnline.core.packages import has_extra, install_advice
 from kilnline.tokens.splitting import SPACED_WORD
 
-EXPORTABLE = {"onnx": ("llama", "moe", "mamba", "gru", "mae"), "gguf": ("llama", "moe", "gpt2")}
+EXPORTABLE = {"onnx": ("llama", "moe", "mamba", "gru", "prithvi"), "gguf": ("llama", "moe", "gpt2")}
 LLAMA_SERVER_VARIABLE = "KILNLINE_LLAMA_SERVER"
 # Each writes a language model in one format, with `add_files`.
 WRITERS = {"onnx": "kilnline.export.onnx_file", "gguf": "kilnline.export.gguf_file"}
@@ -84,7 +84,7 @@ class ExportSettings:
                 raise SettingError(
                     _KEY,
                     f"{name} cannot hold a {family} model, only {', '.join(EXPORTABLE[name])}. "
-                    "Remove it from the list, or train another model.architecture.",
+                    "Remove it from the list, or set model.architecture to one of those.",
                 )
 
 

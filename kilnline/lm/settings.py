@@ -60,7 +60,9 @@ class LmSettings(StartSettings):
     architecture: str = setting(
         "llama", "a plug-in gets `options`, and no other key", plugin_or=tuple(ARCHITECTURES)
     )
-    size: Literal["tiny", "small", "current", "medium"] = setting("tiny", "the next four at once")
+    size: Literal["tiny", "small", "current", "medium"] = setting(
+        "tiny", "a named shape", replaces=Shape._fields
+    )
     hidden: int | None = setting(None, "width; auto: from size", at_least=8)
     mlp: int | None = setting(None, "MLP width, shared by a token's active experts", at_least=8)
     layers: int | None = setting(None, "depth; auto: from size", at_least=1)
@@ -78,11 +80,9 @@ class LmSettings(StartSettings):
         sizes = (getattr(self, field) or getattr(named, field) for field in Shape._fields)
         return Shape(*(self.options.get(*pair) for pair in zip(SHAPE_OPTIONS, sizes, strict=True)))
 
-    def modules(self, branch: str = "text") -> list[str]:
+    def modules(self, kind: str) -> list[str]:
         """What building and running the model loads by name."""
-        names = (
-            _architectures_of(self.checkpoint, branch) if self.checkpoint else [self.architecture]
-        )
+        names = _architectures_of(self.checkpoint, kind) if self.checkpoint else [self.architecture]
         return [one if is_plugin(one) else f"kilnline.lm.architectures.{one}" for one in names]
 
     def __post_init__(self) -> None:
@@ -119,9 +119,9 @@ def family_of(config: Any) -> str:
     return config.get(PLUGIN_KEY) or names.get(kind := config.get("model_type"), str(kind))
 
 
-def _architectures_of(checkpoint: str, branch: str) -> list[str]:
+def _architectures_of(checkpoint: str, kind: str) -> list[str]:
     """A model that is not at hand may be any of the built-in ones."""
-    if folder := local_path(model_location(checkpoint, branch)):
+    if folder := local_path(model_location(checkpoint, kind)):
         with suppress(OSError, ValueError, AttributeError):
             config = json.loads((folder / "config.json").read_bytes())
             family = family_of(config)

@@ -20,6 +20,3 @@ class StartSettings:
 
     def __post_init__(self) -> None:
         check_model_name(self.checkpoint, "checkpoint")
-
-    def borrowed(self) -> dict[str, str]:
-        return {"model.checkpoint": self.checkpoint} if self.checkpoint else {}

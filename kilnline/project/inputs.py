@@ -55,12 +55,18 @@ def declared_inputs(root: Path, stage: str, branch: str, preset: str) -> Declare
 
 
 @contextmanager
-def unchanged(state: Callable[[], dict[str, Any]]) -> Iterator[None]:
-    """DVC hashes inputs after a stage ends, so it would file an old result under new ones."""
-    before = state()
+def unchanged(
+    state: Callable[[], dict[str, Any]], before: dict[str, Any] | None = None
+) -> Iterator[None]:
+    """Refuse a result whose inputs changed while it was made.
+
+    DVC hashes inputs after a stage ends, so it would file an old result under new inputs.
+    """
+    before = before or state()
     yield
     after = state()
-    if changed := sorted(name for name in before | after if before.get(name) != after.get(name)):
+    changed = sorted(name for name in before | after if before.get(name) != after.get(name))
+    if changed:
         raise KilnlineError(
             f"{listed(changed)} changed while the stage ran, so its result was not cached. "
             "Run again; undoing the edit lets training resume from its checkpoint."
@@ -71,15 +77,21 @@ def require_sound_inputs(branch: str, declared: Declared) -> None:
     """An input from a damaged cache object is made again here, as DVC has passed its stage."""
     if "DVC_STAGE" not in os.environ:  # a bare machine has neither DVC nor its cache
         return
-    root, cache = declared.root, cache_folder(declared.root)
+    root = declared.root
+    cache = cache_folder(root)
     for stage, outputs in locked_outputs(root).items():
+        if not stage.endswith(f"@{branch}"):
+            continue
         read = [output for output in outputs if output["path"] in declared.deps]
-        if stage.endswith(f"@{branch}") and (lost := repair_objects(root, cache, read)):
-            print(f"running {stage} again", file=sys.stderr, flush=True)
-            command = [sys.executable, "-m", "tasks", branch, stage.partition("@")[0]]
-            if subprocess.run(command, cwd=root).returncode:
-                raise KilnlineError(
-                    f"{lost[0]} was damaged, and making it again failed. Run `dvc repro`."
-                )
-            for output in read:
-                recache(root, cache, output)
+        lost = repair_objects(root, cache, read)
+        if not lost:
+            continue
+        print(f"running {stage} again", file=sys.stderr, flush=True)
+        command = [sys.executable, "-m", "tasks", branch, stage.partition("@")[0]]
+        rerun = subprocess.run(command, cwd=root)
+        if rerun.returncode:
+            raise KilnlineError(
+                f"{lost[0]} was damaged, and making it again failed. Run `dvc repro`."
+            )
+        for output in read:
+            recache(root, cache, output)

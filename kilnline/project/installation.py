@@ -13,7 +13,6 @@ from kilnline.core.files import write_text
 from kilnline.core.packages import own_version
 from kilnline.core.yaml_files import read_yaml
 from kilnline.project.layout import PIN_FILE
-from kilnline.project.upgrade import upgrade
 
 _FILES = ("params.yaml", "dvc.yaml", "prefect.yaml", ".gitignore", ".dvcignore")
 _DVC_FILES = (".dvc/config", ".dvc/.gitignore")
@@ -58,7 +57,6 @@ def create_project(root: Path) -> list[str]:
     root.mkdir(parents=True, exist_ok=True)
     if is_new and not (root / ".git").exists():
         subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
-    upgrade(root)
     differing = []
     for name, source in templates().items():
         text, target = source.read_text("utf-8"), root / name

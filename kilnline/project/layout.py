@@ -7,7 +7,6 @@ from kilnline.core.locations import STATE
 
 PIN_FILE = "requirements.txt"
 SHARDS = STATE / "shards"
-STAND_INS = STATE / "upgrading"  # lists the empty files that stand in for release 0.1's code
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,16 @@ from kilnline.project.checkpoints import (
     list_trainings,
     training_inputs,
 )
-from kilnline.project.fingerprint import Fingerprint, take_fingerprint
+from kilnline.project.dependencies import take_fingerprint
+from kilnline.project.fingerprint import Fingerprint
 from kilnline.project.inputs import declared_inputs
-from kilnline.project.layout import Layout
 from kilnline.project.params import load_params
 from kilnline.project.retention import models_in_use, owners
 
-RUNNING, FINISHED, INTERRUPTED, ABANDONED = "running", "finished", "interrupted", "abandoned"
+RUNNING = "running"
+FINISHED = "finished"
+INTERRUPTED = "interrupted"
+ABANDONED = "abandoned"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def survey(root: Path) -> list[Leftover]:
 
     @functools.cache
     def inputs_now(branch: str) -> Fingerprint:
-        fingerprint = take_fingerprint(Layout(root, branch), "train", params.branches[branch])
+        fingerprint = take_fingerprint(params.branches[branch], "train")
         return training_inputs(fingerprint, declared_inputs(root, "train", branch, params.preset))
 
     @functools.cache
@@ -51,7 +54,8 @@ def survey(root: Path) -> list[Leftover]:
         return models_in_use(root, branch)
 
     def state_of(training: Training, branch: str) -> tuple[str, str, list[str]]:
-        owning, waiting = owners(training, in_use(branch)), training.notes.waiting
+        owning = owners(training, in_use(branch))
+        waiting = training.notes.waiting
         runs = list(dict.fromkeys([*owning, *waiting]))
         with if_idle(training.folder) as is_idle:
             if not is_idle:
@@ -70,7 +74,8 @@ def survey(root: Path) -> list[Leftover]:
 
     found = []
     for training in list_trainings(root):
-        folder, size = training.folder, 0
+        folder = training.folder
+        size = 0
         for file in filter(Path.is_file, folder.rglob("*")):
             with suppress(FileNotFoundError):  # a run that is at work replaces its files
                 size += file.stat().st_size

@@ -1,237 +1,198 @@
-"""params.yaml, merged with its preset and validated."""
+"""Reads params.yaml, and turns each branch that is switched on into a `Branch`."""
 
-import copy
 import dataclasses
-import difflib
-import importlib
-import itertools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args, get_type_hints
+from typing import Any, Literal, get_type_hints
 
+from kilnline.config.layers import branch_layers, merge, with_overrides
 from kilnline.config.runtime import Runtime
-from kilnline.config.schema import DEFAULT, UnknownKey, build, convert, reject_unknown, value_at
+from kilnline.config.schema import UnknownKey, all_fields, build, convert, reject_unknown, value_at
+from kilnline.config.suggestions import meant_key
 from kilnline.core.errors import KilnlineError
-from kilnline.core.yaml_files import parse_yaml, read_yaml
+from kilnline.core.yaml_files import read_yaml
+from kilnline.project.branch import SECTIONS, Branch, Kind
+from kilnline.project.kinds import KINDS, load_kind
+from kilnline.project.layout import Layout
 
-Preset = Literal["smoke", "laptop", "gpu"]
-Branch = Literal["physics", "text", "mae", "agent"]
-BRANCHES: tuple[str, ...] = get_args(Branch)
-SECTIONS = ("source", "data", "tokenizer", "tokenize", "model", "train", "evaluate", "export")
-DATA_STAGES = ("ingest", "tokenizer", "tokenize")
 VERSION = 1
-_AUTO = "auto"
-_LM_SHAPE = ("hidden", "mlp", "layers", "heads")
-_MAE_SHAPE = ("width", "depth", "patch_size", "decoder_width", "decoder_depth", "decoder_heads")
-# A key in params.yaml that makes others of the preset void. The preset's architecture may lack
-# what a llama has.
-_REPLACES = {
-    "model.size": ("model", _LM_SHAPE + _MAE_SHAPE),
-    "train.steps": ("train", ("max_epochs",)),
-    **dict.fromkeys(
-        ("model.heads", "model.options", "export.formats"), ("model", ("architecture",))
-    ),
-}
-_TUNING = "with_checkpoint"  # the part of a preset that applies only to trained weights
-# What other trainers call our keys.
-_SYNONYMS = {
-    "learning_rate": "lr",
-    "max_iters": "steps",
-    "num_train_epochs": "epochs",
-    "gradient_accumulation_steps": "accumulation",
-    **dict.fromkeys(("n_embd", "d_model", "hidden_size"), "hidden"),
-    **dict.fromkeys(("n_layer", "num_hidden_layers"), "layers"),
-    **dict.fromkeys(("seq_len", "max_seq_length", "context_length"), "block_size"),
-}
+Preset = Literal["smoke", "laptop", "gpu"]
+_GENERAL_KEYS = ("version", "preset", "branches", "runtime", "user")  # `user` is never read
+_BRANCH_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 
 
 @dataclass(frozen=True)
 class Params:
     preset: str
     runtime: Runtime
-    branches: dict[str, Any]  # the `Settings` of each branch that is switched on
+    branches: dict[str, Branch[Any]]  # those that are switched on, by name
     raw: Any  # as params.yaml holds them
 
-
-def settings_module(branch: str, stage: str | None = None) -> str:
-    """A stage before training loads only its part, so that the others' code cannot rerun it."""
-    return (
-        f"kilnline.branches.{branch}.data.settings"
-        if stage in DATA_STAGES
-        else f"kilnline.branches.{branch}.settings"
-    )
+    @property
+    def switched_off(self) -> list[str]:
+        return [name for name in _kind_names(self.raw) if name not in self.raw["branches"]]
 
 
-def settings_class(branch: str, stage: str | None = None) -> Any:
-    module = importlib.import_module(settings_module(branch, stage))
-    return module.DataStages if stage in DATA_STAGES else module.Settings
+def load_params(root: Path, overrides: Iterable[str] = (), only: str | None = None) -> Params:
+    """Read the project in `root`, with `KEY=VALUE` overrides applied in memory.
 
-
-def load_params(root: Path, overrides: Iterable[str] = ()) -> Params:
-    """Read the project in `root`, with `KEY=VALUE` overrides applied in memory."""
-    return resolve(root, with_overrides(read_yaml(root / "params.yaml"), overrides))
-
-
-def load_stage_params(root: Path, branch: str, stage: str) -> Params:
-    """Only what one stage needs. The link stage has checked the rest."""
-    return resolve(root, read_yaml(root / "params.yaml"), branch, stage)
-
-
-def with_overrides(raw: Any, overrides: Iterable[str]) -> Any:
-    changed = copy.deepcopy(raw)
-    for override in overrides:
-        key, has_value, text = override.partition("=")
-        if not has_value:
-            raise KilnlineError(f"{override!r}: write KEY=VALUE, as in physics.train.lr=0.01.")
-        *parents, name = key.strip().split(".")
-        section = changed
-        for parent in parents:
-            if isinstance(section, list):  # as in text.source.0.weight
-                section = dict(zip(map(str, itertools.count()), section, strict=False)).get(parent)
-            else:
-                section = section.setdefault(parent, {}) if isinstance(section, dict) else None
-        if not isinstance(section, dict):
-            raise KilnlineError(f"{key}: {'.'.join(parents)} has no keys. Check the name.")
-        section[name] = parse_yaml(text, f"the value of {key}")
-    return changed
-
-
-def resolve(root: Path, raw: Any, only: str | None = None, stage: str | None = None) -> Params:
-    """Validate params.yaml's content. A value there beats the preset's, unless it is `auto`."""
-    try:
-        return _resolve(root, raw, only, stage)
-    except UnknownKey as error:
-        raise UnknownKey(error.key, error.known, _meant(error, raw)) from None
-
-
-def is_chosen(raw: Any, key: str) -> bool:
-    """By the user, and not left to the preset."""
-    return value_at(raw, key) not in (None, _AUTO, [], {})
-
-
-def all_keys(branches: Iterable[str]) -> dict[str, dataclasses.Field[Any]]:
-    """Sections and settings, by their full names."""
-
-    def under(kind: Any, prefix: str) -> Iterable[tuple[str, dataclasses.Field[Any]]]:
-        hints = get_type_hints(kind)
-        for field in dataclasses.fields(kind):
-            yield f"{prefix}.{field.name}", field
-            if dataclasses.is_dataclass(hints[field.name]):
-                yield from under(hints[field.name], f"{prefix}.{field.name}")
-
-    kinds = {branch: settings_class(branch) for branch in branches} | {"runtime": Runtime}
-    return {key: field for name, kind in kinds.items() for key, field in under(kind, name)}
-
-
-def _meant(error: UnknownKey, raw: Mapping[str, Any]) -> str | None:
-    """The full name of a key that is misspelt, in the wrong section, or both."""
-    section, typed, value = error.key.rpartition(".")[0], error.key, value_at(raw, error.key)
-    beside = error.meant and f"{section}.{error.meant}".lstrip(".")
-    while isinstance(value, dict) and value:
-        if beside:  # a misspelt section
-            return beside
-        name, value = next(iter(value.items()))
-        typed += f".{name}"
-    branches = [name for name in BRANCHES if section.partition(".")[0] == name]
-    branches = branches or [name for name in BRANCHES if name in str(raw.get("branches"))]
-    keys = ["preset", "branches", *all_keys(branches)]
-    name = typed.rpartition(".")[2].lower().replace("-", "_")
-    name = _SYNONYMS.get(name, name)
-    names = [key.rpartition(".")[2] for key in keys]
-    if beside and name not in names:
-        return beside
-    close = difflib.get_close_matches(name, names, n=1, cutoff=0.8)
-    alike = [key for key, own in zip(keys, names, strict=True) if own in close]
-    return next(iter(difflib.get_close_matches(typed, alike, n=1, cutoff=0)), None)
-
-
-def _resolve(root: Path, raw: Any, only: str | None, stage: str | None) -> Params:
+    A stage asks for `only` its own branch, since the link stage has checked the others.
+    """
+    raw = with_overrides(read_yaml(root / "params.yaml"), overrides)
     if not isinstance(raw, dict):
         raise KilnlineError("params.yaml: expected keys and values, such as `preset: laptop`.")
-    reject_unknown(raw, ("version", "preset", "branches", "runtime", *BRANCHES), "")
+    try:
+        return _validate(root, raw, only)
+    except UnknownKey as error:
+        meant = meant_key(error, raw, _likely_keys(raw, error.key))
+        raise UnknownKey(error.key, error.known, meant) from None
+
+
+def _validate(root: Path, raw: dict[str, Any], only: str | None) -> Params:
+    _require_version(raw)
+    kinds = _kind_names(raw)
+    enabled = _enabled_branches(raw, kinds)
+    reject_unknown(raw, (*_GENERAL_KEYS, *kinds), "")
+    preset = convert(Preset, raw.get("preset"), "preset")
+    runtime = build(Runtime, merge([raw.get("runtime", {})]), "runtime")
+    if only is not None and only not in enabled:
+        raise KilnlineError(f"branches: {only} is switched off. Add it in params.yaml.")
+
+    branches = {}
+    for name in enabled if only is None else [only]:
+        branch = _build_branch(Layout(root, name), load_kind(kinds[name]), raw, preset)
+        runtime.require_fit(branch.settings.train, f"{name}.train")
+        branches[name] = branch
+    for name in kinds:
+        if only is None and name in raw and name not in enabled:
+            _check_keys(load_kind(kinds[name]).settings, _own_values(raw, name), name)
+    return Params(preset, runtime, branches, raw)
+
+
+def _require_version(raw: Mapping[str, Any]) -> None:
     if convert(int, raw.get("version", VERSION), "version") != VERSION:
         raise KilnlineError(
             f"version: params.yaml has {raw['version']!r} but this release reads {VERSION}. "
             "Upgrade kilnline."
         )
-    preset = convert(Preset, raw.get("preset"), "preset")
-    enabled = convert(tuple[Branch, ...], raw.get("branches"), "branches")
+
+
+def _kind_names(raw: Mapping[str, Any]) -> dict[str, str]:
+    """Map each possible branch to its kind. A block with `kind` is a branch with its own name."""
+    kinds = {name: name for name in KINDS}
+    for name, block in raw.items():
+        if name in _GENERAL_KEYS or not isinstance(block, dict) or "kind" not in block:
+            continue
+        if not isinstance(name, str) or not _BRANCH_NAME.fullmatch(name):
+            raise KilnlineError(
+                f"params.yaml: {name!r} cannot name a branch. Start with a letter, and use only "
+                "letters, digits, - and _."
+            )
+        allowed = [name] if name in KINDS else list(KINDS)
+        if block["kind"] not in allowed:
+            raise KilnlineError(
+                f"{name}.kind: found {block['kind']!r}. Set it to one of {', '.join(allowed)}."
+            )
+        kinds[name] = block["kind"]
+    return kinds
+
+
+def _enabled_branches(raw: Mapping[str, Any], kinds: Mapping[str, str]) -> tuple[str, ...]:
+    enabled = convert(tuple[str, ...], raw.get("branches"), "branches")
     if not enabled or len(set(enabled)) < len(enabled):
         raise KilnlineError("branches: list at least one branch and each once, as in [physics].")
-    runtime = build(Runtime, _merged({}, raw.get("runtime", {})), "runtime")
-    if only is not None and only not in enabled:
-        raise KilnlineError(f"branches: {only} is switched off. Add it in params.yaml.")
-    for name in BRANCHES:
-        if only is None and name in raw and name not in enabled:
-            _check_keys(settings_class(name), raw[name], name)
-    branches = {
-        name: _resolve_branch(root, raw, preset, name, stage)
-        for name in enabled
-        if only in (None, name)
-    }
-    for name, settings in () if stage in DATA_STAGES else branches.items():
-        runtime.require_fit(settings.train, f"{name}.train")
-    return Params(preset, runtime, branches, raw)
+    for name in enabled:
+        if name not in kinds:
+            raise KilnlineError(
+                f"branches: found {name!r}. Set it to one of {', '.join(kinds)}, or give it a "
+                f"block that says its kind, as in `{name}: {{kind: text}}`."
+            )
+    return enabled
 
 
-def _resolve_branch(
-    root: Path, raw: Mapping[str, Any], preset: str, branch: str, stage: str | None
-) -> Any:
-    own = raw.get(branch)
-    presets = read_yaml(root / "presets" / f"{branch}.yaml")
-    chosen = presets.get(preset) if isinstance(presets, dict) else None
+def _own_values(raw: Mapping[str, Any], name: str) -> Any:
+    block = raw.get(name, {})
+    if not isinstance(block, dict):
+        return block
+    return {key: value for key, value in block.items() if key != "kind"}
+
+
+def _build_branch(paths: Layout, kind: Kind[Any], raw: dict[str, Any], preset: str) -> Branch[Any]:
+    name = paths.branch
+    own = _own_values(raw, name)
     if isinstance(own, dict):
-        reject_unknown(own, SECTIONS, branch)
+        reject_unknown(own, SECTIONS, name)
+    if name in KINDS:  # a branch with its own name gets its missing sections from `chains`
+        _require_sections(own, name)
+    layers = branch_layers(kind.settings, preset, _read_preset(paths.root, kind.name, preset), own)
+    values = merge(layer.values for layer in layers)
+    after = _follow_branch(values, kind, name, raw)
+    settings = build(kind.settings, values, name)
+    return Branch(kind, settings, paths, tuple(layers), after)
+
+
+def _require_sections(own: Any, name: str) -> None:
     for section in SECTIONS:
         if not isinstance(own, dict) or section not in own:
             empty = "builtin" if section == "source" else "{}"
             raise KilnlineError(
-                f"params.yaml: {branch}.{section} is missing, and DVC tracks it. "
+                f"params.yaml: {name}.{section} is missing, and DVC tracks it. "
                 f"Add `{section}: {empty}`."
             )
-    if not isinstance(chosen, dict):
-        raise KilnlineError(f"presets/{branch}.yaml has no preset {preset}. Add `{preset}: {{}}`.")
-    kind, preset_values = settings_class(branch, stage), _merged({}, chosen)
-    tuning = preset_values.pop(_TUNING, {})
-    if is_chosen(own, "model.checkpoint"):  # the preset's own rate is meant for random weights
-        _drop(preset_values, "train", ("lr",))
-        preset_values = _merged(preset_values, tuning)
-    for key, (section, names) in _REPLACES.items():
-        if is_chosen(own, key):
-            _drop(preset_values, section, names)
-    values, hints = _merged(preset_values, own), get_type_hints(kind)
-    if stage in DATA_STAGES and "model" in hints:  # only its keys that these stages read
-        early = get_type_hints(hints["model"])
-        values["model"] = {key: values["model"][key] for key in early if key in values["model"]}
-    later = set(SECTIONS) - set(hints)
-    return build(kind, {key: values[key] for key in values if key not in later}, branch)
 
 
-def _drop(values: dict[str, Any], section: str, names: Iterable[str]) -> None:
-    if isinstance(values.get(section), dict):
-        for name in names:
-            values[section].pop(name, None)
+def _read_preset(root: Path, kind: str, preset: str) -> dict[str, Any]:
+    file = root / "presets" / f"{kind}.yaml"
+    if not file.exists():
+        raise KilnlineError(f"presets/{kind}.yaml is missing. `kilnline init .` adds it.")
+    presets = read_yaml(file)
+    values = presets.get(preset) if isinstance(presets, dict) else None
+    if not isinstance(values, dict):
+        raise KilnlineError(f"presets/{kind}.yaml has no preset {preset}. Add `{preset}: {{}}`.")
+    return values
 
 
-def _check_keys(kind: Any, values: Any, key: str) -> None:
-    """For a branch that is switched off, whose files and extras need not be there."""
-    if dataclasses.is_dataclass(kind) and isinstance(values, dict):
-        hints = get_type_hints(kind)
+def _follow_branch(values: Any, kind: Kind[Any], name: str, raw: dict[str, Any]) -> str | None:
+    """If the starting model is another branch, write its export's path in and return its name."""
+    kinds = _kind_names(raw)
+    enabled = raw["branches"]
+    for key, field in all_fields(kind.settings, ""):
+        start = value_at(values, key)
+        if field.metadata.get("path") != "model" or not isinstance(start, str):
+            continue
+        if start not in kinds or (start in KINDS and (start == name or start not in enabled)):
+            continue  # a folder, a run or a Hub model
+        if start not in enabled[: enabled.index(name)]:
+            raise KilnlineError(
+                f"{name}.{key}: {start} is a branch that does not come before {name}. List it "
+                f"first, as in `branches: [{start}, {name}]`, or start from another model."
+            )
+        if kinds[start] != kind.start_kind:
+            raise KilnlineError(
+                f"{name}.{key}: {start} is a {kinds[start]} branch. Name a {kind.start_kind} one."
+            )
+        section, _, setting = key.rpartition(".")
+        value_at(values, section)[setting] = Layout(Path(), start).export.as_posix()
+        return start
+    return None
+
+
+def _check_keys(section: Any, values: Any, key: str) -> None:
+    """Check the names alone, since a branch that is switched off may lack its files and extras."""
+    if dataclasses.is_dataclass(section) and isinstance(values, dict):
+        hints = get_type_hints(section)
         reject_unknown(values, hints, key)
         for name, value in values.items():
             _check_keys(hints[name], value, f"{key}.{name}")
 
 
-def _merged(base: Any, own: Any) -> Any:
-    if not isinstance(own, dict):
-        return own
-    merged = dict(base) if isinstance(base, dict) else {}
-    for key, value in own.items():
-        if value == _AUTO or value is None:
-            merged.setdefault(key, DEFAULT)  # kept, so that a misspelt key is still refused
-        elif key == "options" and isinstance(value, dict):  # where `auto` and null are values
-            merged[key] = (merged[key] if isinstance(merged.get(key), dict) else {}) | value
-        else:
-            merged[key] = _merged(merged.get(key), value)
-    return merged
+def _likely_keys(raw: Mapping[str, Any], typed: str) -> list[str]:
+    """Return the keys of the branch that `typed` starts with, or else of all that are on."""
+    kinds = _kind_names(raw)
+    first = typed.partition(".")[0]
+    names = [first] if first in kinds else raw["branches"]
+    sections = {name: load_kind(kinds[name]).settings for name in names} | {"runtime": Runtime}
+    keys = [key for name, section in sections.items() for key, _ in all_fields(section, name)]
+    return ["preset", "branches", *keys]

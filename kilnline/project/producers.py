@@ -14,19 +14,17 @@ from kilnline.core.code import is_ours, loaded_modules, module_inputs
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
 from kilnline.core.locations import is_absent, local_path, origin, outputs_behind
-from kilnline.core.plugins import is_plugin
 from kilnline.core.user_stages import PIPELINE_FILE, Output, outputs_at
-from kilnline.project.fingerprint import STAGES, NamedPath, named_paths
-from kilnline.project.layout import Layout
+from kilnline.project.branch import STAGES, Branch
+from kilnline.project.dependencies import NamedPath, named_paths, plugin_names
 
 
-def produced_inputs(root: Path, branch: str, settings: Any) -> list[Output]:
+def produced_inputs(root: Path, branch: Branch[Any]) -> list[Output]:
     """The outputs of the user's stages that the branch's params or its plug-ins' inputs name."""
     found = []
-    for named in _all_named(Layout(root, branch), settings):
+    for named in _all_named(branch):
         found += outputs_behind(root, named.location)
-    names = [name for names in settings.modules().values() for name in names]
-    plugins = [name.partition(":")[0] for name in names if is_plugin(name)]
+    plugins = [name.partition(":")[0] for name in plugin_names(branch)]
     for module in loaded_modules(root, plugins).values():
         for path in () if is_ours(module.name) else module_inputs(root, module):
             if path.is_relative_to(root):
@@ -65,7 +63,8 @@ def reproduce(root: Path, branch: str, outputs: Iterable[Output]) -> None:
 
 def with_upstream(repo: Any, stages: Iterable[Any]) -> set[Any]:
     """These stages of DVC's, and all that it would run before them."""
-    found, pending = set(), list(stages)
+    found = set()
+    pending = list(stages)
     while pending:
         stage = pending.pop()
         if stage not in found and not stage.frozen:
@@ -81,28 +80,28 @@ def circular(stage: str, branch: str) -> KilnlineError:
     )
 
 
-def complete_folders(paths: Layout, settings: Any) -> None:
+def complete_folders(branch: Branch[Any]) -> None:
     """In a copy of the project, link the user's own files into a folder that also holds outputs."""
-    if paths.root.resolve() == origin().resolve():
+    if branch.paths.root.resolve() == origin().resolve():
         return
-    for named in _all_named(paths, settings):
-        outputs = outputs_behind(paths.root, named.location)
+    for named in _all_named(branch):
+        outputs = outputs_behind(branch.paths.root, named.location)
         folder = local_path(named.location)
         if not outputs or folder is None:
             continue
-        for file in list_files(origin() / folder.relative_to(paths.root)):
+        for file in list_files(origin() / folder.relative_to(branch.paths.root)):
             inside = file.relative_to(origin())
             is_output = any(inside.is_relative_to(output.path) for output in outputs)
-            if not is_output and not os.path.lexists(paths.root / inside):
-                (paths.root / inside).parent.mkdir(parents=True, exist_ok=True)
-                (paths.root / inside).symlink_to(file)
+            if not is_output and not os.path.lexists(branch.paths.root / inside):
+                (branch.paths.root / inside).parent.mkdir(parents=True, exist_ok=True)
+                (branch.paths.root / inside).symlink_to(file)
 
 
-def require_produced(paths: Layout, settings: Any) -> None:
+def require_produced(branch: Branch[Any]) -> None:
     """A stage that ran and left nothing is no absent source, whose old result could be kept."""
-    for named in _all_named(paths, settings):
-        outputs = outputs_behind(paths.root, named.location)
-        have_run = outputs and all((paths.root / output.path).exists() for output in outputs)
+    for named in _all_named(branch):
+        outputs = outputs_behind(branch.paths.root, named.location)
+        have_run = outputs and all((branch.paths.root / output.path).exists() for output in outputs)
         if have_run and is_absent(named.location):
             raise KilnlineError(
                 f"{named.key}: the stage {outputs[0].stage} left no file at {named.location!r}. "
@@ -110,8 +109,8 @@ def require_produced(paths: Layout, settings: Any) -> None:
             )
 
 
-def _all_named(paths: Layout, settings: Any) -> list[NamedPath]:
-    return [named for stage in STAGES for named in named_paths(paths, stage, settings)]
+def _all_named(branch: Branch[Any]) -> list[NamedPath]:
+    return [named for stage in STAGES for named in named_paths(branch, stage)]
 
 
 def _lacks_raw_data(repo: Any, targets: Iterable[Any]) -> bool:

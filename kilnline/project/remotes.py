@@ -1,11 +1,5 @@
-"""Asks the Hub, or an environment's server, what a branch's remote names stand for now.
+"""Asks the Hub, or an environment's server, what a branch's remote names stand for now."""
 
-A branch says which files of a data set it reads, or how its server behaves, in its module
-`sources/remote.py`. That is loaded only when it is needed, since it may import large libraries.
-"""
-
-import hashlib
-import importlib
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -19,9 +13,9 @@ from kilnline.core import hub
 from kilnline.core.errors import KilnlineError
 from kilnline.core.hashes import remembering
 from kilnline.core.locations import STATE, HubDataset, hub_dataset, hub_model, origin
-from kilnline.project.fingerprint import (
+from kilnline.project.branch import STAGES, Branch
+from kilnline.project.dependencies import (
     SERVER,
-    STAGES,
     Remote,
     abridged,
     absent_paths,
@@ -30,7 +24,7 @@ from kilnline.project.fingerprint import (
     stage_code,
     stage_params,
 )
-from kilnline.project.layout import Layout
+from kilnline.project.fingerprint import digest
 from kilnline.project.pins import Pin, Pins, read_pins, write_pins
 
 # A named run has no folder that outlives it, so the project remembers each name's last pin.
@@ -58,24 +52,22 @@ def asking_once() -> Iterator[None]:
 
 
 def current_pins(
-    paths: Layout, settings: Any, runtime: Runtime, say: Say = _to_stderr, *, remember: bool = True
+    branch: Branch[Any], runtime: Runtime, say: Say = _to_stderr, *, remember: bool = True
 ) -> Pins:
     """Ask about every remote name of the branch.
 
     A command that fetches nothing must not `remember`, or an offline run would miss the files.
     """
-    resolver = _Resolver(paths, settings, runtime, say, remember)
-    remotes = dict.fromkeys(
-        remote for stage in STAGES for remote in remote_names(paths, stage, settings)
-    )
+    resolver = _Resolver(branch, runtime, say, remember)
+    remotes = dict.fromkeys(remote for stage in STAGES for remote in remote_names(branch, stage))
     return {remote.name: resolver.resolve(remote) for remote in remotes}
 
 
-def stage_pins(paths: Layout, stage: str, settings: Any, runtime: Runtime) -> Pins:
+def stage_pins(branch: Branch[Any], stage: str, runtime: Runtime) -> Pins:
     """The stored pins. A stage that starts without `link` asks about the names that have none."""
-    resolver = _Resolver(paths, settings, runtime, _to_stderr)
-    pins = read_pins(paths.pins)
-    for remote in remote_names(paths, stage, settings):
+    resolver = _Resolver(branch, runtime, _to_stderr)
+    pins = read_pins(branch.paths.pins)
+    for remote in remote_names(branch, stage):
         pin = pins.get(remote.name)
         if pin is None or pin.chosen_by != resolver.chosen_by(remote):
             pins[remote.name] = resolver.resolve(remote)
@@ -83,11 +75,11 @@ def stage_pins(paths: Layout, stage: str, settings: Any, runtime: Runtime) -> Pi
 
 
 @contextmanager
-def reading_pinned(paths: Layout, stage: str, settings: Any, pins: Pins) -> Iterator[None]:
+def reading_pinned(branch: Branch[Any], stage: str, pins: Pins) -> Iterator[None]:
     """Within this block, the stage's Hub names stand for their pinned commits."""
     commits = {
         _repository(remote): pins[remote.name].commit
-        for remote in remote_names(paths, stage, settings)
+        for remote in remote_names(branch, stage)
         if remote.kind != SERVER
     }
     with hub.reading_at(commits):
@@ -96,19 +88,18 @@ def reading_pinned(paths: Layout, stage: str, settings: Any, pins: Pins) -> Iter
 
 @dataclass(frozen=True)
 class _Resolver:
-    paths: Layout
-    settings: Any
+    branch: Branch[Any]
     runtime: Runtime
     say: Say
     remember: bool = True
 
     def resolve(self, remote: Remote) -> Pin:
-        digest = _digest([self.paths.branch, remote.name, self.chosen_by(remote)])
-        memory = origin() / _LAST_PINS / f"{digest}.json"
-        own = read_pins(self.paths.pins).get(remote.name)
+        question = digest([self.branch.name, remote.name, self.chosen_by(remote)])
+        memory = origin() / _LAST_PINS / f"{question}.json"
+        own = read_pins(self.branch.paths.pins).get(remote.name)
         remembered = read_pins(memory).get(remote.name)
         # A snapshot starts with the workspace's pin, which may be older than the last named run's.
-        is_workspace = self.paths.root.resolve() == origin().resolve()
+        is_workspace = self.branch.paths.root.resolve() == origin().resolve()
         last = (own or remembered) if is_workspace else (remembered or own)
         ask = self._ask_server if remote.kind == SERVER else self._ask_hub
         pin = ask(remote, last)
@@ -119,7 +110,7 @@ class _Resolver:
     def chosen_by(self, remote: Remote) -> str:
         if remote.kind == hub.MODEL:
             return ""
-        return _digest(stage_params(self.paths, "ingest", self.settings))
+        return digest(stage_params(self.branch, "ingest"))
 
     def _ask_hub(self, remote: Remote, last: Pin | None) -> Pin:
         repository = _repository(remote)
@@ -141,7 +132,7 @@ class _Resolver:
         chosen_by = self.chosen_by(remote)
         if last and last.commit == newest and last.chosen_by == chosen_by:
             return last
-        absent = absent_paths(self.paths, "ingest", self.settings)
+        absent = absent_paths(self.branch, "ingest")
         files = self._files_read(remote, repository._replace(revision=newest))
         if last is None:
             return Pin(newest, files, chosen_by)
@@ -166,22 +157,24 @@ class _Resolver:
             if remote.kind == hub.MODEL:
                 return json.dumps(hub_model_files(hub.list_files(repository)))
             dataset = HubDataset(repository.name, repository.revision)
-            files = self._branch_module().hub_files(dataset, remote.name, self.settings)
+            hub_files = self.branch.kind.hub_files
+            if hub_files is None:
+                raise KilnlineError(f"{remote.key}: this branch cannot read the Hub. Give a path.")
+            files = hub_files(dataset, remote.name, self.branch.settings)
             return json.dumps(abridged("*", files))
 
-        method = json.dumps(stage_code(self.paths, "ingest", self.settings))
+        method = json.dumps(stage_code(self.branch, "ingest"))
         question = json.dumps([remote.name, repository, self.chosen_by(remote)])
         with remembering(method.encode()) as answer:
             return json.loads(answer(question.encode(), listed))
 
     def _ask_server(self, remote: Remote, last: Pin | None) -> Pin:
         chosen_by = self.chosen_by(remote)
-        sample = self._branch_module().server_sample
+        server = self.branch.server
+        assert server is not None
+        hurry = last is not None
         try:
-            found = _once(
-                (remote.name, chosen_by),
-                lambda: sample(self.settings, self.runtime, hurry=last is not None),
-            )
+            found = _once((remote.name, chosen_by), lambda: server.sample(self.runtime, hurry))
         except KilnlineError as error:
             if last is None:
                 raise
@@ -190,12 +183,9 @@ class _Resolver:
         if found is None:
             self.say(
                 f"{remote.key}: {remote.name} does not repeat its episodes, so a change to it "
-                f"cannot be seen. After one, run `dvc repro -f ingest@{self.paths.branch}`."
+                f"cannot be seen. After one, run `dvc repro -f ingest@{self.branch.name}`."
             )
-        return Pin("", {"episodes": _digest(found)}, chosen_by)
-
-    def _branch_module(self) -> Any:
-        return importlib.import_module(f"kilnline.branches.{self.paths.branch}.sources.remote")
+        return Pin("", {"episodes": digest(found)}, chosen_by)
 
 
 def _repository(remote: Remote) -> hub.Repository:
@@ -219,7 +209,3 @@ def _once(question: Any, ask: Callable[[], Any]) -> Any:
     if isinstance(answers[question], KilnlineError):
         raise answers[question]
     return answers[question]
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

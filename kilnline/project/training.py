@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kilnline.config.runtime import RUN_VARIABLE, Runtime
 from kilnline.core.files import list_files
@@ -21,18 +21,22 @@ from kilnline.project.checkpoints import WORKSPACE, note_model, open_checkpoints
 from kilnline.project.fingerprint import Fingerprint
 from kilnline.project.forcing import request_digest
 from kilnline.project.retention import model_id, runs_without_checkpoints, tidy
-from kilnline.project.stage import Stage
+
+if TYPE_CHECKING:
+    from kilnline.project.stage import Stage
 
 TENSORBOARD = STATE / "tensorboard"
 
 
-def run_training(stage: Stage[Any], train: Callable[[Any, Any, Runtime, Folders], None]) -> None:
+def run_training(stage: "Stage[Any]", train: Callable[[Any, Any, Runtime, Folders], None]) -> None:
     """`train` takes the `model` and `train` settings first."""
-    runtime, paths, settings = placed(stage.runtime), stage.paths, stage.settings.train
+    runtime = placed(stage.runtime)
+    paths = stage.paths
+    settings = stage.settings.train
     if stage.preset == "gpu":
         require_gpu(runtime.device)
     runtime.require_fit(settings, f"{paths.branch}.train")
-    if runtime.processes * runtime.nodes > 1 and not is_rank():
+    if runtime.ranks > 1 and not is_rank():
         launch_ranks(runtime, ["tasks", paths.branch, "train"])
         return
 
@@ -73,7 +77,7 @@ def run_training(stage: Stage[Any], train: Callable[[Any, Any, Runtime, Folders]
         tidy(origin(), paths.branch)
 
 
-def _run_name(stage: Stage[Any]) -> str:
+def _run_name(stage: "Stage[Any]") -> str:
     """`dvc exp run --temp` and `--queue` train in a copy of the project."""
     is_copy = stage.paths.root.resolve() != origin().resolve()
     return os.environ.get(RUN_VARIABLE, "experiment" if is_copy else WORKSPACE)

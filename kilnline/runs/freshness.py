@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from kilnline.core.errors import KilnlineError, listed
+from kilnline.project.absent import current_fingerprints
 from kilnline.project.cache import locked_stages, made_with
 from kilnline.project.fingerprint import Fingerprint, read_fingerprint
 from kilnline.project.layout import Layout
-from kilnline.project.link import current_fingerprints
 from kilnline.project.params import Params
 from kilnline.project.producers import produced_inputs, with_upstream
 from kilnline.project.remotes import current_pins
@@ -29,10 +29,11 @@ def out_of_date_note(root: Path, params: Params, branch: str) -> str | None:
 
 def _due_stages(root: Path, params: Params, branch: str) -> dict[str, str]:
     """With the reason for each, in the order in which they would run."""
-    paths, settings = Layout(root, branch), params.branches[branch]
-    pins = current_pins(paths, settings, params.runtime, remember=False)
-    fingerprints = current_fingerprints(paths, settings, pins)
-    makers = {(output.file, output.stage) for output in produced_inputs(root, branch, settings)}
+    described = params.branches[branch]
+    paths = described.paths
+    pins = current_pins(described, params.runtime, remember=False)
+    fingerprints = current_fingerprints(described, pins)
+    makers = {(output.file, output.stage) for output in produced_inputs(root, described)}
     reasons: dict[str, str | None] = {}
     with open_repository(root) as repo:
         locked, stages = locked_stages(root), pipeline_stages(repo)

@@ -41,7 +41,7 @@ def read_graph(folder: Path) -> Graph:
             nodes[name] = Node(
                 name=name,
                 description=stage.desc or "",
-                upstream=tuple(one.name for one in parents if one.path == stage.path),
+                upstream=tuple(parent.name for parent in parents if parent.path == stage.path),
                 inputs=inside(stage.deps),
                 outputs=inside(stage.outs),
                 uncached=inside([out for out in stage.outs if not out.use_cache]),

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kilnline.core.errors import KilnlineError
-from kilnline.project.link import absence_notes, check_project
-from kilnline.project.params import BRANCHES
+from kilnline.project.absent import absence_notes
+from kilnline.project.checks import check_project
 from kilnline.runs.records import check_name
 
 
@@ -21,13 +21,13 @@ class Request:
 def check(root: Path, request: Request) -> None:
     check_name(root, request.name)
     params = check_project(root, request.overrides)
-    if request.force and (notes := absence_notes(root, params)):
+    notes = absence_notes(params.branches.values()) if request.force else []
+    if notes:
         raise KilnlineError(f"{notes[0]} It cannot run again, so leave out --force.")
-    enabled = params.branches
     for override in request.overrides:
         branch = override.partition("=")[0].strip().partition(".")[0]
-        if branch in BRANCHES and branch not in enabled:
+        if branch in params.switched_off:
             raise KilnlineError(
                 f"{override} would change nothing, since {branch} is switched off. "
-                f"Set branches=[{branch}] too."
+                f"Add it to `branches` too, as in branches=[{branch}]."
             )

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from kilnline.config.layers import with_overrides
 from kilnline.core.errors import KilnlineError
 from kilnline.core.user_stages import PIPELINE_FILE
 from kilnline.core.yaml_files import read_yaml
-from kilnline.project.layout import Layout
-from kilnline.project.link import absence_notes, write_fingerprints
-from kilnline.project.params import Params, load_params, with_overrides
+from kilnline.project.absent import absence_notes
+from kilnline.project.link import write_fingerprints
+from kilnline.project.params import Params, load_params
 from kilnline.project.pins import write_pins
 from kilnline.project.producers import produced_inputs
 from kilnline.project.remotes import asking_once, current_pins
-from kilnline.project.upgrade import remove_stand_ins, upgrade
 from kilnline.runs.executor import Executor, Log, Scheduler
 from kilnline.runs.graph import Graph, after_producers, read_graph, up_to
 from kilnline.runs.locks import project_lock
@@ -39,9 +39,9 @@ class Run:
         """Bring the stages up to date, and return the folder that keeps the result."""
         executor = self.executor
         links = [  # `prepare` has done all that they do, unless there is a checkpoint to inspect
-            f"link@{branch}"
-            for branch, settings in self.params.branches.items()
-            if f"link@{branch}" in self.graph and not getattr(settings.model, "checkpoint", None)
+            f"link@{name}"
+            for name, branch in self.params.branches.items()
+            if f"link@{name}" in self.graph and not branch.has_start
         ]
         try:
             executor.reuse_cached(links)
@@ -72,8 +72,6 @@ class Run:
 def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
     """Refuse a bad request, then take a snapshot or wait for the workspace."""
     check(root, request)
-    upgrade(root)
-    remove_stand_ins(root)
     repair_records(root)
     with ExitStack() as stack:
         stack.enter_context(project_lock(root, f"the name {request.name}", log))
@@ -90,15 +88,14 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
             copy_inputs(root, folder, graph)
             copy_plugins(root, folder, params)
         graph = up_to(_with_producers(graph, root, folder, params), request.target)
-        linked = [branch for branch in params.branches if f"link@{branch}" in graph]
+        linked = [branch for name, branch in params.branches.items() if f"link@{name}" in graph]
         stack.enter_context(asking_once())
         for branch in linked:
-            paths, settings = Layout(folder, branch), params.branches[branch]
-            write_pins(paths.pins, current_pins(paths, settings, params.runtime, log))
-            if graph[f"link@{branch}"].always_runs:  # what it must hash has yet to be made
+            write_pins(branch.paths.pins, current_pins(branch, params.runtime, log))
+            if graph[f"link@{branch.name}"].always_runs:  # what it must hash has yet to be made
                 continue
-            write_fingerprints(paths, settings)
-            for note in absence_notes(folder, params, [branch]):
+            has_changed = write_fingerprints(branch)
+            for note in absence_notes([branch]) + (branch.left_out_notes() if has_changed else []):
                 log(note)
         executor = Executor(root, folder, graph, request.name, force=request.force)
         stack.callback(executor.stop)
@@ -107,11 +104,11 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
 
 def _with_producers(graph: Graph, root: Path, folder: Path, params: Params) -> Graph:
     """A snapshot holds only the top dvc.yaml. `link` has DVC run the stages of any other."""
-    for branch, settings in params.branches.items():
-        if f"link@{branch}" not in graph:
+    for name, branch in params.branches.items():
+        if f"link@{name}" not in graph:
             continue
-        outputs = produced_inputs(folder, branch, settings)
+        outputs = produced_inputs(folder, branch)
         producers = [output.stage for output in outputs if output.file == PIPELINE_FILE]
-        if outputs or (folder != root and produced_inputs(root, branch, settings)):
-            graph = after_producers(graph, branch, producers)
+        if outputs or (folder != root and produced_inputs(root, branch)):
+            graph = after_producers(graph, name, producers)
     return graph

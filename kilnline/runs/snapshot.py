@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from kilnline.core.code import code_folder, is_ours, loaded_modules, module_inputs
 from kilnline.core.files import write_text
 from kilnline.core.locations import STATE
-from kilnline.core.plugins import is_plugin
 from kilnline.core.yaml_files import write_yaml
+from kilnline.project.dependencies import plugin_names
 from kilnline.project.params import Params
 from kilnline.runs.graph import Graph
 from kilnline.runs.locks import project_lock
@@ -62,13 +62,8 @@ def copy_inputs(root: Path, folder: Path, graph: Graph) -> None:
 
 def copy_plugins(root: Path, folder: Path, params: Params) -> None:
     """The project's own files that the stages load."""
-    named = [
-        name
-        for one in params.branches.values()
-        for names in one.modules().values()
-        for name in names
-    ]
-    own = [name.partition(":")[0] for name in named if is_plugin(name)]
+    named = [name for branch in params.branches.values() for name in plugin_names(branch)]
+    own = [name.partition(":")[0] for name in named]
     for module in loaded_modules(root, own).values():
         if not is_ours(module.name):
             for path in (module.file, *module_inputs(root, module)):

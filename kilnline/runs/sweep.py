@@ -183,8 +183,10 @@ def _blanks(planned: _Planned, params: Params) -> list[Result]:
     """Return a result for each branch of a run, as yet without scores."""
     name = planned.request.name
     return [
-        Result(name, branch, planned.values, group=planned.group, seed=settings.train.seed)
-        for branch, settings in params.branches.items()
+        Result(
+            name, branch, planned.values, group=planned.group, seed=described.settings.train.seed
+        )
+        for branch, described in params.branches.items()
     ]
 
 
@@ -230,7 +232,9 @@ def _with_seeds(root: Path, request: Request, seeds: int) -> list[Request]:
     branches = load_params(root, request.overrides).branches
     repeats = []
     for offset in range(seeds):
-        by_branch = {branch: settings.train.seed + offset for branch, settings in branches.items()}
+        by_branch = {
+            branch: described.settings.train.seed + offset for branch, described in branches.items()
+        }
         name = f"{request.name}-seed{next(iter(by_branch.values()))}"
         overrides = [f"{branch}.train.seed={seed}" for branch, seed in by_branch.items()]
         repeats.append(replace(request, name=name, overrides=(*request.overrides, *overrides)))

@@ -10,8 +10,8 @@ from typing import Any
 from kilnline.core.formats import Format
 from kilnline.core.hashes import output_hash
 from kilnline.core.locations import outputs_behind
-from kilnline.project.fingerprint import STAGES, named_paths, path_hashes, stage_code
-from kilnline.project.layout import Layout
+from kilnline.project.branch import STAGES
+from kilnline.project.dependencies import named_paths, path_hashes, stage_code
 from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, free_name, read_record
 from kilnline.runs.request import Request
 from kilnline.runs.run import Run, prepare
@@ -86,14 +86,14 @@ def inputs_digest(run: Run) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _before_linking(run: Run, branch: str) -> dict[str, Any]:
+def _before_linking(run: Run, name: str) -> dict[str, Any]:
     """Hash what is known so far of a branch whose source another stage has yet to make."""
-    paths = Layout(run.folder, branch)
-    settings = run.params.branches[branch]
+    branch = run.params.branches[name]
+    paths = branch.paths
     known: dict[Path, Any] = {paths.pins: output_hash(paths.pins)}
     for stage in STAGES:
-        hashes = stage_code(paths, stage, settings)
-        for named in named_paths(paths, stage, settings):
+        hashes = stage_code(branch, stage)
+        for named in named_paths(branch, stage):
             if not outputs_behind(run.root, named.location):
                 hashes |= path_hashes(named, stage)
         known[paths.fingerprint(stage)] = hashes

@@ -104,12 +104,12 @@ class Settings(DataStages):
         early = super().modules()
         source = early.get("ingest", [])
         policy, warm_start = self.model.small_policy(), TrainSettings().modules()
-        small = [] if self.model.chat_model else policy.modules()
+        small = [] if self.model.chat_model else policy.modules("text")
         is_warmed = bool(small and self.train.warm_steps)
         return early | {
             "train": [*source, *small, *self.train.modules(), *warm_start * is_warmed],
             "evaluate": [*source, *self.evaluate.metrics],
-            "export": self.export.modules(policy.modules()),
+            "export": self.export.modules(policy.modules("text")),
         }
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ SIZES = {
 @dataclass(frozen=True)
 class ModelSettings(StartSettings):
     size: Literal["reduced", "tiny", "100M", "300M", "600M"] = setting(
-        "reduced", "the next seven at once"
+        "reduced", "a named shape", replaces=MaeShape._fields
     )
     width: int | None = setting(None, "encoder width; auto: from size", at_least=16)
     depth: int | None = setting(None, "encoder blocks; auto: from size", at_least=1)
@@ -120,7 +120,7 @@ class Settings(DataStages):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.export.require_support("mae")
+        self.export.require_support("prithvi")
         self._check_colours()
         if not self.model.checkpoint:  # a published one brings its own shape
             patch = (self.model.patch_frames, self.model.shape.patch_size)

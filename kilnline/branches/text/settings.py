@@ -46,10 +46,11 @@ class Settings(DataStages):
     export: ExportSettings = field(default_factory=ExportSettings)
 
     def modules(self) -> dict[str, list[str]]:
+        model = self.model.modules("text")
         return {
-            "train": [*self.model.modules(), *self.train.modules()],
-            "evaluate": [*self.model.modules(), *self.evaluate.metrics],
-            "export": self.export.modules(self.model.modules()),
+            "train": [*model, *self.train.modules()],
+            "evaluate": [*model, *self.evaluate.metrics],
+            "export": self.export.modules(model),
         }
 
     def __post_init__(self) -> None:

@@ -86,12 +86,6 @@ class DataStages:
             else {"ingest": [self.source if is_plugin(self.source) else CLIENT]}
         )
 
-    def servers(self) -> dict[str, str]:
-        """By stage, the URL of the server that it plays against."""
-        if self.source == BUILTIN or is_plugin(self.source):
-            return {}
-        return dict.fromkeys(("ingest", "train", "evaluate"), self.source)
-
     def __post_init__(self) -> None:
         if self.source != BUILTIN and not is_plugin(self.source):
             _check_server_url(self.source)

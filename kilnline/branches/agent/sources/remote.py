@@ -18,7 +18,7 @@ from kilnline.core.locations import HubDataset
 _SAMPLED_SEEDS = [*HELD_OUT_SEEDS[:16], *TRAINING_SEEDS[:16]]
 
 
-def hub_files(dataset: HubDataset, name: str, settings: DataStages) -> dict[str, str]:
+def hub_files(dataset: HubDataset, settings: DataStages) -> dict[str, str]:
     keys = ("agent.data.hub_config", "agent.data.hub_split")
     return split_files(dataset, settings.data.hub_split, settings.data.hub_config, keys)
 

@@ -1,12 +1,10 @@
 """The part of the `mae` section that the stages before training read."""
 
-import importlib
 from dataclasses import dataclass, field
-from typing import Any
 
 from kilnline.config.schema import NoSettings, setting
 from kilnline.core.errors import SettingError
-from kilnline.core.locations import BUILTIN, check_location, local_path
+from kilnline.core.locations import BUILTIN, check_location
 
 BUILTIN_BANDS = 6
 
@@ -73,19 +71,6 @@ class DataStages:
     def modules(self) -> dict[str, list[str]]:
         """By stage, the modules and plug-ins that it loads by name."""
         return {}
-
-    def borrowed(self) -> dict[str, dict[str, Any]]:
-        """By stage, the values of other sections that it reads."""
-        start = self.model.checkpoint
-        return {"tokenizer": {"model.checkpoint": start}} if start else {}
-
-    def further_folders(self) -> dict[str, tuple[str, ...]]:
-        """Where `source` leads beyond itself, with the endings of the files that are read there."""
-        if local_path(self.source) is None:
-            return {}
-        # By name, so that the code for reading manifests reruns no later stage.
-        reach = importlib.import_module("kilnline.branches.mae.sources.reach")
-        return dict.fromkeys(reach.further_folders(self.source, self.data.manifest), reach.ENDINGS)
 
     def __post_init__(self) -> None:
         check_location(self.source, "source")

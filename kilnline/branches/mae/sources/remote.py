@@ -11,7 +11,7 @@ from kilnline.core.locations import HubDataset
 _ENDINGS = (*TIFF_SUFFIXES, JPEG_2000, *MANIFEST_SUFFIXES, SENTINEL_METADATA.lower())
 
 
-def hub_files(dataset: HubDataset, *_: object) -> dict[str, str]:
+def hub_files(dataset: HubDataset) -> dict[str, str]:
     """Its train.npz or else its images, with their hashes. No param narrows them."""
     files = dataset_files(dataset)
     if NPZ_NAME in files:

@@ -91,10 +91,6 @@ class DataStages:
     tokenize: TokenizeSettings = field(default_factory=TokenizeSettings)
     model: StartSettings = field(default_factory=StartSettings)
 
-    def borrowed(self) -> dict[str, dict[str, str]]:
-        """By stage, the values of other sections that it reads."""
-        return {"ingest": self.model.borrowed(), "tokenizer": self.model.borrowed()}
-
     def modules(self) -> dict[str, list[str]]:
         """By stage, the modules and plug-ins that it loads by name."""
         return (

@@ -7,7 +7,7 @@ from kilnline.core.hub import dataset_files
 from kilnline.core.locations import HubDataset
 
 
-def hub_files(dataset: HubDataset, *_: object) -> dict[str, str]:
+def hub_files(dataset: HubDataset) -> dict[str, str]:
     """The archives of both splits, with their hashes. No param narrows them."""
     archives = {
         name: digest

@@ -106,14 +106,12 @@ class DataStages:
         """By stage, the modules and plug-ins that it loads by name."""
         return {}
 
-    def borrowed(self) -> dict[str, dict[str, Any]]:
-        """By stage, the values of other sections that it reads."""
-        start = self.model.borrowed()
+    @property
+    def mixture(self) -> list[tuple[str, float]]:
+        """Each corpus with its weight. Only training reads these, so mixtures share token files."""
         if isinstance(self.source, str):
-            return {"tokenizer": start, "evaluate": start}
-        # No stage before training depends on the weights, so mixtures share their token files.
-        weights = {"source.weights": [[one.path, one.weight] for one in self.source]}
-        return {"tokenizer": start, "train": weights, "evaluate": start}
+            return []
+        return [(corpus.path, corpus.weight or 0.0) for corpus in self.source]
 
     def __post_init__(self) -> None:
         if isinstance(self.source, str):

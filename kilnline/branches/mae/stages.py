@@ -2,15 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from kilnline.branches.mae.data.settings import DataStages
 from kilnline.core.files import atomic_folder, write_json
-from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
     from kilnline.branches.mae.settings import Settings
+    from kilnline.project.stage import Stage
 
 
-def ingest(stage: Stage[DataStages]) -> None:
+def ingest(stage: "Stage[Settings]") -> None:
     from kilnline.branches.mae.sources.ingest import ingest
 
     with atomic_folder(stage.paths.dataset) as folder:
@@ -21,30 +20,30 @@ def ingest(stage: Stage[DataStages]) -> None:
         print(f"left out: {count:,} {reason}")
 
 
-def tokenizer(stage: Stage[DataStages]) -> None:
+def tokenizer(stage: "Stage[Settings]") -> None:
     from kilnline.branches.mae.data.bands import write_bands
 
-    start = stage.fingerprint.params.get("mae.model.checkpoint")
+    start = stage.settings.model.checkpoint
     with atomic_folder(stage.paths.tokenizer) as folder:
         statistics = write_bands(stage.paths.dataset, stage.settings.tokenizer, folder, start)
     write_json(stage.paths.tokenizer_statistics, statistics)
 
 
-def tokenize(stage: Stage[DataStages]) -> None:
+def tokenize(stage: "Stage[Settings]") -> None:
     from kilnline.branches.mae.tokenize import write_tokens
 
     with atomic_folder(stage.paths.tokens) as folder:
         write_tokens(stage.paths.dataset, stage.paths.tokenizer, folder)
 
 
-def train(stage: Stage["Settings"]) -> None:
+def train(stage: "Stage[Settings]") -> None:
     from kilnline.branches.mae.training import train_and_save
     from kilnline.project.training import run_training
 
     run_training(stage, train_and_save)
 
 
-def evaluate(stage: Stage["Settings"]) -> None:
+def evaluate(stage: "Stage[Settings]") -> None:
     from kilnline.branches.mae.evaluate import evaluate
     from kilnline.branches.mae.weights import load_model
     from kilnline.engine.devices import pick_device
@@ -57,14 +56,8 @@ def evaluate(stage: Stage["Settings"]) -> None:
         write_evaluation(*scores, folder, paths.reports)
 
 
-def export(stage: Stage["Settings"]) -> None:
+def export(stage: "Stage[Settings]") -> None:
     from kilnline.branches.mae.export import export_mae
 
     with atomic_folder(stage.paths.export) as folder:
         export_mae(folder, stage.paths.data, stage.settings.export)
-
-
-def report(stage: Stage["Settings"]) -> None:
-    from kilnline.report.branch import write_report
-
-    write_report(stage.paths.evaluation, stage.paths.export, stage.paths.reports)

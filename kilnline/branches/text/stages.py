@@ -4,14 +4,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kilnline.core.files import atomic_folder, write_json
-from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
     from kilnline.branches.text.settings import Settings
-from kilnline.branches.text.data.settings import DataStages
+    from kilnline.project.stage import Stage
 
 
-def ingest(stage: Stage[DataStages]) -> None:
+def ingest(stage: "Stage[Settings]") -> None:
     from kilnline.branches.text.sources.ingest import ingest
     from kilnline.shards.cache import open_shards
 
@@ -23,16 +22,17 @@ def ingest(stage: Stage[DataStages]) -> None:
     print(f"{counts['train']:,} training and {counts['val']:,} validation documents")
 
 
-def tokenizer(stage: Stage[DataStages]) -> None:
+def tokenizer(stage: "Stage[Settings]") -> None:
     from kilnline.branches.text.tokenize import write_tokenizer
 
-    paths, checkpoint = stage.paths, stage.fingerprint.params.get("text.model.checkpoint")
+    paths = stage.paths
+    checkpoint = stage.settings.model.checkpoint
     with atomic_folder(paths.tokenizer) as folder:
         statistics = write_tokenizer(paths.dataset, stage.settings.tokenizer, folder, checkpoint)
     write_json(paths.tokenizer_statistics, statistics)
 
 
-def tokenize(stage: Stage[DataStages]) -> None:
+def tokenize(stage: "Stage[Settings]") -> None:
     from kilnline.branches.text.tokenize import write_tokens
     from kilnline.shards.cache import open_shards
 
@@ -45,16 +45,16 @@ def tokenize(stage: Stage[DataStages]) -> None:
     print(f"{tokens:,} training tokens")
 
 
-def train(stage: Stage["Settings"]) -> None:
+def train(stage: "Stage[Settings]") -> None:
     from kilnline.lm.models import build_model
     from kilnline.lm.training import train_and_save
     from kilnline.project.training import run_training
 
-    weights = dict(stage.fingerprint.params.get("text.source.weights", ()))
+    weights = dict(stage.settings.mixture)
     run_training(stage, partial(train_and_save, build_model, branch="text", mixture=weights))
 
 
-def evaluate(stage: Stage["Settings"]) -> None:
+def evaluate(stage: "Stage[Settings]") -> None:
     from kilnline.branches.text.evaluate import evaluate
     from kilnline.engine.devices import pick_device
     from kilnline.scoring.evaluation import write_evaluation
@@ -65,14 +65,8 @@ def evaluate(stage: Stage["Settings"]) -> None:
         write_evaluation(*scores, folder, paths.reports)
 
 
-def export(stage: Stage["Settings"]) -> None:
+def export(stage: "Stage[Settings]") -> None:
     from kilnline.branches.text.export import export_text
 
     with atomic_folder(stage.paths.export) as folder:
         export_text(folder, stage.paths.data, stage.settings.export)
-
-
-def report(stage: Stage["Settings"]) -> None:
-    from kilnline.report.branch import write_report
-
-    write_report(stage.paths.evaluation, stage.paths.export, stage.paths.reports)

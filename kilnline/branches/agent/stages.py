@@ -2,15 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from kilnline.branches.agent.data.settings import DataStages
 from kilnline.core.files import atomic_folder, write_json
-from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
     from kilnline.branches.agent.settings import Settings
+    from kilnline.project.stage import Stage
 
 
-def ingest(stage: Stage[DataStages]) -> None:
+def ingest(stage: "Stage[Settings]") -> None:
     from kilnline.branches.agent.sources.ingest import ingest
 
     with atomic_folder(stage.paths.dataset) as folder:
@@ -18,7 +17,7 @@ def ingest(stage: Stage[DataStages]) -> None:
     print(summary)
 
 
-def tokenizer(stage: Stage[DataStages]) -> None:
+def tokenizer(stage: "Stage[Settings]") -> None:
     from kilnline.branches.agent.tokenize import write_tokenizer
 
     paths = stage.paths
@@ -27,21 +26,21 @@ def tokenizer(stage: Stage[DataStages]) -> None:
     write_json(paths.tokenizer_statistics, statistics)
 
 
-def tokenize(stage: Stage[DataStages]) -> None:
+def tokenize(stage: "Stage[Settings]") -> None:
     from kilnline.branches.agent.tokenize import write_tokens
 
     with atomic_folder(stage.paths.tokens) as folder:
         write_tokens(stage.paths.dataset, stage.paths.tokenizer, folder)
 
 
-def train(stage: Stage["Settings"]) -> None:
+def train(stage: "Stage[Settings]") -> None:
     from kilnline.branches.agent.training import train_policy
     from kilnline.project.training import run_training
 
     run_training(stage, train_policy)
 
 
-def evaluate(stage: Stage["Settings"]) -> None:
+def evaluate(stage: "Stage[Settings]") -> None:
     from kilnline.branches.agent.evaluate import evaluate
     from kilnline.scoring.evaluation import write_evaluation
 
@@ -51,14 +50,8 @@ def evaluate(stage: Stage["Settings"]) -> None:
         write_evaluation(*scores, folder, paths.reports)
 
 
-def export(stage: Stage["Settings"]) -> None:
+def export(stage: "Stage[Settings]") -> None:
     from kilnline.branches.agent.export import export_agent
 
     with atomic_folder(stage.paths.export) as folder:
         export_agent(folder, stage.paths.data, stage.settings.export)
-
-
-def report(stage: Stage["Settings"]) -> None:
-    from kilnline.report.branch import write_report
-
-    write_report(stage.paths.evaluation, stage.paths.export, stage.paths.reports)

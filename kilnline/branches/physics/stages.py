@@ -3,15 +3,14 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kilnline.branches.physics.data.settings import DataStages
 from kilnline.core.files import atomic_folder, write_json
-from kilnline.project.stage import Stage
 
 if TYPE_CHECKING:
     from kilnline.branches.physics.settings import Settings
+    from kilnline.project.stage import Stage
 
 
-def ingest(stage: Stage[DataStages]) -> None:
+def ingest(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.model.trained import trained_by_checkpoint
     from kilnline.branches.physics.sources.ingest import ingest
     from kilnline.shards.cache import open_shards
@@ -27,7 +26,7 @@ def ingest(stage: Stage[DataStages]) -> None:
             earlier.save(folder)
 
 
-def tokenizer(stage: Stage[DataStages]) -> None:
+def tokenizer(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.codecs.corpora import corpus_of
     from kilnline.branches.physics.model.start import checkpoint_tokenizer
 
@@ -40,7 +39,7 @@ def tokenizer(stage: Stage[DataStages]) -> None:
     write_json(paths.tokenizer_statistics, statistics)
 
 
-def tokenize(stage: Stage[DataStages]) -> None:
+def tokenize(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.codecs.corpora import corpus_of
     from kilnline.branches.physics.codecs.registry import stored_codec
     from kilnline.shards.cache import open_shards
@@ -55,7 +54,7 @@ def tokenize(stage: Stage[DataStages]) -> None:
     print(f"{counts['tokens']:,} training tokens in {counts['documents']:,} examples")
 
 
-def train(stage: Stage["Settings"]) -> None:
+def train(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.model.initial import initial_model
     from kilnline.lm.training import train_and_save
     from kilnline.project.training import run_training
@@ -64,7 +63,7 @@ def train(stage: Stage["Settings"]) -> None:
     run_training(stage, partial(train_and_save, build, branch="physics"))
 
 
-def evaluate(stage: Stage["Settings"]) -> None:
+def evaluate(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.scoring.evaluate import evaluate
     from kilnline.scoring.evaluation import write_evaluation
 
@@ -74,14 +73,8 @@ def evaluate(stage: Stage["Settings"]) -> None:
         write_evaluation(*scores, folder, paths.reports)
 
 
-def export(stage: Stage["Settings"]) -> None:
+def export(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.model.export import export_physics
 
     with atomic_folder(stage.paths.export) as folder:
         export_physics(folder, stage.paths.data, stage.settings.export)
-
-
-def report(stage: Stage["Settings"]) -> None:
-    from kilnline.report.branch import write_report
-
-    write_report(stage.paths.evaluation, stage.paths.export, stage.paths.reports)
