@@ -61,8 +61,8 @@ def run_variant(project: Path, name: str) -> Path:
 
 def ratios(metrics: dict) -> list[Cell]:
     aside = [metrics["by_type"][name] for name in SET_ASIDE]
-    rival = min(sum(one[rule] for one in aside) for rule in ("copy", "linear", "ballistic"))
-    found = [metrics["seen"]["ratio"], sum(one["model"] for one in aside) / rival]
+    rival = min(sum(errors[rule] for errors in aside) for rule in ("copy", "linear", "ballistic"))
+    found = [metrics["seen"]["ratio"], sum(errors["model"] for errors in aside) / rival]
     return [f"{ratio:.3f}" for ratio in found]
 
 

@@ -36,9 +36,11 @@ def true_answers(
     question: np.ndarray, detail: np.ndarray, lead: np.ndarray, level: np.ndarray
 ) -> np.ndarray:
     """pymunk's laws, at the values that the words stand for."""
-    larger, smaller = np.where(lead % 2, -1.0, 1.0), words.multiple_at(level) / 2
+    larger = np.where(lead % 2, -1.0, 1.0)
+    smaller = words.multiple_at(level) / 2
     first, second = np.where(lead < 2, (larger, smaller), (smaller, larger))
-    fraction, pressing = detail / words.LEVELS_IN_ONE, words.logarithmic_at(level)
+    fraction = detail / words.LEVELS_IN_ONE
+    pressing = words.logarithmic_at(level)
     excess = (1 - _SLOP / words.logarithmic_at(detail)).clip(0)
     laws = {
         HIT: (first + fraction * second).clip(0),
@@ -46,7 +48,7 @@ def true_answers(
         PUSH: (first + _RECOVERY * excess * second).clip(0),
         JOINT: first + _RECOVERY * second,
     }
-    return np.select([question == one for one in laws], [*laws.values()])
+    return np.select([question == kind for kind in laws], [*laws.values()])
 
 
 class ImpulseLaws:

@@ -31,13 +31,14 @@ _FIRST_STAGES = ("ingest", "tokenizer", "tokenize")
 
 def measure(project: Project) -> Iterator[Figures]:
     for stage in _FIRST_STAGES:
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
+        peak = 0
         process = project.start(stage)
         watched = psutil.Process(process.pid)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 family = (watched, *watched.children(recursive=True))
-                peak = max(peak, sum(one.memory_info().rss for one in family))
+                peak = max(peak, sum(member.memory_info().rss for member in family))
             time.sleep(0.1)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
@@ -100,11 +101,13 @@ def main(names: list[str]) -> None:
         for factor in (1, 10):
             folder = Path(tempfile.mkdtemp())
             branch, changes = CASES[name](folder, factor)
-            changes += ["physics.tokenizer.codec=kicks"] * (branch == "physics")
+            if branch == "physics":
+                changes.append("physics.tokenizer.codec=kicks")
             sizes.append(list(measure(Project.created(folder, branch, "preset=smoke", *changes))))
             print(f"{name} x{factor}: {np.round(sizes[-1], 1).tolist()}", file=sys.stderr)
             files = [*folder.glob("data/*/*/*"), *folder.glob(".kilnline/shards/*/*/*/*")]
-            used = {(one := file.stat()).st_ino: one.st_size for file in files}
+            # By inode, so that a file with several links counts once.
+            used = {status.st_ino: status.st_size for status in map(Path.stat, files)}
             print(f"{sum(used.values()) / 1e6:,.0f} MB of outputs and shards", file=sys.stderr)
             shutil.rmtree(folder)
         for stage, small, large in zip(_FIRST_STAGES, *sizes, strict=True):

@@ -14,8 +14,9 @@ from kilnline.lm.sizing import candidates, sized_for
 
 def main(source: str, *teraflops: str) -> None:
     inputs = Inputs(Path(".kilnline/bench").resolve(), pick_device(), text_source=source)
-    for work in (1e12 * float(one) for one in teraflops):
-        chosen, sizes = sized_for("conv", work), candidates("conv", work)
+    for work in (1e12 * float(amount) for amount in teraflops):
+        chosen = sized_for("conv", work)
+        sizes = candidates("conv", work)
         at = sizes.index(chosen)
         runs = {
             "the rule": (chosen, {}),

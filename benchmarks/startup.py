@@ -6,7 +6,8 @@ import sys
 import tempfile
 import time
 
-_ROUNDS, _RUNS = 3, 4
+_ROUNDS = 3
+_RUNS = 4
 _IMPORT = "import torch; from transformers import LlamaForCausalLM"
 _SMOKE = ("preset=smoke", "branches=[text]", "text.train.steps=10")
 
@@ -18,7 +19,8 @@ def seconds(folder: str, *arguments: str) -> float:
 
 
 def main() -> None:
-    settings, ratios = [f"--set={one}" for one in _SMOKE], []
+    settings = [f"--set={change}" for change in _SMOKE]
+    ratios = []
     with tempfile.TemporaryDirectory() as folder:
         seconds(folder, "-m", "kilnline", "init", ".")
         seconds(folder, "-m", "kilnline", "run", *settings, "--target", "tokenize")

@@ -87,9 +87,9 @@ def test_inputs_are_made_once(tmp_path):
     assert len(calls) == 1
 
 
-def test_a_row_compares_medians_with_its_target():
-    rows = [rate_row("a", "/s", [9, 10, 50], [4, 5, 6], target) for target in (2, 2.5)]
-    assert [row[6:8] for row in as_table(rows, "").rows] == [[2, "2 met"], [2, "2.5 missed"]]
+def test_a_row_reports_the_medians_their_spreads_and_their_ratio():
+    table = as_table([rate_row("a", "/s", [9, 10, 50], [4, 5, 6], "a note")], "")
+    assert table.rows == [["a", "/s", 10, "410%", 5, "40%", 2, "a note"]]
 
 
 def test_every_ablation_is_valid_params_and_differs_from_the_others():

@@ -73,7 +73,7 @@ def test_a_device_that_learns_wrongly_fails_and_the_other_parts_still_run(
     assert main(["bench", "--only", "gpu"]) == 1
     printed = capsys.readouterr()
     assert "error: gpu:mae, gpu:float16:training failed" in printed.err
-    assert "RuntimeError: no kernel image" in printed.out and "0.99 missed" in printed.out
+    assert "RuntimeError: no kernel image" in printed.out and "is below 0.99" in printed.out
 
 
 def test_the_peer_is_the_trainer_where_accelerate_is_installed(text):

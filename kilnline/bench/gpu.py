@@ -1,6 +1,6 @@
 """Proves a device: each branch works on it as on the CPU, and the gpu presets keep it busy.
 
-Anything but a CUDA card does the same work at a tiny size, and has no speed to meet.
+Anything but a CUDA card does the same work at a tiny size.
 """
 
 import gc
@@ -8,7 +8,7 @@ import math
 import statistics
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,11 +45,11 @@ VARIANTS = {
     **{name: f"model.architecture={name}" for name in ("moe", "mamba", "gru", "conv")},
     "float16": "train.precision=float16",
 }
-_SHARES_OF_PEAK = {"text": 0.45, "mae": 0.35}  # on an H100
-_OVER_TRAINER = 1.3
 _TIMED_SECONDS = 12
+_ASSUMED_SHARES_OF_PEAK = {"text": 0.45, "mae": 0.35}  # only to choose how many steps to time
 # Rounding differs between devices, and where a word is sampled or picked it can tip the choice.
-_AGREEMENT, _AGENTS_AGREEMENT = 0.99, 0.95
+_AGREEMENT = 0.99
+_AGENTS_AGREEMENT = 0.95
 
 
 def prove(inputs: Inputs) -> Iterator[Row]:
@@ -72,9 +72,10 @@ def _or_failure(name: str, rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def overrides(branch: str, is_full: bool) -> list[str]:
-    """For a speed run on a card, or else for a brief run."""
-    own = FULL[branch] if is_full else f"{BRIEF[branch]} train.steps={STEPS}"
-    return [f"preset={'gpu' if is_full else 'smoke'}", *(f"{branch}.{one}" for one in own.split())]
+    """Return the params of a speed run on a card if `is_full`, or else those of a brief run."""
+    preset = "gpu" if is_full else "smoke"
+    changes = FULL[branch] if is_full else f"{BRIEF[branch]} train.steps={STEPS}"
+    return [f"preset={preset}", *(f"{branch}.{change}" for change in changes.split())]
 
 
 def _lifecycle(branch: str, root: Path, device: torch.device) -> Iterator[Row]:
@@ -91,10 +92,11 @@ def _lifecycle(branch: str, root: Path, device: torch.device) -> Iterator[Row]:
     project.run("evaluate")
     on_cpu = read_evaluation(project.paths.evaluation).headline.value
     assert headline.value is not None and on_cpu is not None, "no baseline is exact on builtin data"
-    scores, note = (headline.value, on_cpu), "beside the same weights on the CPU"
-    yield _agreement(f"gpu:{branch}:score", headline.name, scores, _AGREEMENT, note)
-    for name in VARIANTS if branch == "text" else ():
-        yield from _or_failure(name, _variant(name, data, device))
+    note = "beside the same weights on the CPU"
+    yield _agreement(f"gpu:{branch}:score", headline.name, headline.value, on_cpu, _AGREEMENT, note)
+    if branch == "text":
+        for name in VARIANTS:
+            yield from _or_failure(name, _variant(name, data, device))
 
 
 def _variant(name: str, data: Project, device: torch.device) -> Iterator[Row]:
@@ -107,22 +109,27 @@ def _variant(name: str, data: Project, device: torch.device) -> Iterator[Row]:
 def _beside_cpu(name: str, project: Project, reference: Project, note: str = "") -> Row:
     reference.set("runtime.device=cpu", f"{project.branch}.train.precision=float32")
     reference.run("train")
-    # The agent's loss is its reward, which is too noisy to compare in so few episodes.
-    key, least = ("entropy", _AGENTS_AGREEMENT) if name == "agent" else ("loss", _AGREEMENT)
-    own, other = project.training(), reference.training()
-    means = [statistics.fmean(entry[key] for entry in one["train"]) for one in (own, other)]
-    note = f"{own['precision']}{note}; beside float32 on the CPU"
-    return _agreement(f"gpu:{name}:training", f"mean {key}", means, least, note)
+    key = "loss"
+    least = _AGREEMENT
+    if name == "agent":  # its loss is its reward, which is too noisy to compare in so few episodes
+        key = "entropy"
+        least = _AGENTS_AGREEMENT
+    training = project.training()
+    ours = statistics.fmean(entry[key] for entry in training["train"])
+    peer = statistics.fmean(entry[key] for entry in reference.training()["train"])
+    note = f"{training['precision']}{note}; beside float32 on the CPU"
+    return _agreement(f"gpu:{name}:training", f"mean {key}", ours, peer, least, note)
 
 
-def _agreement(name: str, unit: str, pair: Sequence[float], least: float, note: str) -> Row:
-    ours, peer = pair
+def _agreement(name: str, unit: str, ours: float, peer: float, least: float, note: str) -> Row:
+    """Return a check whose ratio is 1 where the two figures are equal, and less as they differ."""
     ratio = 1 - abs(ours - peer) / max(abs(ours), abs(peer), 1e-9)
-    return Row(name, unit, ours, peer, ratio, least, None, None, note, is_check=True)
+    return Row(name, unit, ours, peer, ratio, note, least_ratio=least)
 
 
 def _speed(branch: str, root: Path, device: torch.device) -> Iterator[Row]:
-    is_full, dtype = device.type == "cuda", compute_type(None, device)
+    is_full = device.type == "cuda"
+    dtype = compute_type(None, device)
     project = Project.prepared(root, branch, *overrides(branch, is_full))
     _free_memory()
     peak, source = peak_flops(device, dtype)
@@ -132,33 +139,32 @@ def _speed(branch: str, root: Path, device: torch.device) -> Iterator[Row]:
     # So short a run would not compile by itself, and one checkpoint would weigh too much in it.
     project.set(f"{branch}.train.compile={is_full}", "runtime.checkpoint_seconds=3600")
     project.run("train")
-    found, settings = project.training(), project.settings
+    found = project.training()
+    settings = project.settings
     rate = found["steady_tokens_per_second"]
     achieved = rate * found["flops"] / found["tokens"]
     what = f"size {settings.model.size}, {found['precision']}, {rate:,} tokens/s; {source} peak"
-    target = _SHARES_OF_PEAK[branch] if is_full else None
-    yield rate_row(f"gpu:{branch}:peak", "GFLOP/s", [achieved / 1e9], [peak / 1e9], target, what)
+    yield rate_row(f"gpu:{branch}:peak", "GFLOP/s", [achieved / 1e9], [peak / 1e9], what)
     if branch == "text":
         inputs = (settings, project.paths.tokenizer, project.paths.tokens, device)
         _free_memory()
         peer, what = steady_trainer_rate(*inputs)
-        target = _OVER_TRAINER if is_full else None
-        yield rate_row("gpu:text:trainer", "tokens/s", [rate], [peer], target, what)
+        yield rate_row("gpu:text:trainer", "tokens/s", [rate], [peer], what)
         _free_memory()
-        yield checkpoint_row("gpu:text:checkpoints", *inputs, has_target=is_full)
+        yield checkpoint_row("gpu:text:checkpoints", *inputs)
 
 
 def _free_memory() -> None:
-    """Each contender plans its pieces by the memory that is free."""
+    """Release what the last contender held, since each sizes its micro-batches by what is free."""
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def steps_to_time(branch: Branch[Any], peak: float) -> int:
-    """As many as a card of that peak should take in the time that there is."""
+    """Return about as many steps as a card of that peak takes in the time that there is."""
     cost = expected_cost(branch, 2)
     if cost is None:
         raise KilnlineError(f"presets/{branch.name}.yaml: the gpu model's size is unknown.")
-    work = _TIMED_SECONDS * _SHARES_OF_PEAK[branch.name] * peak
+    work = _TIMED_SECONDS * _ASSUMED_SHARES_OF_PEAK[branch.name] * peak
     return max(5, math.ceil(work / (cost.row_flops * branch.settings.train.batch_size)))

@@ -30,13 +30,16 @@ from kilnline.tokens.bpe import train_bpe
 _TYPES = [name for name in RECIPES if name not in HELD_OUT]
 _PER_TYPE = 4
 # Each side gets one worker, and so one core.
-_ALONE, _ONE_THREAD = replace(QUIET, workers=1), {"TOKENIZERS_PARALLELISM": "false"}
+_ALONE = replace(QUIET, workers=1)
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"}
 
 
 def write_shards(folder: Path, copies: int, frames: int = 200) -> None:
     for split, name in [("val", "pinball"), *(("train", name) for name in _TYPES)]:
         orders = [Order(split, name, number, 0, frames) for number in range(_PER_TYPE)]
-        members = ((f"{name}/0/{one.number}.jsonl", scene_text(simulate(one))) for one in orders)
+        members = (
+            (f"{name}/0/{order.number}.jsonl", scene_text(simulate(order))) for order in orders
+        )
         write_archive(folder / split / f"{name}.tar.gz", members)
     for name, copy in itertools.product(_TYPES, range(1, copies)):
         shutil.copyfile(
@@ -67,9 +70,9 @@ def scenes_per_second(inputs: Inputs) -> Iterator[Row]:
         rates = alternate(bursts, rounds=2)
     note = (
         "one worker each, on the same archives; the texts differ: ours parses every frame and "
-        "spells a sample of the impulses, and the peer spells every frame in decimals"
+        "writes a sample of the impulses, and the peer writes every frame in decimals"
     )
-    yield rate_row("ingest", "scenes/s", rates["ours"], rates["peer"], 10, note)
+    yield rate_row("ingest", "scenes/s", rates["ours"], rates["peer"], note)
 
 
 def _peer(archives: list[str], tokenizer: Tokenizer, output: Path) -> None:

@@ -21,14 +21,15 @@ from kilnline.core.files import atomic_folder, read_json, write_json
 from kilnline.shards.cache import open_shards
 
 QUIET = Runtime(progress=False)
-TEXT_BLOCK, SCENE_BLOCK = 256, 64
+TEXT_BLOCK = 256
+SCENE_BLOCK = 64
 _CHOICE = "choice.json"
 _TEXT = text.DataSettings(validation_megabytes=0.5)
 _SCENES = physics.DataSettings(train_per_type=40, val_per_type=2, random_scenes=700)
 
 
 def laptop_settings(branch: str) -> Any:
-    """As a new project has them."""
+    """Return a branch's settings as a new project has them."""
     with tempfile.TemporaryDirectory() as folder:
         return Project.created(Path(folder), branch, "preset=laptop").settings
 
@@ -45,10 +46,11 @@ class Inputs:
     text_source: str = "builtin"
 
     def rows(self, on_a_cpu: int) -> int:
-        """A batch size that keeps the device busy."""
+        """Return a batch size that keeps the device busy."""
         return on_a_cpu if self.device.type == "cpu" else 16 * on_a_cpu
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
+        """Return the folder of this name, which `make` fills the first time."""
         if not (self.folder / name).exists():
             with atomic_folder(self.folder / name) as folder:
                 make(folder)
@@ -68,7 +70,7 @@ class Inputs:
         return self.made(f"corpus-{_digest((self.text_source, _TEXT))}", read)
 
     def text_tokens(self, vocab_size: int, block: int = TEXT_BLOCK) -> Path:
-        """Token files and their tokenizer."""
+        """Return a folder of token files with their tokenizer."""
         corpus = self.corpus()
 
         def tokens(folder: Path) -> None:
@@ -88,7 +90,7 @@ class Inputs:
         return self.made("scenes", simulate)
 
     def scene_tokens(self, codec: str = physics.KICKS) -> Path:
-        """Token files, their tokenizer and the codec."""
+        """Return a folder of token files with their tokenizer and their codec."""
 
         def tokens(folder: Path) -> None:
             settings = physics.TokenizerSettings(max_scenes=50, codec=codec)

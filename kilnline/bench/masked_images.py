@@ -15,7 +15,10 @@ from kilnline.branches.mae.settings import SIZES
 from kilnline.engine.objective import Batch, Loss, Objective
 from kilnline.engine.settings import TrainSettings
 
-_BANDS, _FRAMES, _PATCHES_ACROSS, _BATCH = 6, 4, 8, 16
+_BANDS = 6
+_FRAMES = 4
+_PATCHES_ACROSS = 8
+_BATCH = 16
 
 
 class _RandomImages(Objective):
@@ -25,7 +28,9 @@ class _RandomImages(Objective):
 
     def __init__(self, model: PrithviMAE, pixels: torch.Tensor) -> None:
         super().__init__()
-        self.model, self._pixels, self.rows_per_epoch = model, pixels, len(pixels)
+        self.model = model
+        self.rows_per_epoch = len(pixels)
+        self._pixels = pixels
 
     def batch(self, step: int, rows: range) -> Batch:
         coordinates = {
@@ -45,8 +50,10 @@ class _RandomImages(Objective):
 def images_per_second(inputs: Inputs) -> Iterator[Row]:
     """In float32 both run the same kernels, but our last block skips the visible patches."""
     size = "reduced" if inputs.device.type == "cpu" else "100M"
-    shape, count = SIZES[size], inputs.rows(_BATCH)
-    patch, side = shape.patch_size, _PATCHES_ACROSS * shape.patch_size
+    shape = SIZES[size]
+    count = inputs.rows(_BATCH)
+    patch = shape.patch_size
+    side = _PATCHES_ACROSS * patch
     encoder = (shape.width, shape.depth, shape.heads)
     decoder = (shape.decoder_width, shape.decoder_depth, shape.decoder_heads)
     model = PrithviMAE(Config((side, side), (1, patch, patch), _FRAMES, _BANDS, *encoder, *decoder))
@@ -68,10 +75,9 @@ def images_per_second(inputs: Inputs) -> Iterator[Row]:
         decoder_num_hidden_layers=shape.decoder_depth,
         decoder_num_attention_heads=shape.decoder_heads,
     )
-    images: Any = [
-        {"pixel_values": one} for one in torch.randn(4 * count, _BANDS, 2 * side, 2 * side)
-    ]
+    pixels = torch.randn(4 * count, _BANDS, 2 * side, 2 * side)
+    images: Any = [{"pixel_values": image} for image in pixels]
     rates = alternate_with_trainer(
         ViTMAEForPreTraining(config), images, count, 1, {"ours": ours}, inputs.device
     )
-    yield rate_row("mae", "images/s", rates["ours"], rates[PEER], 1.25, f"size {size}, AdamW")
+    yield rate_row("mae", "images/s", rates["ours"], rates[PEER], f"size {size}, AdamW")

@@ -31,7 +31,8 @@ class PeerRows(torch.utils.data.Dataset):
     """Only when `apart` are documents kept apart, which costs the peer its fastest attention."""
 
     def __init__(self, file: TokenFile, apart: bool) -> None:
-        self._file, self._apart = file, apart
+        self._file = file
+        self._apart = apart
 
     def __len__(self) -> int:
         return self._file.rows
@@ -48,6 +49,7 @@ class PeerRows(torch.utils.data.Dataset):
 
 
 def tuning(device: torch.device) -> dict[str, Any]:
+    """Return the Trainer's arguments for its best speed on this device."""
     dtype = compute_type(None, device)
     return {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "torch_compile": True}
 
@@ -64,7 +66,8 @@ def run_trainer(
 
     class Hook(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-            control.should_training_stop |= bool(after_step(state.global_step, given["optimizer"]))
+            should_stop = after_step(state.global_step, given["optimizer"])
+            control.should_training_stop |= bool(should_stop)
 
     keep_freed_memory()  # as our engine does, or else the peer would be slower when it ran first
     model.config.use_cache = False
@@ -84,7 +87,8 @@ def alternate_with_trainer(
     device: torch.device,
 ) -> dict[str, list[float]]:
     """The tuned Trainer runs once, and pauses after each round of steps while the others work."""
-    steps, start = burst_steps(device), now(device)
+    steps = burst_steps(device)
+    start = now(device)
     rates: dict[str, list[float]] = {name: [] for name in (PEER, *bursts)}
 
     def take_turns(step: int, _: Any) -> None:
@@ -105,18 +109,25 @@ def alternate_with_trainer(
 def steady_trainer_rate(
     settings: Any, tokenizer: Path, tokens: Path, device: torch.device
 ) -> tuple[float, str]:
-    """Tokens a second after the steps that compile, for a text branch's settings; and whose."""
-    train, block, dtype = settings.train, settings.tokenize.block_size, compute_type(None, device)
+    """Time the Trainer on a text branch's settings, without the first steps, which compile.
+
+    Return its tokens a second, and a note of what was timed.
+    """
+    train = settings.train
+    block = settings.tokenize.block_size
+    dtype = compute_type(None, device)
     model = construct_model(settings.model, load_tokenizer(tokenizer), block)
     weights = model.num_parameters()
     cost = model_cost(model, Cost(weights, weights), block, dtype.itemsize, False, block)
     # The estimate is for a pass that is not compiled, and so leaves room for AdamW's moments.
-    pieces = fitting_accumulation(cost, train, Runtime(), Ranks(0, 1, device))
-    size, times = train.batch_size // pieces, {}
+    accumulation = fitting_accumulation(cost, train, Runtime(), Ranks(0, 1, device))
+    size = train.batch_size // accumulation
     own: Any = PeerRows(TokenFile(tokens, "train"), apart=False)
     # Built beforehand, so that a loader cannot hold the peer back.
-    rows: Any = [own[at % len(own)] for at in range(4 * size * pieces)]
-    is_cuda, first = device.type == "cuda", min(2, train.steps - 1)
+    rows: Any = [own[at % len(own)] for at in range(4 * size * accumulation)]
+    is_cuda = device.type == "cuda"
+    first = min(2, train.steps - 1)
+    times = {}
 
     def note_time(step: int, _: Any) -> None:
         if step in (first, train.steps):
@@ -125,30 +136,36 @@ def steady_trainer_rate(
     if importlib.util.find_spec("accelerate"):
         what = "the Trainer"
         options: dict[str, Any] = tuning(device) | {"torch_compile": is_cuda}
-        options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": pieces}
+        options |= {
+            "per_device_train_batch_size": size,
+            "gradient_accumulation_steps": accumulation,
+        }
         run_trainer(model, rows, device, note_time, max_steps=train.steps, **options)
     else:
         what = "a plain loop in the Trainer's place, which needs accelerate"
-        _plain_loop(model.to(device), rows, size, pieces, train.steps, note_time)
-    rate = (train.steps - first) * size * pieces * block / (times[train.steps] - times[first])
-    return rate, f"{what}; fused AdamW{', compiled' * is_cuda}, {pieces} x {size} rows"
+        _plain_loop(model.to(device), rows, size, accumulation, train.steps, note_time)
+    timed_tokens = (train.steps - first) * size * accumulation * block
+    rate = timed_tokens / (times[train.steps] - times[first])
+    compiled = ", compiled" if is_cuda else ""
+    return rate, f"{what}; fused AdamW{compiled}, {accumulation} x {size} rows"
 
 
 def _plain_loop(
-    model: Any, rows: Any, size: int, pieces: int, steps: int, after_step: Callable[..., None]
+    model: Any, rows: Any, size: int, accumulation: int, steps: int, after_step: Callable[..., None]
 ) -> None:
     """What the Trainer does in a step, without its overheads."""
-    device, dtype = model.device, compute_type(None, model.device)
+    device = model.device
+    dtype = compute_type(None, device)
     forward = torch.compile(model) if device.type == "cuda" else model
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     batches = itertools.cycle(torch.utils.data.DataLoader(rows, size))
     for step in range(1, steps + 1):
-        for batch in itertools.islice(batches, pieces):
+        for batch in itertools.islice(batches, accumulation):
             inputs = {name: value.to(device) for name, value in batch.items()}
             with autocast(device, dtype):
                 loss = forward(**inputs, use_cache=False).loss
-            scaler.scale(loss / pieces).backward()
+            scaler.scale(loss / accumulation).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)

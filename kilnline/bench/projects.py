@@ -29,7 +29,9 @@ from kilnline.project.layout import Layout
 from kilnline.project.params import load_params
 from kilnline.project.stage import run_stage
 
-_GRAVITY, _TIMESTEP, _FLOOR = -981.0, 1 / 60, 50.0
+_GRAVITY = -981.0
+_TIMESTEP = 1 / 60
+_FLOOR = 50.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Project:
 
     @classmethod
     def created(cls, root: Path, branch: str, *overrides: str) -> "Project":
-        """Overrides are `KEY=VALUE`."""
+        """Write a new project with this branch alone. Overrides are `KEY=VALUE`."""
         for name, source in templates().items():
             if name.endswith(".yaml"):
                 write_text(root / name, source.read_text("utf-8"))
@@ -49,11 +51,13 @@ class Project:
 
     @classmethod
     def prepared(cls, root: Path, branch: str, *overrides: str) -> "Project":
-        """With its data ready for training."""
+        """Write a new project, and run the stages that come before training."""
         project = cls.created(root, branch, "runtime.workers=1", *overrides)
         if branch == "physics":
             _write_bounces(project.paths.dataset, project.settings.data)
-        project.run(*["ingest"] * (branch != "physics"), "tokenizer", "tokenize")
+        else:
+            project.run("ingest")
+        project.run("tokenizer", "tokenize")
         return project
 
     @property
@@ -80,7 +84,7 @@ class Project:
                 run_stage(self.root, self.branch, name)
 
     def start(self, stage: str) -> "subprocess.Popen[bytes]":
-        """In a new process, as DVC starts it. What it prints goes to stderr."""
+        """Start a stage in a new process, as DVC does. What it prints goes to stderr."""
         command = [sys.executable, "-m", "tasks", self.branch, stage]
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(INSTALLED)]))
         variables = os.environ | {"PYTHONPATH": path}  # a checkout need not be installed
@@ -107,13 +111,15 @@ class Project:
         return max(map(step_of, self._checkpoints("[0-9]*.safetensors")), default=0)
 
     def training(self) -> dict[str, Any]:
-        """What the train stage recorded, with its speed."""
+        """Return what the train stage recorded, with its speed."""
         speed = read_json(self.paths.reports / "speed.json")
         return TRAINING.read(self.paths.model / TRAINING_FILE) | speed
 
 
 def _write_bounces(dataset: Path, settings: Any) -> None:
-    rng, counts = np.random.default_rng(settings.seed), {}
+    """Stand in for ingest, whose simulator a bare machine lacks."""
+    rng = np.random.default_rng(settings.seed)
+    counts = {}
     sizes = {"train": settings.train_per_type, "val": settings.val_per_type}
     with atomic_folder(dataset) as folder:
         for split, size in sizes.items():
@@ -129,16 +135,20 @@ def _write_bounces(dataset: Path, settings: Any) -> None:
 
 def _bounces(rng: np.random.Generator, count: int = 4) -> Scene:
     """Discs too far apart to meet, whose motion therefore needs no simulator."""
-    radii, elasticity = rng.uniform(8, 20, count), rng.uniform(0.3, 0.9, count)
-    state, states = np.zeros((count, 6)), []
-    state[:, 0], state[:, 1] = 100 + 200 * np.arange(count), rng.uniform(100, 400, count)
+    radii = rng.uniform(8, 20, count)
+    elasticity = rng.uniform(0.3, 0.9, count)
+    state = np.zeros((count, 6))  # x, y and the angle, then their velocities
+    state[:, 0] = 100 + 200 * np.arange(count)
+    state[:, 1] = rng.uniform(100, 400, count)
     state[:, 3:5] = rng.uniform(-40, 40, (count, 2))
     discs = [disc(tuple(state[at, :2]), radii[at], (1, 0, elasticity[at])) for at in range(count)]
+    states = []
     for _ in range(SCORED_FRAMES):
         state[:, :2] += state[:, 3:5] * _TIMESTEP
         lands = (state[:, 1] < _FLOOR + SEGMENT_RADIUS + radii) & (state[:, 4] < 0)
         state[:, 4] = np.where(lands, -elasticity * state[:, 4], state[:, 4] + _GRAVITY * _TIMESTEP)
         states.append(state.copy())
     floor = np.array([segment((0, _FLOOR), (800, _FLOOR), 0, 1)], SHAPE)
-    bodies, joints = np.array(discs, SHAPE), np.empty(0, JOINT)
+    bodies = np.array(discs, SHAPE)
+    joints = np.empty(0, JOINT)
     return Scene("bounces", (0, _GRAVITY), _TIMESTEP, bodies, floor, joints, np.array(states))

@@ -35,27 +35,29 @@ def body_frames_per_second(inputs: Inputs) -> Iterator[Row]:
     """Ours gains by asking a repeated prompt once, and by not decoding bodies that get no kick."""
     stored = SceneStore(inputs.scenes(), "val").read()
     scenes = [scene.first(context) for scene in stored for context in CONTEXTS]
-    bodies, folder = sum(len(scene.bodies) for scene in scenes), inputs.scene_tokens(KICKS)
-    tokens, codec = VOCABULARY.tokens(load_tokenizer(folder)), Codec.load(folder)
+    bodies = sum(len(scene.bodies) for scene in scenes)
+    folder = inputs.scene_tokens(KICKS)
+    tokens = VOCABULARY.tokens(load_tokenizer(folder))
+    codec = Codec.load(folder)
     generate = partial(_generate_all, _predictor(inputs, KICKS).model, tokens)
 
     def ours(name: str, frames: int) -> Burst:
-        """A new predictor for each round, or it would know the last round's answers."""
-        return lambda: burst(
-            partial(_predictor(inputs, name).predict, scenes, frames),
-            frames * bodies,
-            inputs.device,
-        )()
+        def run() -> float:
+            predictor = _predictor(inputs, name)  # anew, or it would know the last round's answers
+            predict = partial(predictor.predict, scenes, frames)
+            return burst(predict, frames * bodies, inputs.device)()
+
+        return run
 
     peer = burst(
         lambda: roll_out(scenes, _FRAMES, codec, generate), _FRAMES * bodies, inputs.device
     )
     rates = alternate({"ours": ours(KICKS, _FRAMES), "peer": peer}, rounds=2)
     note = f"{len(scenes)} scenes with the kicks codec; both sides batch the bodies of all scenes"
-    yield rate_row("rollout", "body-frames/s", rates["ours"], rates["peer"], 10, note)
+    yield rate_row("rollout", "body-frames/s", rates["ours"], rates["peer"], note)
     rates = alternate({name: ours(name, HORIZON) for name in (IMPULSES, KICKS)}, rounds=2)
     note = f"the same scenes for {HORIZON} frames; the peer is our rollout with the kicks codec"
-    yield rate_row("rollout:impulses", "body-frames/s", rates[IMPULSES], rates[KICKS], 1, note)
+    yield rate_row("rollout:impulses", "body-frames/s", rates[IMPULSES], rates[KICKS], note)
 
 
 def _predictor(inputs: Inputs, codec: str) -> Predictor:
@@ -64,7 +66,7 @@ def _predictor(inputs: Inputs, codec: str) -> Predictor:
 
 
 def _train(tokens: Path, folder: Path) -> None:
-    """Briefly, so that answers have their real lengths and bodies stay apart."""
+    """Train briefly, so that answers have their real lengths and bodies stay apart."""
     settings = LmTrainSettings(steps=300, batch_size=32, validations=1)
     model = initial_model(LmSettings(), load_tokenizer(tokens), SCENE_BLOCK, 0, tokens)
     train(LanguageObjective(model, tokens, settings), settings, QUIET, folder / "checkpoints/run")
@@ -74,26 +76,27 @@ def _train(tokens: Path, folder: Path) -> None:
 def _generate_all(
     model: Any, tokens: np.ndarray, prompts: Prompts
 ) -> tuple[np.ndarray, np.ndarray]:
-    """In batches of like length, so that the peer wastes little on padding."""
+    """Answer the prompts in batches of like length, so that the peer wastes little on padding."""
     rows = right_aligned(prompts.words)
     order = (rows != NO_WORD).sum(1).argsort(kind="stable")
     size = _ROWS_AT_ONCE if model.device.type == "cpu" else len(rows)
     batches = [rows[order[at : at + size]] for at in range(0, len(rows), size)]
-    answers = np.concatenate([_generate(model, tokens, one) for one in batches])[order.argsort()]
+    in_order = np.concatenate([_generate(model, tokens, batch) for batch in batches])
+    answers = in_order[order.argsort()]
     levels = answers[:, 1:] - SPEED.first
     return answers[:, 0], np.where((levels >= 0) & (levels < SPEED.size), speed_at(levels), 0.0)
 
 
 def _generate(model: Any, tokens: np.ndarray, rows: np.ndarray) -> np.ndarray:
     rows = rows[:, (rows != NO_WORD).any(0)]
-    ids, mask = (torch.from_numpy(one).to(model.device) for one in (tokens[rows], rows != NO_WORD))
+    ids = torch.from_numpy(tokens[rows]).to(model.device)
+    mask = torch.from_numpy(rows != NO_WORD).to(model.device)
     written = model.generate(
         ids, attention_mask=mask.long(), max_new_tokens=1 + SPEEDS, do_sample=False
     )
     word_of = np.full(model.config.vocab_size, NO_WORD)
     word_of[tokens] = np.arange(len(tokens))
     answers = np.full((len(rows), 1 + SPEEDS), NO_WORD)
-    answers[:, : written.shape[1] - ids.shape[1]] = word_of[
-        written[:, ids.shape[1] :].cpu().numpy()
-    ]
+    new_tokens = written[:, ids.shape[1] :].cpu().numpy()
+    answers[:, : new_tokens.shape[1]] = word_of[new_tokens]
     return answers

@@ -19,33 +19,28 @@ class Row:
     ours: float
     peer: float
     ratio: float  # higher is better
-    target: float | None
-    ours_spread: float | None  # the range of the rounds, as a share of their median
-    peer_spread: float | None
     note: str = ""
-    is_check: bool = False  # a miss is then a fault, and not merely slow
+    ours_spread: float | None = None  # the range of the rounds, as a share of their median
+    peer_spread: float | None = None
+    least_ratio: float | None = None  # only for a check of correctness, which fails below it
 
     @property
     def has_failed(self) -> bool:
-        return self.is_check and not self.ratio >= (self.target or 0)
+        return self.least_ratio is not None and not self.ratio >= self.least_ratio  # NaN fails
 
 
 def failed_row(name: str, reason: str) -> Row:
-    return Row(name, "runs to its end", 0, 1, 0, 1, None, None, reason, is_check=True)
+    return Row(name, "runs to its end", ours=0, peer=1, ratio=0, note=reason, least_ratio=1)
 
 
 def rate_row(
-    name: str,
-    unit: str,
-    ours: Sequence[float],
-    peer: Sequence[float],
-    target: float | None,
-    note: str = "",
+    name: str, unit: str, ours: Sequence[float], peer: Sequence[float], note: str = ""
 ) -> Row:
-    medians = statistics.median(ours), statistics.median(peer)
-    return Row(
-        name, unit, *medians, medians[0] / medians[1], target, _spread(ours), _spread(peer), note
-    )
+    """Compare the medians of the rates that each side reached in its rounds."""
+    our_rate = statistics.median(ours)
+    peer_rate = statistics.median(peer)
+    ratio = our_rate / peer_rate
+    return Row(name, unit, our_rate, peer_rate, ratio, note, _spread(ours), _spread(peer))
 
 
 def _spread(values: Sequence[float]) -> float | None:
@@ -53,16 +48,21 @@ def _spread(values: Sequence[float]) -> float | None:
 
 
 def as_table(rows: Sequence[Row], hardware: str) -> Table:
-    def share(spread: float | None) -> str | None:
-        return None if spread is None else f"{spread:.0%}"
+    columns = ["name", "unit", "ours", "spread", "peer", "spread", "ratio", "note"]
+    return Table(hardware, columns, [_cells(row) for row in rows])
 
-    def cells(row: Row) -> list[Cell]:
-        outcome = row.target and f"{row.target:g} {'met' if row.ratio >= row.target else 'missed'}"
-        figures: list[Cell] = [row.ours, share(row.ours_spread), row.peer, share(row.peer_spread)]
-        return [row.name, row.unit, *figures, round(row.ratio, 3), outcome, row.note]
 
-    columns = ["name", "unit", "ours", "spread", "peer", "spread", "ratio", "target", "note"]
-    return Table(hardware, columns, [cells(row) for row in rows])
+def _cells(row: Row) -> list[Cell]:
+    note = row.note
+    if row.has_failed:
+        note = f"FAILED, as the ratio is below {row.least_ratio:g}: {note}"
+    ours: list[Cell] = [row.ours, _percent(row.ours_spread)]
+    peer: list[Cell] = [row.peer, _percent(row.peer_spread)]
+    return [row.name, row.unit, *ours, *peer, round(row.ratio, 3), note]
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.0%}"
 
 
 def describe_hardware(device: torch.device) -> str:

@@ -33,7 +33,7 @@ _STEP_SECONDS = 0.03  # about what an H100 should need for a step of the MAE's g
 
 
 def of_gpu_presets(inputs: Inputs) -> Iterator[Row]:
-    """At the gpu presets' sizes, whatever the device."""
+    """Measure the stalls at the gpu presets' sizes, whatever the device."""
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder).resolve()
         text = Project.prepared(root / "text", "text", "preset=gpu")
@@ -43,17 +43,13 @@ def of_gpu_presets(inputs: Inputs) -> Iterator[Row]:
 
 
 def checkpoint_row(
-    name: str,
-    settings: Any,
-    tokenizer: Path,
-    tokens: Path,
-    device: torch.device,
-    has_target: bool = True,
+    name: str, settings: Any, tokenizer: Path, tokens: Path, device: torch.device
 ) -> Row:
-    """Steps while a checkpoint is written, beside as many steps without one."""
+    """Time the steps taken while a checkpoint is written, beside as many steps without one."""
     train = replace(settings.train, batch_size=64 if device.type == "cuda" else 2, compile=False)
     model = build_model(settings.model, load_tokenizer(tokenizer), settings.tokenize.block_size, 0)
-    ranks, steps = Ranks(0, 1, device), itertools.count()
+    ranks = Ranks(0, 1, device)
+    steps = itertools.count()
     learner = Learner(LanguageObjective(model, tokens, train), train, ranks)
 
     def step() -> float:
@@ -62,29 +58,37 @@ def checkpoint_row(
         return now(device) - start
 
     step()
-    pauses, losses = [], []
+    pauses = []
+    lost_seconds = []
     with tempfile.TemporaryDirectory() as folder:
         writer = Writer(Checkpoints(Path(folder)), ranks)
         for turn in range(_ROUNDS + 1):
-            start, beside = now(device), []
+            start = now(device)
             writer.save(turn, learner.state()[0], {}, ())
             pauses.append(now(device) - start)
+            slowed = []
             while writer.is_busy:
-                beside.append(step())
+                slowed.append(step())
             writer.wait()
-            losses.append(pauses[-1] + sum(seconds - step() for seconds in beside))
+            lost = pauses[-1]
+            for seconds in slowed:
+                undisturbed = step()
+                lost += seconds - undisturbed
+            lost_seconds.append(lost)
         size = max(file.stat().st_size for file in Path(folder).iterdir())
     interval = Runtime().checkpoint_seconds
     # The first round makes the snapshot's buffers, which the others use again.
-    kept = [interval - lost for lost in losses[1:]]
+    kept = [interval - lost for lost in lost_seconds[1:]]
     note = f"{size / 2**30:.2f} GiB; training pauses for {statistics.median(pauses[1:]):.2f} s"
     unit = f"seconds of {interval:g} that train"
-    return rate_row(name, unit, kept, [interval], 0.98 if has_target else None, note)
+    return rate_row(name, unit, kept, [interval], note)
 
 
 def _batch_row(project: Project) -> Row:
-    """The thread sleeps through each step, as it would while a card works."""
-    settings, tokens, device = project.settings, project.paths.tokens, torch.device("meta")
+    """Time the wait for the MAE's batches, sleeping through each step as if a card worked."""
+    settings = project.settings
+    tokens = project.paths.tokens
+    device = torch.device("meta")
     with device:
         model = build_mae(settings.model, Chips(tokens, "train").geometry, 0)
     feeder = Feeder(MaskedObjective(model, tokens, settings.train), device, settings.train.steps)
@@ -94,6 +98,7 @@ def _batch_row(project: Project) -> Row:
         feeder.batches(step, [range(settings.train.batch_size)])
         waits.append(1000 * (time.perf_counter() - start))
         time.sleep(_STEP_SECONDS)
-    wait, budget = statistics.fmean(waits[10:]), 1000 * _STEP_SECONDS
+    wait = statistics.fmean(waits[10:])  # the first ones warm up
+    step_time = 1000 * _STEP_SECONDS
     note = f"the training thread's mean wait for {settings.train.batch_size} windows, beside a step"
-    return Row("mae-batch", "ms", wait, budget, budget / wait, 1, None, None, note)
+    return Row("mae-batch", "ms", wait, step_time, step_time / wait, note)

@@ -35,14 +35,14 @@ from kilnline.lm.sizing import SECONDS_WORTH_COMPILING, Sized, sized_for
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import TokenFile
 
-_TARGETS = {"default": 10.0, "tuned": 2.0, "best": 2.0}
+_FIRST_TRY = 0.25  # the share of the peer's time with which the search for our run starts
 _PEER_SIZES = ((64, 2), (96, 2), (128, 3), (192, 4), (256, 4), (384, 6), (512, 8), (768, 12))
 _GIGA = 1e9
 _DECAY = 0.1  # the default of torch's Muon
 
 
 class Recipe(NamedTuple):
-    """The strongest peer's."""
+    """The settings among which the strongest peer is searched for."""
 
     model_type: str = "nanochat"
     size: int = 1  # in _PEER_SIZES
@@ -65,24 +65,33 @@ def _times(key: str, factor: float, least: float = 0) -> Move:
 
 
 def _resized(by: int) -> Move:
-    return lambda one: one._replace(size=min(max(one.size + by, 0), len(_PEER_SIZES) - 1))
+    def move(recipe: Recipe) -> Recipe:
+        return recipe._replace(size=min(max(recipe.size + by, 0), len(_PEER_SIZES) - 1))
+
+    return move
 
 
 # What a longer run may favour. Short probes also try the opposite.
 _LONGER: tuple[Move, ...] = (
-    lambda one: one._replace(compiles=True),
-    *(_resized(1), _times("batch_tokens", 2), _times("lr", 0.5), _times("vocab_size", 2)),
-    lambda one: one._replace(block=min(2 * one.block, one.batch_tokens)),
+    lambda recipe: recipe._replace(compiles=True),
+    _resized(1),
+    _times("batch_tokens", 2),
+    _times("lr", 0.5),
+    _times("vocab_size", 2),
+    lambda recipe: recipe._replace(block=min(2 * recipe.block, recipe.batch_tokens)),
 )
 _ANY: tuple[Move, ...] = (
-    lambda one: one._replace(model_type="llama"),
-    *(_times("lr", 2), _times("batch_tokens", 0.5, 512), _times("block", 0.5, 64), _resized(-1)),
+    lambda recipe: recipe._replace(model_type="llama"),
+    _times("lr", 2),
+    _times("batch_tokens", 0.5, least=512),
+    _times("block", 0.5, least=64),
+    _resized(-1),
     *_LONGER[1:],
 )
 
 
 def on_text(inputs: Inputs) -> Iterator[Row]:
-    """Against AdamW, on llama small."""
+    """Race the Trainer with AdamW, on llama small."""
     tokens = inputs.text_tokens(16_384)
     problem = Problem("text", tokens, LmSettings(size="small"), inputs.rows(8), apart=False)
     peers = adamw_peers(inputs, problem)
@@ -90,7 +99,7 @@ def on_text(inputs: Inputs) -> Iterator[Row]:
 
 
 def against_the_best(inputs: Inputs) -> Iterator[Row]:
-    """Against Muon, on the model that suits it best."""
+    """Race the Trainer with Muon, on the model that suits it best."""
     run = cache(partial(_muon_peer, inputs))
 
     def loss_after(seconds: float, recipe: Recipe) -> float:
@@ -110,13 +119,18 @@ def descend(loss_of: Callable[[Recipe], float], start: Recipe, moves: Sequence[M
     """One round of coordinate descent: each move is repeated for as long as it helps."""
     best = start
     for move in moves:
-        while or_worst(loss_of(move(best))) < or_worst(loss_of(best)):
-            best = move(best)
+        while True:
+            moved = move(best)
+            moved_loss = or_worst(loss_of(moved))
+            best_loss = or_worst(loss_of(best))
+            if moved_loss >= best_loss:
+                break
+            best = moved
     return best
 
 
 def trained(inputs: Inputs, sized: Sized, architecture: str = "conv", **changes: Any) -> Outcome:
-    """With the laptop preset's training recipe. The loss is in bits per byte."""
+    """Train a model of this size with the laptop preset's recipe. Its loss is in bits per byte."""
     tokens = inputs.text_tokens(sized.vocab_size, sized.block)
     rows = changes.pop("batch_tokens", sized.batch_tokens) // sized.block
     length = {"steps": math.ceil(sized.tokens / rows / sized.block), "max_epochs": None}
@@ -131,7 +145,7 @@ def _race(inputs: Inputs, peers: Mapping[str, Outcome]) -> Iterator[Row]:
     """Our runs are sized as `kilnline run --minutes` sizes them."""
     corpus = len(TokenFile(inputs.text_tokens(Recipe().vocab_size), "train").tokens)
 
-    # A short run shows the speed, from which the search starts at the hardest target.
+    # A short run shows the speed, from which the search takes its first guess.
     work = inputs.rows(1) * inputs.peer_seconds
     speed = work / trained(inputs, sized_for("conv", work * _GIGA)).seconds
 
@@ -139,15 +153,19 @@ def _race(inputs: Inputs, peers: Mapping[str, Outcome]) -> Iterator[Row]:
         sized = sized_for("conv", gigaflops * _GIGA, corpus)
         compiles = gigaflops / speed >= SECONDS_WORTH_COMPILING
         outcome = trained(inputs, sized, compile=compiles)
-        how = f"conv of width {sized.shape.hidden}, {outcome.how}" + ", compiled" * compiles
+        how = f"conv of width {sized.shape.hidden}, {outcome.how}"
+        if compiles:
+            how += ", compiled"
         return replace(outcome, work=gigaflops, how=how)
 
-    seconds = inputs.peer_seconds / max(_TARGETS[name] for name in peers)
-    yield from race("text", peers, _TARGETS, ours, math.ceil(speed * seconds))
+    seconds = _FIRST_TRY * inputs.peer_seconds
+    yield from race("text", peers, ours, math.ceil(speed * seconds))
 
 
 def _per_byte(inputs: Inputs, tokens: Path, outcome: Outcome) -> Outcome:
-    size = sum(len(scored_text(one).encode()) + 1 for one in read_documents(inputs.corpus(), "val"))
+    """Convert a loss in nats a token to bits per byte, so that vocabularies compare."""
+    documents = read_documents(inputs.corpus(), "val")
+    size = sum(len(scored_text(document).encode()) + 1 for document in documents)
     bits = outcome.loss * TokenFile(tokens, "val").targets / math.log(2)
     return replace(outcome, loss=bits / size)
 
@@ -157,7 +175,8 @@ class _MuonAndAdamW(torch.optim.AdamW):
 
     def __init__(self, model: Any, lr: float) -> None:
         hidden = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
-        others = [one for one in model.parameters() if id(one) not in set(map(id, hidden))]
+        hidden_ids = {id(weight) for weight in hidden}
+        others = [weight for weight in model.parameters() if id(weight) not in hidden_ids]
         super().__init__(others, lr, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         # torch's always iterates in bfloat16. Emulated, that takes most of a step, so we lend ours.
         self._muon = (
@@ -174,7 +193,8 @@ class _MuonAndAdamW(torch.optim.AdamW):
 
 def _muon_peer(inputs: Inputs, recipe: Recipe, seconds: float) -> Outcome:
     tokens = inputs.text_tokens(recipe.vocab_size, recipe.block)
-    (hidden, layers), rows = _PEER_SIZES[recipe.size], max(1, recipe.batch_tokens // recipe.block)
+    hidden, layers = _PEER_SIZES[recipe.size]
+    rows = max(1, recipe.batch_tokens // recipe.block)
     shape = LmSettings(hidden=hidden, mlp=3 * hidden, layers=layers, heads=hidden // 32)
     problem = Problem("text", tokens, shape, rows, apart=False)
 

@@ -29,16 +29,12 @@ def _ours(
 ) -> tuple[Burst, Any]:
     settings = LmTrainSettings(optimizer, batch_size=inputs.rows(_BATCH), compile=True)
     model = build_model(shape, load_tokenizer(tokens), TEXT_BLOCK, seed=0)
-    return training_burst(
-        LanguageObjective(model, tokens, settings), settings, inputs.device
-    ), model
+    objective = LanguageObjective(model, tokens, settings)
+    return training_burst(objective, settings, inputs.device), model
 
 
 def tokens_per_second(inputs: Inputs) -> Iterator[Row]:
-    """Like for like with AdamW, and with Muon, whose steps cost more and achieve more.
-
-    These rows have no target: matrix products, which the peer needs too, take most of a step.
-    """
+    """Compare like for like with AdamW, and with Muon, whose steps cost more and achieve more."""
     for vocab_size in _VOCABULARIES:
         tokens = inputs.text_tokens(vocab_size)
         ours = {name: _ours(inputs, tokens, SMALL, name)[0] for name in ("adamw", "muon")}
@@ -52,26 +48,26 @@ def tokens_per_second(inputs: Inputs) -> Iterator[Row]:
             if inputs.device.type == "cpu":
                 note += f"; matrix products are {_product_share(ours[name]):.0%} of our step"
             yield rate_row(
-                f"tokens-{vocab_size}:{name}", "tokens/s", rates[name], rates[PEER], None, note
+                f"tokens-{vocab_size}:{name}", "tokens/s", rates[name], rates[PEER], note
             )
         torch.compiler.reset()
 
 
 def _product_share(steps: Burst) -> float:
-    """What no fusion can save, since the peer needs the same products."""
+    """Return the share of a step that matrix products take, which the peer needs too."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         steps()
     times = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
     products = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
-    return sum(time for name, time in times.items() if name.startswith(products)) / sum(
-        times.values()
-    )
+    in_products = sum(time for name, time in times.items() if name.startswith(products))
+    return in_products / sum(times.values())
 
 
 def share_of_peak(inputs: Inputs) -> Iterator[Row]:
-    """Of llama at two vocabularies, and of the laptop presets' own models and batches."""
+    """Set llama and the laptop presets' models beside the speed of one large matrix product."""
     is_cpu = inputs.device.type == "cpu"
-    shape, side = (SMALL, 2048) if is_cpu else (LmSettings(size="medium"), 8192)
+    shape = SMALL if is_cpu else LmSettings(size="medium")
+    side = 2048 if is_cpu else 8192
     dtype = torch.bfloat16 if has_native_bfloat16(inputs.device) else torch.float32
     matrix = torch.randn(side, side, dtype=dtype, device=inputs.device)
     peak = burst(lambda: matrix @ matrix, 2 * side**3 / 1e9, inputs.device, repeats=10)
@@ -92,14 +88,15 @@ def share_of_peak(inputs: Inputs) -> Iterator[Row]:
         rates = alternate({"ours": burst_of_steps, PEER: peak})
         achieved = [rate * work for rate in rates["ours"]]
         note = f"{model.architecture} of width {model.shape.hidden}, {train.optimizer}"
-        target = 0.65 if is_cpu else 0.4
-        yield rate_row(f"peak:{name}", "GFLOP/s", achieved, rates[PEER], target, note)
+        yield rate_row(f"peak:{name}", "GFLOP/s", achieved, rates[PEER], note)
         torch.compiler.reset()
 
 
 def _spared(objective: LanguageObjective, dtype: torch.dtype) -> float:
-    """FLOPs a token that a CPU does not do: outside attention's band, and for unscored tokens."""
-    model, file, spared = objective.model, objective.train_file, 0.0
+    """Return the FLOPs a token that a CPU skips: outside attention's band, and if unscored."""
+    model = objective.model
+    file = objective.train_file
+    spared = 0.0
     if model.device.type != "cpu" or model.config.model_type != "llama":
         return spared
     band = objective.batch(0, range(objective.settings.batch_size)).get("band")
@@ -120,14 +117,15 @@ def other_architectures(inputs: Inputs) -> Iterator[Row]:
     active = {name: _active_weights(model) for name, (_, model) in built.items()}
     for name in names[1:]:
         note = f"{active[name]:,} active weights against {active['llama']:,}"
-        yield rate_row(name, "tokens/s", rates[name], rates["llama"], 0.6, note)
+        yield rate_row(name, "tokens/s", rates[name], rates["llama"], note)
 
 
 def _active_weights(model: Any) -> int:
     config = model.config
-    return sum(
-        weight.numel() * config.num_experts_per_tok // config.num_experts
-        if weight.ndim == 3
-        else weight.numel()
-        for weight in hidden_matrices(model).values()
-    )
+    count = 0
+    for weight in hidden_matrices(model).values():
+        if weight.ndim == 3:  # a stack of experts
+            count += weight.numel() * config.num_experts_per_tok // config.num_experts
+        else:
+            count += weight.numel()
+    return count

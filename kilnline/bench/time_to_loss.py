@@ -25,7 +25,6 @@ from kilnline.lm.settings import LmSettings, LmTrainSettings
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import IGNORED, TokenFile
 
-_SCENE_TARGETS = {"default": 4.0, "tuned": 2.0}
 PROBE_SHARE = 0.1  # of the allotted time, for each setting that a peer tries briefly
 _TRUSTED_PROBE_STEPS = 100
 _WARMUP = 0.05
@@ -35,7 +34,7 @@ _CLOSE = 1.18  # our search stops when a budget that fails is within this of one
 
 @dataclass(frozen=True)
 class Problem:
-    """The peer's."""
+    """What the peer trains: on which tokens, which model, and whether documents are kept apart."""
 
     name: str
     tokens: Path
@@ -53,7 +52,9 @@ class Outcome:
 
 
 def on_scenes(inputs: Inputs) -> Iterator[Row]:
-    tokens, shape, rows = inputs.scene_tokens(), LmSettings(size="tiny"), inputs.rows(32)
+    tokens = inputs.scene_tokens()
+    shape = LmSettings(size="tiny")
+    rows = inputs.rows(32)
     peers = adamw_peers(inputs, Problem("scenes", tokens, shape, rows, apart=True))
 
     def ours(steps: int) -> Outcome:
@@ -61,12 +62,13 @@ def on_scenes(inputs: Inputs) -> Iterator[Row]:
         build = partial(initial_model, shape, codec_folder=tokens)
         return timed_training(inputs, tokens, build, settings)
 
-    yield from race("scenes", peers, _SCENE_TARGETS, ours, max(1, peers["default"].work // 6))
+    yield from race("scenes", peers, ours, max(1, peers["default"].work // 6))
 
 
 def adamw_peers(inputs: Inputs, problem: Problem) -> dict[str, Outcome]:
-    """The Trainer as it comes, and tuned. Where tuning does not help, a user would leave it."""
-    tuned, run = tuning(inputs.device), partial(timed_peer, inputs, problem)
+    """Run the Trainer as it comes, and tuned. Where tuning does not help, a user would leave it."""
+    tuned = tuning(inputs.device)
+    run = partial(timed_peer, inputs, problem)
     probe = cache(lambda rate: run(rate, inputs.peer_seconds * PROBE_SHARE, bf16=tuned["bf16"]))
     default = cache(lambda rate: run(rate, inputs.peer_seconds))
 
@@ -79,17 +81,16 @@ def adamw_peers(inputs: Inputs, problem: Problem) -> dict[str, Outcome]:
         return {"lr": lr}
 
     lr = inputs.peer_choice(f"AdamW on {problem.name}", search)["lr"]
-    both = default(lr), run(lr, inputs.peer_seconds, **tuned)
-    return {"default": both[0], "tuned": min(both, key=lambda one: or_worst(one.loss))}
+    as_it_comes = default(lr)
+    with_tuning = run(lr, inputs.peer_seconds, **tuned)
+    better = min(as_it_comes, with_tuning, key=lambda outcome: or_worst(outcome.loss))
+    return {"default": as_it_comes, "tuned": better}
 
 
 def race(
-    problem: str,
-    peers: Mapping[str, Outcome],
-    targets: Mapping[str, float],
-    ours: Callable[[int], Outcome],
-    first_guess: int,
+    problem: str, peers: Mapping[str, Outcome], ours: Callable[[int], Outcome], first_guess: int
 ) -> Iterator[Row]:
+    """Yield how soon we reach each peer's loss. `ours` trains for an amount of work."""
     tried: list[Outcome] = []
     for name, peer in peers.items():
         label = f"time-to-loss-{name}:{problem}"
@@ -104,8 +105,7 @@ def race(
         reached = soonest(ours, tried, peer.loss, 2 * peer.seconds)
         note = f"peer {peer.loss:.4f} ({peer.how}); ours {reached.loss:.4f} ({reached.how})"
         ratio = peer.seconds / reached.seconds if reached.loss <= peer.loss else 0.0
-        figures = (reached.seconds, peer.seconds, ratio, targets[name])
-        yield Row(label, "seconds", *figures, None, None, note)
+        yield Row(label, "seconds", reached.seconds, peer.seconds, ratio, note)
 
 
 def best_rate(loss_at: Callable[[float], float], start: float = 1e-3) -> float:
@@ -114,9 +114,11 @@ def best_rate(loss_at: Callable[[float], float], start: float = 1e-3) -> float:
     power = 0
     while loss(power) == math.inf:  # it diverged
         power -= 1
-    while (better := min((power, power - 1, power + 1), key=loss)) != power:
-        power = better
-    return start * 2.0**power
+    while True:
+        best = min((power, power - 1, power + 1), key=loss)
+        if best == power:
+            return start * 2.0**power
+        power = best
 
 
 def or_worst(loss: float) -> float:
@@ -126,16 +128,17 @@ def or_worst(loss: float) -> float:
 def soonest(
     run: Callable[[int], Outcome], tried: list[Outcome], goal: float, give_up_seconds: float
 ) -> Outcome:
-    """The shortest run that reaches the goal. Each is fresh, with a schedule of its own length."""
+    """Bisect for the shortest run that reaches the goal. Each has a schedule of its own length."""
     while True:
-        tried.sort(key=lambda one: one.work)
-        best = next((one for one in tried if one.loss <= goal), None)
+        tried.sort(key=lambda outcome: outcome.work)
+        best = next((outcome for outcome in tried if outcome.loss <= goal), None)
         if best is None:
             if tried[-1].seconds > give_up_seconds:
                 return tried[-1]
             work = math.ceil(_CLOSE**2 * tried[-1].work)
         else:
-            fails = max((one.work for one in tried if one.work < best.work), default=0)
+            shorter = [outcome.work for outcome in tried if outcome.work < best.work]
+            fails = max(shorter, default=0)
             if best.work <= max(_CLOSE * fails, fails + 1):
                 return best
             guess = math.sqrt(fails * best.work) if fails else best.work / _CLOSE**2
@@ -152,7 +155,7 @@ def _cold_start(folder: str) -> None:
 def timed_training(
     inputs: Inputs, tokens: Path, build: Callable[..., Any], settings: LmTrainSettings
 ) -> Outcome:
-    """`build` takes a tokenizer, a block size and a seed."""
+    """Time a run of ours from a cold start. `build` takes a tokenizer, a block size and a seed."""
     val = TokenFile(tokens, "val")
     with tempfile.TemporaryDirectory() as folder:
         _cold_start(folder)
@@ -175,7 +178,7 @@ def timed_peer(
     optimizer: Callable[[Any, float], Any] | None = None,
     **options: Any,
 ) -> Outcome:
-    """Warmed up and then decayed linearly so as to end just as the time is up.
+    """Run the Trainer for `seconds`, with a rate that warms up and then decays by the clock.
 
     By default it is the problem's llama, under the Trainer's own AdamW.
     """
@@ -188,7 +191,8 @@ def timed_peer(
         start = now(inputs.device)
         model = (build or llama)().to(inputs.device)
         options["optimizer"] = optimizer and optimizer(model, lr / 100)
-        rows, end = PeerRows(file, problem.apart), start + seconds
+        rows = PeerRows(file, problem.apart)
+        end = start + seconds
         steps = _train_until(model, rows, inputs.device, lr, end, problem.batch_size, options)
         elapsed = now(inputs.device) - start
     outcome = Outcome(_peer_loss(model, problem), elapsed, steps, f"{steps} steps, {how}")
@@ -205,11 +209,13 @@ def _train_until(
     batch_size: int,
     options: dict[str, Any],
 ) -> int:
-    began, done = 0.0, 0
+    began = 0.0
+    done = 0
 
     def follow_the_clock(step: int, optimizer: Any) -> bool:
         nonlocal began, done
-        began, done = began or now(device), step  # the schedule starts once compiling is over
+        began = began or now(device)  # the schedule starts once compiling is over
+        done = step
         used = (now(device) - began) / max(deadline - began, 1e-9)
         for group in optimizer.param_groups:
             group["lr"] = lr * max(0.0, min(used / _WARMUP, (1 - used) / (1 - _WARMUP)))
@@ -222,15 +228,13 @@ def _train_until(
 
 @torch.no_grad()
 def _peer_loss(model: Any, problem: Problem) -> float:
-    """On the labels that `mean_loss` scores, with the context that the peer was trained with."""
-    total = count = 0.0
-    for batch in DataLoader(
-        PeerRows(TokenFile(problem.tokens, "val"), problem.apart), problem.batch_size
-    ):
-        terms = int((batch["labels"] != IGNORED).sum())
+    """Score the labels that `mean_loss` does, with the context that the peer was trained with."""
+    rows = PeerRows(TokenFile(problem.tokens, "val"), problem.apart)
+    model.eval()
+    total = 0.0
+    count = 0
+    for batch in DataLoader(rows, problem.batch_size):
         inputs = {name: value.to(model.device) for name, value in batch.items()}
-        total, count = (
-            total + model.eval()(**inputs, num_items_in_batch=1).loss.item(),
-            count + terms,
-        )
+        total += model(**inputs, num_items_in_batch=1).loss.item()  # which makes it a sum
+        count += int((batch["labels"] != IGNORED).sum())
     return total / count

@@ -8,6 +8,7 @@ import importlib.util
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from kilnline.core.errors import KilnlineError
 
@@ -19,7 +20,7 @@ _GROUPS = {
     "peak": ("throughput", "share_of_peak", []),
     "architectures": ("throughput", "other_architectures", []),
     "mae": ("masked_images", "images_per_second", ["accelerate"]),
-    "ingest": ("ingest", "scenes_per_second", ["datasets", "pymunk", "msgspec", "isal"]),
+    "ingest": ("ingest", "scenes_per_second", ["datasets", "pymunk", "isal"]),
     "rollout": ("rollouts", "body_frames_per_second", []),
     "time-to-loss-text": ("text_race", "on_text", ["accelerate"]),
     "time-to-loss-best": ("text_race", "against_the_best", ["accelerate"]),
@@ -56,28 +57,34 @@ def run(arguments: argparse.Namespace) -> None:
     if is_absent(arguments.text):
         raise KilnlineError(f"--text: {arguments.text!r} does not exist. Give an existing path.")
     inputs = Inputs(arguments.data.resolve(), pick_device(), arguments.seconds, arguments.text)
-    hardware, rows = describe_hardware(inputs.device), []
+    hardware = describe_hardware(inputs.device)
+    rows = []
     for group in arguments.only or _GROUPS:
-        module, function, needed = _GROUPS[group]
-        missing = [name for name in needed if importlib.util.find_spec(name) is None]
-        if not missing:
-            try:
-                measure = getattr(importlib.import_module(f"kilnline.bench.{module}"), function)
-                with contextlib.redirect_stdout(sys.stderr):
-                    for row in measure(inputs):
-                        print(row, flush=True)
-                        rows.append(row)
-            except ModuleNotFoundError as error:  # making the scenes needs the simulator
-                missing = [str(error.name)]
-        if missing:
-            print(
-                f"{group} was not measured. Run: pip install {' '.join(missing)}", file=sys.stderr
-            )
+        rows += _measure(group, inputs)
     if arguments.json:
-        print(
-            json.dumps([dataclasses.asdict(row) | {"hardware": hardware} for row in rows], indent=1)
-        )
+        records = [dataclasses.asdict(row) | {"hardware": hardware} for row in rows]
+        print(json.dumps(records, indent=1))
     else:
         print(plain_table(as_table(rows, hardware)))
-    if failed := [row.name for row in rows if row.has_failed]:
+    failed = [row.name for row in rows if row.has_failed]
+    if failed:
         raise KilnlineError(f"{', '.join(failed)} failed on this device. The rows say how.")
+
+
+def _measure(group: str, inputs: Any) -> list[Any]:
+    """Return a group's rows, or say which packages it lacks. Its progress goes to stderr."""
+    module, function, needed = _GROUPS[group]
+    missing = [name for name in needed if importlib.util.find_spec(name) is None]
+    rows = []
+    if not missing:
+        try:
+            measure = getattr(importlib.import_module(f"kilnline.bench.{module}"), function)
+            with contextlib.redirect_stdout(sys.stderr):
+                for row in measure(inputs):
+                    print(row, flush=True)
+                    rows.append(row)
+        except ModuleNotFoundError as error:  # making the scenes needs the simulator
+            missing = [str(error.name)]
+    if missing:
+        print(f"{group} was not measured. Run: pip install {' '.join(missing)}", file=sys.stderr)
+    return rows
