@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -92,6 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
+            self.server.bytes_sent[getattr(self, "commit", None)] += len(content)
             self.wfile.write(content)
 
 
@@ -112,6 +114,7 @@ def serve_dataset(root, faults=()):
     with _Hub(("127.0.0.1", 0), _Handler) as server:
         server.root, server.faults, server.requests = root, list(faults), []
         server.head, server.commits = COMMIT, {COMMIT: root}
+        server.bytes_sent = Counter()  # by commit
         server.refusals = []  # the headers with which the next requests are told to wait
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",

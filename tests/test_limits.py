@@ -11,7 +11,8 @@ from kilnline.branches.physics.sources import files, jsonl
 from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
-from kilnline.core.text_files import as_text, json_records, open_unpacked
+from kilnline.core.json_files import json_records
+from kilnline.core.text_files import as_text, open_unpacked
 from kilnline.core.yaml_files import read_yaml
 from tests.scenes import simulated
 

@@ -1,5 +1,6 @@
 """Any corpus gives the right documents, on the right side, or an error whose advice works."""
 
+import csv
 import email.utils
 import gzip
 import itertools
@@ -17,7 +18,7 @@ from huggingface_hub import HfApi
 
 from kilnline.branches.text.data.corpus import read_documents
 from kilnline.branches.text.data.settings import DataSettings
-from kilnline.branches.text.sources import documents, listing, reading, selection
+from kilnline.branches.text.sources import documents, listing, parts, pieces, plain_text, selection
 from kilnline.core import retries
 from kilnline.core.errors import KilnlineError
 from kilnline.core.hub import ask_hub
@@ -199,8 +200,10 @@ def test_plain_text_is_split_alike_wherever_a_block_ends(tmp_path, monkeypatch):
     rng, file = random.Random(0), tmp_path / "a.txt"
 
     def read(block, **values):
-        monkeypatch.setattr(documents, "_BLOCK", block)
-        found = documents.read_extent(documents.Extent(file, "a"), DataSettings(**values))
+        monkeypatch.setattr(plain_text, "_BLOCK", block)
+        found = documents.read_extent(
+            documents.Extent(file, "a"), DataSettings(**values), Counter()
+        )
         return [text for _, text in found if text.strip()]
 
     for _ in range(300):
@@ -226,11 +229,11 @@ def test_a_large_file_is_read_in_parts_with_the_same_documents(source, monkeypat
     content = parquet(ROWS, row_group_size=20) if "parquet" in name else FILES[name]
     folder = source({name: content})
     whole = ingested(folder)
-    monkeypatch.setattr(listing, "PIECE_BYTES", 2000)
-    monkeypatch.setattr(reading, "PART_BYTES", 1000)
-    parts = ingested(folder)
-    assert len(list(listing.pieces([documents.Extent(folder / name, name)], DataSettings()))) > 4
-    assert (parts.train, parts.val) == (whole.train, whole.val)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(parts, "PART_BYTES", 1000)
+    divided = ingested(folder)
+    assert len(list(pieces.pieces([documents.Extent(folder / name, name)], DataSettings()))) > 4
+    assert (divided.train, divided.val) == (whole.train, whole.val)
     assert ingested(folder, max_documents=333).all == sorted(DOCUMENTS[:333])
     if name == "a.jsonl":
         with pytest.raises(KilnlineError, match="line 401: not JSON"):
@@ -238,14 +241,14 @@ def test_a_large_file_is_read_in_parts_with_the_same_documents(source, monkeypat
 
 
 def test_very_many_small_files_share_shards_and_a_new_one_changes_one(source):
-    def pieces(folder):
+    def pieces_of(folder):
         files = listing.source_files(str(folder), "", DataSettings(), Counter(), [])
-        return {tuple(piece) for piece in listing.pieces(files, DataSettings())}
+        return {tuple(piece) for piece in pieces.pieces(files, DataSettings())}
 
     folder = source({f"{at}.md": text for at, text in enumerate(DOCUMENTS * 3)})
-    before = pieces(folder)
+    before = pieces_of(folder)
     assert 2 < len(before) < 40 and ingested(folder, drop_duplicates=True).all == EXPECTED
-    assert 1 <= len(pieces(source({"500a.md": "New."})) - before) <= 2
+    assert 1 <= len(pieces_of(source({"500a.md": "New."})) - before) <= 2
 
 
 @pytest.mark.parametrize(
@@ -339,6 +342,7 @@ def test_the_stored_corpus_is_compressed(source):
             )
         ),
         ("split_folder/hub", {}, 160),
+        ("tsv_quotes/rows200.tsv", {}, 200),
         ("null_text/c.jsonl", {}, 199),
         ("null_text/c.parquet", {}, 199),
         ("nested_or_chat/nested.jsonl", {"field": "doc.text"}, 200),
@@ -403,3 +407,82 @@ def test_the_hub_is_asked_again_when_it_says(tmp_path, monkeypatch, headers, sec
         api = HfApi(hub.environment["HF_ENDPOINT"])
         assert ask_hub(lambda: api.dataset_info(NAME), "").sha == COMMIT
     assert waits == [pytest.approx(seconds, abs=30 * (seconds == 100))]
+
+
+def tsv(texts, header="id\ttext"):
+    return "".join([f"{header}\n", *(f"{at}\t{text}\n" for at, text in enumerate(texts))])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        ['"She began, and went on', "for a row", 'until she was done."'],
+        ['"Opened and never closed'],
+        ['"Yes," he said.', '"A whole row, quoted."', 'a 5" nail'],
+        ['"Hello."'],
+        ['"Quoted, whole."', '"Then one opens', 'and closes."'],
+    ],
+)
+def test_quotation_marks_are_text_in_a_tsv_whose_lines_are_all_rows(source, odd):
+    texts = [*DOCUMENTS[:50], *odd, *DOCUMENTS[50:99]]
+    assert ingested(source({"a.tsv": tsv(texts) + "\n"})).all == sorted(texts)
+
+
+def test_a_short_row_elsewhere_does_not_make_a_quotation_join_rows(source):
+    texts = ['"It opens', *DOCUMENTS[:99], 'and closes."']
+    found = ingested(source({"a.tsv": tsv(texts) + "7\n"}), skip_corrupt=True)
+    assert found.all == sorted(texts) and found.noted("corrupt") == 1
+
+
+@pytest.mark.parametrize("columns", [["id", "text"], ["text", "id"], ["text"]])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    "odd", ['He said "no".', '"Whole."', "Two\nlines", "A\ttab", 'if a == "b":\n\treturn']
+)
+def test_a_tsv_that_a_csv_writer_quoted_is_unquoted(tmp_path, columns, quoting, odd):
+    texts = ["Before, plain.", odd, "After."]
+    rows = [{column: text if column == "text" else 1 for column in columns} for text in texts]
+    (tmp_path / "a.tsv").write_bytes(table(rows, delimiter="\t", quoting=quoting))
+    notes = Counter()
+    found = documents.read_extent(documents.Extent(tmp_path / "a.tsv", "a"), DataSettings(), notes)
+    assert [text for _, text in found] == texts
+    # With one column, a quotation over several rows would look the same, so that is counted.
+    assert sum(notes.values()) == (len(columns) == 1 and "\n" in odd)
+
+
+def test_excel_quotes_a_tsvs_cells_for_their_commas(source):
+    found = ingested(source({"a.tsv": tsv(f'"{text}"' for text in DOCUMENTS)}))
+    assert found.all == EXPECTED
+
+
+def test_a_cell_that_reads_text_is_no_header(source):
+    rows = [{"prompt": f"Say {at}.", "response": f"{at}!", "kind": "text"} for at in range(99)]
+    assert len(ingested(source({"a.csv": table(rows)})).all) == 99
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "a.arrow"])
+def test_other_keys_that_hold_text_are_named_once_with_their_count(source, name, capsys):
+    rows = [
+        row | {"title": None if row["id"] % 4 else "A title", "url": "http://a", "score": 0.5}
+        for row in ROWS
+    ]
+    writers = {"a.jsonl": json_lines, "a.csv": table, "a.parquet": parquet}
+    content = writers[name](rows) if name in writers else arrow(rows, pyarrow.ipc.new_file)
+    found = ingested(source({name: content}))
+    (line,) = capsys.readouterr().err.splitlines()[:1]
+    assert "'title'" in line and "text.data.field" in line and line.endswith(": 100")
+    assert found.all == EXPECTED and found.noted("is not read") == 100
+
+
+def test_an_unread_key_beside_a_nested_field_is_named_by_its_path(source):
+    rows = [{"doc": {"text": text, "summary": "In short."}} for text in DOCUMENTS]
+    assert (
+        ingested(source({"a.jsonl": json_lines(rows)}), field="doc.text").noted("'doc.summ") == 400
+    )
+
+
+def test_parquet_values_that_are_stored_as_json_are_parsed(source):
+    column = pyarrow.array([json.dumps({"text": text}) for text in DOCUMENTS], pyarrow.json_())
+    folder = source({"README.md": ""})
+    pyarrow.parquet.write_table(pyarrow.table({"doc": column}), folder / "a.parquet")
+    assert ingested(folder, field="doc.text").all == EXPECTED

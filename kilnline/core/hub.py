@@ -1,10 +1,5 @@
-"""The Hub's models and data sets, read at one commit and resumed after network faults."""
+"""Asking the Hub: which commit a name stands for, its files, and what to try again."""
 
-import dataclasses
-import functools
-import hashlib
-import itertools
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -24,7 +19,7 @@ _TIMEOUT_SECONDS = 30
 _HURRIED_SECONDS = 10
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _FIX = "Check the name, the revision, your access (HF_TOKEN) and the network, then run again."
-_NOT_OPTIONS = ("name", "version", "description", "data_dir", "data_files", "features")
+_HTTP_CLIENTS = ("huggingface_hub", "httpx", "httpcore", "aiohttp")
 
 
 class Repository(NamedTuple):
@@ -34,16 +29,16 @@ class Repository(NamedTuple):
 
     @property
     def place(self) -> str:
-        """For messages. A model's name may have been meant as a folder's."""
+        """Name it in a message. A model's name may have been meant as a folder's."""
         if self.kind == DATASET:
             return f"hf://{self.name}"
         return f"{self.name}, which is no folder here, as a model on the Hub"
 
 
 class Unreachable(KilnlineError):
-    """The Hub did not say which commit a name stands for."""
+    """The Hub did not answer, or refused to."""
 
-    def __init__(self, message: str, reason: str) -> None:
+    def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.reason = reason
 
@@ -62,7 +57,7 @@ def reading_at(commits: Mapping[Repository, str]) -> Iterator[None]:
 
 
 def newest_commit(repository: Repository, *, hurry: bool = False) -> str:
-    """What the revision names now. With `hurry`, a Hub that does not answer gets only one try."""
+    """Return the commit that the revision names now. With `hurry`, the Hub gets only one try."""
     if repository.revision and _COMMIT.fullmatch(repository.revision):
         return repository.revision
     from huggingface_hub import HfApi
@@ -89,7 +84,7 @@ def newest_commit(repository: Repository, *, hurry: bool = False) -> str:
 
 
 def has_commit(repository: Repository, commit: str) -> bool:
-    """An owner may rewrite the history, as a squash does."""
+    """Whether the Hub still has a commit. An owner may rewrite the history, as a squash does."""
     from huggingface_hub import HfApi
 
     def ask() -> bool:
@@ -99,7 +94,10 @@ def has_commit(repository: Repository, commit: str) -> bool:
 
 
 def list_files(repository: Repository) -> dict[str, str]:
-    """Git's hash of each file, by path. `siblings` would be cut short in a large repository."""
+    """Return git's hash of each file, by path.
+
+    This walks the tree, since the `siblings` of a large repository are cut short.
+    """
     from huggingface_hub import HfApi, RepoFile
 
     def ask() -> dict[str, str]:
@@ -115,7 +113,7 @@ def list_files(repository: Repository) -> dict[str, str]:
 
 
 def cached_commit(repository: Repository) -> str | None:
-    """Of a model that this machine has downloaded before."""
+    """Return the commit of a model that this machine has downloaded before, or None."""
     if repository.kind != MODEL:
         return None
     from huggingface_hub import try_to_load_from_cache
@@ -137,7 +135,7 @@ def cached_files(repository: Repository, commit: str) -> dict[str, str]:
 
 
 def download_model(name: str, patterns: Sequence[str], place: str) -> Path:
-    """The folder with the matching files at the top of a model. Its name is the commit."""
+    """Fetch the matching files at the top of a model, into a folder named for the commit."""
     from huggingface_hub import snapshot_download
 
     repository = Repository(MODEL, *hub_model(name))
@@ -160,7 +158,7 @@ def download_model(name: str, patterns: Sequence[str], place: str) -> Path:
 
 
 def pin(dataset: HubDataset) -> HubDataset:
-    """The data set at this run's commit."""
+    """Return the data set at this run's commit."""
     repository = Repository(DATASET, *dataset)
     return HubDataset(dataset.name, _pinned.get(repository) or newest_commit(repository))
 
@@ -169,100 +167,47 @@ def dataset_files(dataset: HubDataset) -> dict[str, str]:
     return list_files(Repository(DATASET, *dataset))
 
 
-def split_files(
-    dataset: HubDataset, split: str, config: str | None, keys: tuple[str, str]
-) -> dict[str, str]:
-    """The hashes of a split's files, and one for the way in which the data set's card reads them.
-
-    The card is README.md. Its prose changes no row, but its header can choose files and options.
-    """
-    import datasets
-
-    count_files(dataset, split, config, keys)  # for its advice
-
-    def open_builder() -> Any:
-        return datasets.load_dataset_builder(dataset.name, config, revision=dataset.revision)
-
-    reading = ask_hub(open_builder, f"hf://{dataset.name}").config
-    paths = [url.partition(f"{dataset.revision}/")[2] for url in reading.data_files[split]]
-    options = {
-        field.name: getattr(reading, field.name)
-        for field in dataclasses.fields(reading)
-        if field.name not in _NOT_OPTIONS and getattr(reading, field.name) != field.default
-    }
-    recipe = json.dumps([config, paths, options], sort_keys=True, default=str)
-    hashes = dataset_files(dataset)
-    # A card can also name files elsewhere, for which only the commit can stand.
-    files = {path or "(elsewhere)": hashes.get(path, str(dataset.revision)) for path in paths}
-    return files | {f"(the split {split})": hashlib.sha256(recipe.encode()).hexdigest()[:32]}
-
-
-def count_files(dataset: HubDataset, split: str, config: str | None, keys: tuple[str, str]) -> int:
-    """Of a split. `keys` are the params that name the configuration and the split."""
-    import datasets
-
-    place, pinned = f"hf://{dataset.name}", {"path": dataset.name, "revision": dataset.revision}
-
-    def open_split() -> Any:
-        try:
-            return _opened(dataset, split, name=config)
-        except ValueError as error:
-            if "Bad split" in str(error):
-                splits = datasets.load_dataset(**pinned, name=config, streaming=True)
-                fix = f"Set {keys[1]} to one of {', '.join(splits)}"
-                if keys[1].endswith(".source"):
-                    fix = f"It has {', '.join(splits)}. Download one, and set {keys[1]} to its file"
-                raise KilnlineError(f"{place} has no split {split!r}. {fix}.") from None
-            if config in (names := datasets.get_dataset_config_names(**pinned)) or (
-                config is None and len(names) < 2
-            ):
-                raise
-            problem = f"has no configuration {config!r}" if config else "has several configurations"
-            raise KilnlineError(
-                f"{place} {problem}. Set {keys[0]} to one of {', '.join(names)}."
-            ) from None
-
-    return ask_hub(open_split, place).num_shards
-
-
-def stream_rows(
-    dataset: HubDataset, split: str, shard: int | None = None, **options: Any
-) -> Iterator[dict[str, Any]]:
-    """Yield every row once, or those of one file. `options` go to `datasets.load_dataset`."""
-    delivered = 0
-    rows: Iterator[dict[str, Any]] | None = None
-
-    def next_row() -> dict[str, Any] | None:
-        nonlocal rows
-        live, rows = rows, None  # a stream that raised is dead, so the next attempt reopens it
-        if live is None:
-            opened = _opened(dataset, split, **options)
-            opened = opened if shard is None else opened.shard(opened.num_shards, shard)
-            live = itertools.islice(opened, delivered, None)
-        row = next(live, None)
-        rows = live
-        return row
-
-    place = f"hf://{dataset.name} ({options.get('data_files', split)})"
-    while (row := ask_hub(next_row, place)) is not None:
-        delivered += 1
-        yield row
-
-
-@functools.lru_cache(maxsize=2)
-def _opened(dataset: HubDataset, split: str, **options: Any) -> Any:
-    """Once for all of a worker's files, since listing them counts against the rate limit."""
-    import datasets
-
-    pinned = {"revision": dataset.revision, "streaming": True}
-    return datasets.load_dataset(dataset.name, split=split, **pinned, **options)
-
-
 def ask_hub(request: Callable[[], T], place: str) -> T:
+    """Make a request, and make it again after any failure that may pass."""
     return with_retries(request, _failure, place, _FIX)
 
 
+def fetch(read: Callable[[], T], place: str) -> T:
+    """Like `ask_hub`, for a call that also parses what it downloads.
+
+    Only a failure of the network or the server is tried again. Any other lies in the data.
+    """
+
+    def explain(error: Exception) -> Failure | None:
+        return _failure(error) if _is_from_network(error) else None
+
+    try:
+        return with_retries(read, explain, place, _FIX)
+    except KilnlineError as error:
+        raise Unreachable(str(error)) from None
+    except Exception as error:
+        if getattr(error, "errno", None):  # the disk's fault
+            raise
+        raise KilnlineError(
+            f"{place} cannot be read ({_failure(error).reason}). Name a revision in which it is "
+            "sound, or download it, correct it, and give its path instead."
+        ) from None
+
+
+def _is_from_network(error: BaseException | None) -> bool:
+    """Whether this error, or one that it wraps, came from an HTTP client or a socket."""
+    while error is not None:
+        package = type(error).__module__.partition(".")[0]
+        if isinstance(error, ConnectionError | TimeoutError) or package.startswith(_HTTP_CLIENTS):
+            return True
+        error = error.__cause__
+    return False
+
+
 def _failure(error: Exception) -> Failure:
-    """Any error counts, since the Hub's client stack raises many unrelated types."""
+    """Describe any error, since the Hub's clients raise many unrelated types.
+
+    A ValueError is final: it refuses what was asked, such as a malformed name.
+    """
     first_line = str(error).strip().partition("\n")[0]
     return Failure(f"{type(error).__name__}: {first_line}", isinstance(error, ValueError))

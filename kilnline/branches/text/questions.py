@@ -13,23 +13,21 @@ from kilnline.branches.text.sources.documents import (
     JSON,
     TABLES,
     Extent,
-    columnar_records,
 )
+from kilnline.core.columnar_files import columnar_records
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
+from kilnline.core.json_files import json_records
 from kilnline.core.locations import local_path
+from kilnline.core.table_files import column_name, find_header, table_records
 from kilnline.core.text_files import (
     Corrupt,
     Records,
     as_text,
-    column_name,
     file_kind,
-    find_header,
-    json_records,
     naming_damage,
     numbered_lines,
     open_unpacked,
-    table_records,
     whole_characters,
 )
 
@@ -77,7 +75,7 @@ def _records(extent: Extent, pairs: bool) -> Records:
     kind = file_kind(extent.path)
     with naming_damage(extent.name):
         if kind in COLUMNAR:
-            yield from columnar_records(extent)
+            yield from columnar_records(extent.path, extent.name)
             return
         with open_unpacked(extent.path) as stream:
             text = as_text(stream)

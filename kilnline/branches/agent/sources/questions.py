@@ -3,31 +3,18 @@
 import itertools
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kilnline.branches.agent.data.settings import DataSettings
 from kilnline.core.errors import KilnlineError
-from kilnline.core.hub import count_files, pin, stream_rows
+from kilnline.core.hub import pin
 from kilnline.core.locations import hub_dataset, local_path
-from kilnline.core.text_files import (
-    Corrupt,
-    Records,
-    as_text,
-    column_name,
-    file_kind,
-    find_header,
-    json_records,
-    naming_damage,
-    open_unpacked,
-    read_lines,
-    table_records,
-    whole_characters,
-)
+from kilnline.core.row_files import file_rows, hub_rows
+from kilnline.core.table_files import column_name
+from kilnline.core.text_files import Corrupt, whole_characters
 
 _COLUMNS = ("question", "answer")
-Rows = Iterator[tuple[str, Any]]  # each with its place
 
 
 def read_questions(settings: DataSettings) -> tuple[list[list[str]], str]:
@@ -38,12 +25,10 @@ def read_questions(settings: DataSettings) -> tuple[list[list[str]], str]:
         dataset = pin(dataset)
         origin = f"the Hub data set {dataset.name} at commit {dataset.revision}"
         keys = ("agent.data.hub_config", "agent.data.hub_split")
-        count_files(dataset, settings.hub_split, settings.hub_config, keys)  # for its advice
-        numbered = enumerate(stream_rows(dataset, settings.hub_split, name=settings.hub_config), 1)
-        rows: Rows = ((f"hf://{dataset.name}, row {number}", row) for number, row in numbered)
+        rows = hub_rows(dataset, settings.hub_split, settings.hub_config, keys, _COLUMNS)
     else:
         origin = settings.questions
-        rows = _file_rows(local_path(origin) or Path())
+        rows = file_rows(local_path(origin) or Path(), origin, _COLUMNS)
     pairs = [_pair(row, place) for place, row in itertools.islice(rows, settings.max_questions)]
     if not pairs:
         raise KilnlineError(f"agent.data.questions: {origin} holds no questions. Add some.")
@@ -71,22 +56,3 @@ def _pair(row: Any, place: str) -> list[str]:
             raise KilnlineError(f"{place}: {fault.problem}. {fault.fix}.")
         texts.append(" ".join(text.split()))  # one line, so that it cannot pose as evidence
     return texts
-
-
-def _file_rows(path: Path) -> Rows:
-    kind = file_kind(path)
-    if path.is_dir() or kind not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
-        raise KilnlineError(f"agent.data.questions: {path} is no .jsonl or .csv file. Give one.")
-    with naming_damage(path), open_unpacked(path) as stream:
-        records = _table_rows(path) if kind.endswith("sv") else json_records(as_text(stream), path)
-        yield from ((f"{path}, line {number}", record) for number, record in records)
-
-
-def _table_rows(path: Path) -> Records:
-    lines = read_lines(path)
-    found = find_header(lines, column_name, _COLUMNS)
-    if found is None or any(found.columns.count(column) > 1 for column in _COLUMNS):
-        raise KilnlineError(
-            f"{path}: no line names the columns question and answer once each. Add such a header."
-        )
-    return table_records(lines, found)

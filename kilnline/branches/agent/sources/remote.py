@@ -12,7 +12,7 @@ from kilnline.branches.agent.openenv.client import RemoteConnection
 from kilnline.branches.agent.text.environment import NotRepeatable
 from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
-from kilnline.core.hub import split_files
+from kilnline.core.hub_datasets import split_files
 from kilnline.core.locations import HubDataset
 
 _SAMPLED_SEEDS = [*HELD_OUT_SEEDS[:16], *TRAINING_SEEDS[:16]]

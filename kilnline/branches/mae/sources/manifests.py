@@ -10,7 +10,8 @@ from typing import NamedTuple
 from kilnline.branches.mae.sources.dates import read_dates
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
-from kilnline.core.text_files import TableHeader, find_header, read_lines
+from kilnline.core.table_files import TableHeader, find_header
+from kilnline.core.text_files import read_lines
 
 MANIFEST_SUFFIXES = (".csv", ".tsv")
 _COLUMNS = {
@@ -76,7 +77,7 @@ def _existing(name: str, manifest: Path, source: Path, place: str) -> Path:
 def _rows(manifest: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row's place and its known columns. Titles above the header and blank rows are passed."""
     lines = read_lines(manifest)
-    number, delimiter, header = _header(manifest, lines)
+    number, delimiter, header, _ = _header(manifest, lines)
     reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=delimiter)
     try:
         for cells in reader:

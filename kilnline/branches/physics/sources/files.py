@@ -12,7 +12,7 @@ from kilnline.branches.physics.data.scene import Scene
 from kilnline.branches.physics.sources.jsonl import parse_scene
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import is_clutter, list_files
-from kilnline.core.hub import stream_rows
+from kilnline.core.hub_datasets import stream_rows
 from kilnline.core.locations import HubDataset
 from kilnline.core.splits import MOST_UNREAD
 from kilnline.core.text_files import COMPRESSIONS, file_kind, open_unpacked, split_lines

@@ -2,169 +2,152 @@
 
 import hashlib
 import itertools
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from kilnline.branches.text.data.corpus import ENDING, Conversation, create_part, scored_text
+from kilnline.branches.text.data.corpus import Conversation
 from kilnline.branches.text.data.settings import DataSettings
-from kilnline.branches.text.sources.documents import Extent, read_extent, texts_of
+from kilnline.branches.text.sources import notes as noted
+from kilnline.branches.text.sources.documents import Extent, read_extent
+from kilnline.branches.text.sources.inputs import HubRows
+from kilnline.branches.text.sources.parts import PartWriter
+from kilnline.branches.text.sources.rows import documents_of
 from kilnline.branches.text.sources.standard_library import standard_library_prose
 from kilnline.core.errors import KilnlineError
-from kilnline.core.hub import stream_rows
-from kilnline.core.locations import HubDataset
+from kilnline.core.hub_datasets import stream_rows
 from kilnline.core.text_files import NOT_TEXT, Corrupt, Records
-from kilnline.scoring.seen_text import passages_of
 
-INDEX = np.dtype([("hash", "<u8"), ("bytes", "<u4")])  # a row for each document of a part
-INDEX_ENDING = ".index"
-PASSAGES_ENDING = ".passages"  # hashes, by which held-out text that repeats a part is found
-USUAL_SEPARATOR = "<|endoftext|>"
-PART_BYTES = 2**24
-MOST_LISTED = 20
-_ENCODE = json.JSONEncoder(ensure_ascii=False).encode
-_LOOKED_AHEAD = 50
+MOST_LISTED = 20  # skipped documents
+_LOOKED_AHEAD = 50  # documents after a corrupt one, to see whether it is the exception
 _NOT_ITS_ENCODING = Corrupt(
     "not text in this encoding",
     "Set text.data.encoding to the one that it has, such as cp1252, gbk or utf-16-le",
 )
 
-
-class HubPiece(NamedTuple):
-    dataset: HubDataset
-    split: str
-    shard: int
+Role = Literal["train", "val", "both"]  # "both": some documents are to be held out
+Place = Callable[..., str]  # names a line or a row, as `Extent.place` does
 
 
 class Piece(NamedTuple):
-    source: list[Extent] | HubPiece | None  # None: the builtin corpus
+    source: list[Extent] | HubRows | None  # None: the builtin corpus
     settings: DataSettings
-    role: str  # "train", "val", or "both" if some documents are to be held out
-    one_in: int  # of so many
+    role: Role
+    one_in: int  # for "both", one document in so many is held out
     limit: int | None  # the most documents to read
-    is_alone: bool  # the source has no other piece
+    is_alone: bool  # the source has no other file
 
 
 def store_piece(piece: Piece, folder: Path) -> dict[str, Any]:
-    """Parts named `held` are candidates for validation, and those named `train` are not."""
-    writers = {name: _Parts(folder, name) for name in ("train", "held")}
-    notes, faults, read = Counter[str](), _Faults(piece), 0
-    with closing(_texts(piece, faults)) as texts:  # type: ignore[type-var]
-        for read, text in enumerate(itertools.islice(texts, piece.limit), 1):  # noqa: B007
-            if text is None or not (stripped := text.strip()):
-                notes["blank" if text is not None else "null"] += 1
+    """Write parts named `held`, which are candidates for validation, and parts named `train`."""
+    train = PartWriter(folder, "train")
+    held = PartWriter(folder, "held")
+    reader = _Reader(piece)
+    notes = reader.notes
+    read = 0
+    with closing(reader.texts()) as texts:  # type: ignore[type-var]
+        for text in itertools.islice(texts, piece.limit):
+            read += 1
+            if text is None:
+                notes[noted.NULL] += 1
                 continue
-            notes["separator"] += USUAL_SEPARATOR in text
-            notes["conversation"] += isinstance(text, Conversation)
-            # Repeats of a document land on one side, whatever the files' order.
-            digest = int.from_bytes(hashlib.blake2b(stripped.encode(), digest_size=8).digest())
-            is_held = piece.role == "val" or (piece.role == "both" and digest % piece.one_in == 0)
-            writers["held" if is_held else "train"].add(text, digest)
-    parts = [part for writer in writers.values() for part in writer.close()]
-    notes["corrupt"] = faults.count
-    found = {"parts": parts, "read": read, "notes": +notes, "skipped": faults.listed}
-    return found | {"suspect": faults.first if faults.count > read else None}
-
-
-class _Parts:
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
-        self._names: list[str] = []
-        self._lines: list[bytes] = []
-        self._learned: list[str] = []
-        self._index: list[tuple[int, int]] = []
-        self._bytes = 0
-
-    def add(self, text: str, digest: int) -> None:
-        stored = text.turns if isinstance(text, Conversation) else text
-        self._lines.append(line := f"{_ENCODE(stored)}\n".encode())
-        self._learned.append(scored_text(text))
-        self._index.append((digest, len(line)))
-        self._bytes += len(line)
-        if self._bytes >= PART_BYTES:
-            self._flush()
-
-    def close(self) -> list[str]:
-        self._flush()
-        return self._names
-
-    def _flush(self) -> None:
-        if self._lines:
-            self._names.append(name := f"{self._name}-{len(self._names)}")
-            with create_part(self._folder / f"{name}{ENDING}") as file:
-                file.write(b"".join(self._lines))
-            (self._folder / f"{name}{INDEX_ENDING}").write_bytes(
-                np.array(self._index, INDEX).tobytes()
-            )
-            passages = passages_of(self._learned).astype("<u8")
-            (self._folder / f"{name}{PASSAGES_ENDING}").write_bytes(passages.tobytes())
-            self._lines, self._learned, self._index, self._bytes = [], [], [], 0
+            if not text.strip():
+                notes[noted.BLANK] += 1
+                continue
+            notes[noted.SEPARATOR_AS_TEXT] += noted.USUAL_SEPARATOR in text
+            notes[noted.CONVERSATIONS] += isinstance(text, Conversation)
+            digest = _digest(text)
+            is_drawn = piece.role == "both" and digest % piece.one_in == 0
+            writer = held if is_drawn or piece.role == "val" else train
+            writer.add(text, digest)
+    is_mostly_corrupt = notes[noted.CORRUPT] > read
+    return {
+        "parts": train.close() + held.close(),
+        "read": read,
+        "notes": +notes,  # without the zeros
+        "skipped": reader.skipped,
+        "suspect": reader.first_fault if is_mostly_corrupt else None,
+    }
 
 
 def read_texts(files: list[Extent], settings: DataSettings, notes: Counter[str]) -> Iterator[str]:
-    """The documents of some files, without storing them."""
-    piece = Piece(files, settings, "val", 1, None, is_alone=True)
-    faults = _Faults(piece)
-    texts = (text for text in _texts(piece, faults) if text and text.strip())
+    """Yield the documents of some files, without storing them."""
+    reader = _Reader(Piece(files, settings, "val", 1, None, is_alone=True))
+    texts = (text for text in reader.texts() if text and text.strip())
     yield from itertools.islice(texts, settings.max_documents)
-    notes["corrupt documents skipped"] += faults.count
+    notes.update(reader.notes)
 
 
-def _texts(piece: Piece, faults: "_Faults") -> Iterator[str | None]:
-    source, settings = piece.source, piece.settings
-    if source is None:
-        readers = [(texts_of(enumerate(standard_library_prose()), settings), lambda *_, **__: "")]
-    elif isinstance(source, HubPiece):
-        readers = [_hub_reader(source, settings)]
-    else:
-        readers = [(read_extent(extent, settings), extent.place) for extent in source]
-    for records, place in readers:
-        yield from faults.without(records, place)
+def _digest(text: str) -> int:
+    """This hash decides a document's split, so its repeats land on one side in any order."""
+    return int.from_bytes(hashlib.blake2b(text.strip().encode(), digest_size=8).digest())
 
 
-def _hub_reader(piece: HubPiece, settings: DataSettings) -> tuple[Records, Any]:
-    rows = stream_rows(piece.dataset, piece.split, shard=piece.shard, name=settings.hub_config)
-    name = f"hf://{piece.dataset.name}, {piece.split} file {piece.shard + 1}"
-    return texts_of(enumerate(rows, 1), settings), lambda number, **_: f"{name}, row {number}"
-
-
-class _Faults:
-    """Stops at a corrupt document, or counts it."""
+class _Reader:
+    """Reads a piece. At a corrupt document it stops, or with `skip_corrupt` counts it."""
 
     def __init__(self, piece: Piece) -> None:
-        self.count, self.first, self.listed = 0, "", list[str]()
         self._piece = piece
+        self.notes = Counter[str]()
+        self.skipped: list[str] = []  # the first few, each with its place
+        self.first_fault = ""  # with its fix
 
-    def without(self, records: Records, place: Callable[..., str]) -> Iterator[str | None]:
+    def texts(self) -> Iterator[str | None]:
+        """Yield each document, and None for each null."""
         try:
-            for good, (number, text) in enumerate(records):
-                if isinstance(text, Corrupt):
-                    self._meet(text, partial(place, number), records, good)
-                else:
-                    yield text
+            for records, place in self._files():
+                for earlier, (number, text) in enumerate(records):
+                    if not isinstance(text, Corrupt):
+                        yield text
+                        continue
+                    fault = _NOT_ITS_ENCODING if text is NOT_TEXT else text
+                    if not self._piece.settings.skip_corrupt:
+                        raise self._with_advice(fault, records, earlier).at(place(number))
+                    self._skip(fault, place(number, exact=False))
         except KilnlineError as error:
+            # The shared readers advise UTF-8, but here there is a setting for other encodings.
             raise KilnlineError(str(error).replace(NOT_TEXT.fix, _NOT_ITS_ENCODING.fix)) from None
 
-    def _meet(self, fault: Corrupt, place: Callable[..., str], rest: Records, good: int) -> None:
-        problem, fix = _NOT_ITS_ENCODING if fault is NOT_TEXT else fault
-        if not self._piece.settings.skip_corrupt:
-            if self._would_skipping_help(rest, good):
-                fix += ", or set text.data.skip_corrupt to true to go on without such documents"
-            raise KilnlineError(f"{place()}: {problem}. {fix}.")
-        self.count += 1
-        if self.count <= MOST_LISTED:
-            self.listed.append(f"{place(exact=False)}: {problem}")
-            self.first = self.first or f"{self.listed[0]}. {fix}."
+    def _files(self) -> Iterator[tuple[Records, Place]]:
+        source = self._piece.source
+        settings = self._piece.settings
+        if isinstance(source, list):
+            for extent in source:
+                yield read_extent(extent, settings, self.notes), extent.place
+            return
+        rows: Iterator[Any]
+        if source is None:
+            rows = standard_library_prose()
+            name = "builtin"
+        else:
+            rows = stream_rows(source.dataset, source.split, source.shard, **source.options)
+            name = f"hf://{source.dataset.name}, {source.split} file {source.shard + 1}"
+        records = documents_of(enumerate(rows, 1), settings, self.notes)
+        yield records, lambda number, exact=True: f"{name}, row {number}"
 
-    def _would_skipping_help(self, rest: Records, good: int) -> bool:
+    def _skip(self, fault: Corrupt, place: str) -> None:
+        self.notes[noted.CORRUPT] += 1
+        if len(self.skipped) < MOST_LISTED:
+            self.skipped.append(f"{place}: {fault.problem}")
+        if not self.first_fault:
+            self.first_fault = str(fault.at(place))
+
+    def _with_advice(self, fault: Corrupt, rest: Records, good: int) -> Corrupt:
+        """Offer `skip_corrupt`, unless so much is corrupt that it would be refused too.
+
+        `good` documents of the file came before this fault, and `rest` are those after it.
+        """
         bad = 1
         with suppress(KilnlineError):
             for _, text in itertools.islice(rest, _LOOKED_AHEAD):
-                bad, good = (bad + 1, good) if isinstance(text, Corrupt) else (bad, good + 1)
-        return bad <= good or not (self._piece.is_alone or good + bad > _LOOKED_AHEAD)
+                if isinstance(text, Corrupt):
+                    bad += 1
+                else:
+                    good += 1
+        is_small_file_among_others = not self._piece.is_alone and good + bad <= _LOOKED_AHEAD
+        if bad > good and not is_small_file_among_others:
+            return fault
+        offer = ", or set text.data.skip_corrupt to true to go on without such documents"
+        return Corrupt(fault.problem, fault.fix + offer)
