@@ -28,7 +28,8 @@ def write_outputs(data, text="made for a test", logged=None, **evaluation):
         params={"field": text},
         counts={"train": {text: 3}, "val": {text: 2, "unseen": 1}},
     )
-    train = [{"step": step, "loss": 4 / step, **(logged or {})} for step in range(1, 41)]
+    logged = {"learning_rate": 0.01, "gradient_norm": 1.0, **(logged or {})}
+    train = [{"step": step, "loss": 4 / step, **logged} for step in range(1, 41)]
     history = History(train, [{"step": 40, "loss": 0.2}], steps=40, tokens=800)
     write_history(history, {"train": {"lr": 0.01}}, 1000, data / "model", data / "reports")
     write_evaluation(replace(EVALUATION, **evaluation), {}, data / "evaluation", data / "reports")

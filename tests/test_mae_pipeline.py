@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import rasterio
 import torch
+from huggingface_hub import ModelCard
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -76,6 +77,8 @@ def test_the_report_works_in_a_browser(project):
 
 def test_the_cards_example_runs_without_kilnline(export):
     (code,) = re.findall(r"```python\n(.*?)```", (export / "README.md").read_text(), re.DOTALL)
+    metadata = ModelCard.load(export / "README.md").data
+    assert (metadata.library_name, metadata.pipeline_tag) == ("pytorch", "image-feature-extraction")
     blocked = "import sys; sys.modules['kilnline'] = None\n"
     command = [sys.executable, "-B", "-c", blocked + code]
     done = subprocess.run(command, cwd=export, capture_output=True, text=True)

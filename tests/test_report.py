@@ -5,6 +5,7 @@ import random
 from dataclasses import asdict
 
 import pytest
+from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image, ImageColor
 
@@ -114,6 +115,7 @@ def test_markup_stays_text_in_the_page(marked_up):
 
 def test_markup_stays_text_in_the_card(marked_up):
     card = (marked_up.parent / "export" / "README.md").read_text()
+    card = ModelCard(card).text
     lines = [token for token in MarkdownIt().enable("table").parse(card) if token.children]
     assert {child.type for line in lines for child in line.children} == {"text"}
     assert sum(line.children[0].content == MARKUP for line in lines) >= 4

@@ -15,6 +15,7 @@ from kilnline.core.formats import EXPORT_FILE, MANIFEST_FILE, Format
 from kilnline.core.hashes import output_hash
 from kilnline.core.packages import describe_versions, versions
 from kilnline.engine.history import TRAINING, TRAINING_FILE
+from kilnline.export.card import front_matter, without_local_paths
 from kilnline.scoring.evaluation import EVALUATION_FILE, Table, read_evaluation
 from kilnline.scoring.tables import escape_markdown, markdown_table
 
@@ -28,8 +29,13 @@ def copy_files(source: Path, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage: str) -> None:
-    """Add the manifest, scores and card. `data` is data/BRANCH; `usage` is Python to run in it."""
+def describe_export(
+    folder: Path, branch: str, data: Path, *, about: str, usage: str, task: str | None = None
+) -> None:
+    """Add the manifest, scores and card. `data` is data/BRANCH; `usage` is Python to run in it.
+
+    `task` is the Hub's pipeline tag, for a model that is no language model.
+    """
     dataset = read_json(data / "dataset" / MANIFEST_FILE)
     training = TRAINING.read(data / "model" / TRAINING_FILE)
     weight_files = sorted(folder.glob("*.safetensors"))
@@ -47,8 +53,8 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
     evaluation = read_evaluation(folder)
     params = _pairs_table("key", "value", flattened(manifest["params"]))
     hashes = _pairs_table("stage output", "SHA-256", manifest["hashes"])
-    card = [
-        f"---\ntags: [kilnline, {branch}]\n---\n\n# kilnline {branch} model",
+    opening = [
+        f"# kilnline {branch} model",
         about,
         f"It has {training['weights']:,} weights and trained for {training['steps']:,} steps.",
         f"It was trained with {describe_versions(training.get('versions', {})) or 'release 0.1'}.",
@@ -56,13 +62,19 @@ def describe_export(folder: Path, branch: str, data: Path, *, about: str, usage:
         "## Scores",
         escape_markdown(evaluation.verdict),
         markdown_table(evaluation.tables[0]),
-        "## Usage",
-        f"Run this in the model's folder.\n\n```python\n{usage.strip()}\n```",
+    ]
+    closing = [
         "## Data",
         escape_markdown(dataset["description"]),
         markdown_table(hashes),
         "## Params",
         markdown_table(params),
+    ]
+    card = [
+        front_matter(folder, manifest, evaluation.headline, task),
+        without_local_paths("\n\n".join(opening), manifest),
+        f"## Usage\n\nRun this in the model's folder.\n\n```python\n{usage.strip()}\n```",
+        without_local_paths("\n\n".join(closing), manifest),
     ]
     write_text(folder / "README.md", "\n\n".join(card) + "\n")
 

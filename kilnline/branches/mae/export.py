@@ -69,7 +69,7 @@ def export_mae(folder: Path, data: Path, settings: ExportSettings) -> None:
     if "onnx" in settings.formats:
         export_encoder(load_model(folder).encoder, folder)
         usage += _ONNX_USAGE
-    describe_export(folder, "mae", data, about=about, usage=usage)
+    describe_export(folder, "mae", data, about=about, usage=usage, task="image-feature-extraction")
 
 
 ONNX_FILE = "encoder.onnx"
