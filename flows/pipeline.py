@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from prefect import flow, get_client, get_run_logger
+from prefect import State, flow, get_client, get_run_logger
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 
 from flows.artifacts import publish_ranking, publish_run
+from flows.gate import against_previous, previous_run
 from flows.lifetime import end_with_worker
 from flows.logs import hide_tracebacks_of_our_errors
 from flows.stages import as_tasks
@@ -20,7 +21,7 @@ from kilnline.compare.ranking import rank
 from kilnline.compare.sweep_page import keep_page
 from kilnline.core.locations import origin
 from kilnline.project.params import Preset
-from kilnline.runs.records import free_name, list_records
+from kilnline.runs.records import free_name
 from kilnline.runs.request import Request
 from kilnline.runs.run import Run, prepare
 from kilnline.runs.sweep import Sweep, expand, require_success, run_sweep, unfinished_name
@@ -35,7 +36,8 @@ def pipeline(
     force: bool = False,
     name: str = "",
     seeds: int = 1,
-) -> str:
+    fail_if_worse: bool = False,
+) -> str | State:
     """Bring the stages of dvc.yaml up to date, and keep the result under a name.
 
     Args:
@@ -46,21 +48,18 @@ def pipeline(
         force: Rerun cached stages too.
         name: Its name here and in kilnline diff. Empty: the one that Prefect gave it.
         seeds: How many seeds to train with. Several are kept as NAME-seed0 and so on.
+        fail_if_worse: End as Worse if the scores are worse than this deployment's last run's.
     """
     request = _request(preset, branches, target, overrides, force, name)
-    if seeds != 1:
-        return _sweep(request, [{}], seeds).name
-    root = origin()
-    log = get_run_logger().info
-    request = replace(request, name=request.name or free_name(root, _flow_run().name))
-    _rename_flow_run(request.name)
-    with prepare(root, request, log) as run:
-        kept = run.execute(as_tasks)
-    log(f"run {request.name} is in {kept}")
-    names = [run.name for run in list_records(root) if run.deployment == request.deployment]
-    earlier = names[: names.index(request.name)]
-    publish_run(kept, kept.with_name(earlier[-1]) if earlier else None)
-    return request.name
+    if seeds == 1:
+        name = _single_run(request)
+        runs = [name]
+    else:
+        done = _sweep(request, [{}], seeds)
+        name = done.name
+        runs = [result.run for result in done.results]
+    failure = against_previous(origin(), runs) if fail_if_worse else None
+    return failure or name
 
 
 @flow(persist_result=False)
@@ -88,6 +87,20 @@ def sweep(
     """
     base = _request(preset, branches, target, overrides, force, name)
     return [result.run for result in _sweep(base, expand(grid), seeds).results]
+
+
+def _single_run(request: Request) -> str:
+    """Make and publish one run, and return its name."""
+    root = origin()
+    log = get_run_logger().info
+    request = replace(request, name=request.name or free_name(root, _flow_run().name))
+    _rename_flow_run(request.name)
+    with prepare(root, request, log) as run:
+        kept = run.execute(as_tasks)
+    log(f"run {request.name} is in {kept}")
+    previous = previous_run(root, [request.name])
+    publish_run(kept, kept.with_name(previous) if previous else None)
+    return request.name
 
 
 def _sweep(base: Request, points: list[dict[str, str]], seeds: int) -> Sweep:

@@ -49,6 +49,7 @@ COMMANDS = (
     "classify m a b --out f --probe s --bands 1,B02 --bands-per-date 6 --trust-units --device cpu",
     "diff a b --json --html f",
     "diff --markdown",
+    "diff a b --fail-if-worse",
     "embed m a b --out f --nodata 0",
     "env-server --port 1 --host 127.0.0.1",
     "generate m p --max-tokens 1 --temperature 1 --top-k 1 --top-p 1 --seed 1",

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
 
@@ -19,7 +20,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.scoring.evaluation import Chart, write_evaluation
 from tests.outputs import EVALUATION
 from tests.pipelines import TINY_TEXT
-from tests.project import Project
+from tests.project import ROOT, Project
 from tests.terminal import on_a_terminal
 
 pytestmark = pytest.mark.slow
@@ -193,6 +194,27 @@ def test_a_clone_that_pulls_from_a_folder_has_nothing_to_run(project, tmp_path):
     project.run(*in_clone, "pull")
     status = json.loads(project.run(*in_clone, "status", "--json").stdout)
     assert status == {"link@text": ["always changed"]}
+
+
+def test_the_workflow_for_pull_requests_posts_the_diff_and_fails_a_worse_one(project, tmp_path):
+    """Its last step runs in a clone, as on GitHub, with a `gh` that prints what it is given."""
+    page = (ROOT / "docs/diffing.md").read_text()
+    workflow = yaml.safe_load(re.search(r"```yaml\n(# .github.*?)```", page, re.DOTALL)[1])
+    script = 'gh() { echo "gh $*"; cat "$5"; }\n' + workflow["jobs"]["diff"]["steps"][-1]["run"]
+    base = project.run("git", "rev-parse", "HEAD").stdout.strip()
+    project.set("text.train.lr=0.00001")
+    assert main(["diff", "--fail-if-worse"]) == 2  # the edit has not run yet
+    project.kilnline("run")
+    project.commit()
+    project.run("dvc", "push")
+    project.run("git", "clone", "-q", ".", tmp_path / "clone")
+    clone = project.at(tmp_path / "clone")
+    clone.run("git", "checkout", "-q", "--detach")
+    job = clone.run("bash", "-ec", script, env={"BASE": base, "NUMBER": "7"}, check=False)
+    log, _, comment = job.stdout.partition("gh pr comment 7 --body-file diff.md\n")
+    assert job.returncode == 1 and "\nworse: In text, bits per byte went from" in log, job.stdout
+    assert f"workspace looks worse than {base}" in comment
+    assert "| text.train.lr | 0.012 | 1e-05 |" in comment
 
 
 def test_dvcs_own_commands_work(project):

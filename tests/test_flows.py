@@ -1,12 +1,15 @@
 """The flows on a real Prefect server. Most tests share one `kilnline serve`."""
 
+import json
 import re
 import signal
 import sqlite3
 import stat
 import sys
+import threading
 import urllib.request
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
@@ -24,8 +27,9 @@ from tests.doors import (
     status,
     strangers_connection,
 )
+from tests.examples import files_in
 from tests.pipelines import TOY_STAGES, Background, Served, ToyProject, free_port, is_gone, poll
-from tests.project import STAGES, wait_for
+from tests.project import ROOT, STAGES, wait_for
 
 REAL_STAGES = [f"{stage}@text" for stage in ("link", *STAGES)]
 YEARLY = "runtime.nightly_cron='0 2 1 1 *'"
@@ -241,6 +245,50 @@ def test_an_override_from_the_shell_publishes_scores_a_curve_and_a_diff(served, 
         *(2, 2, 4, 4)
     ]
     assert "faster, validation loss" in [one.text for one in curve.findall(".//{*}text")]
+
+
+@contextmanager
+def receiver():
+    """Yield the address of a webhook on loopback, and the list of what is posted to it."""
+    posted = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as webhook:
+        threading.Thread(target=webhook.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{webhook.server_port}", posted
+        webhook.shutdown()
+
+
+@pytest.mark.slow
+def test_a_run_that_got_worse_sends_the_alert_of_the_docs(served, project, tmp_path):
+    def gated(name, **parameters):
+        parameters = {"target": "evaluate", "fail_if_worse": True} | parameters
+        return served.final_state(served.start_run(name=name, **parameters))
+
+    (tmp_path / "alert.py").write_text(files_in((ROOT / "docs/prefect.md").read_text())["alert.py"])
+    login = {"PREFECT_API_URL": served.url, "PREFECT_API_AUTH_STRING": served.secret}
+    gated("monday", fail_if_worse=False)
+    with receiver() as (address, posted):
+        project.run(sys.executable, tmp_path / "alert.py", address, env=served.client | login)
+        [automation] = served.api("/automations/filter", {})
+        try:
+            assert gated("tuesday")["name"] == "Completed"
+            state = gated("wednesday", overrides=["text.train.lr=0.00001"], seeds=2)
+            assert (state["type"], state["name"]) == ("FAILED", "Worse")
+            assert "for tuesday to" in state["message"] and "for wednesday (" in state["message"]
+            assert gated("thursday", target="tokenize")["name"] == "NotCompared"
+            poll(lambda: len(posted) >= 2)
+        finally:
+            served.api(f"/automations/{automation['id']}", method="DELETE")
+    assert sorted(message["text"] for message in posted) == [
+        "thursday is NotCompared: In text, thursday has no scores. Run it as far as evaluate@text.",
+        f"wednesday is Worse: {state['message']}",
+    ]
 
 
 @pytest.mark.slow

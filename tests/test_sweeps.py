@@ -20,6 +20,7 @@ from kilnline.config.schema import dotted
 from kilnline.core.files import content_hash, read_json, write_json, write_text
 from kilnline.engine.history import TRAINING
 from kilnline.project.layout import Layout
+from kilnline.report.curves import Curves, overlaid_losses
 from kilnline.runs.listing import LISTING
 from kilnline.runs.records import RUN
 from kilnline.runs.request import Request, check
@@ -269,6 +270,25 @@ def test_the_page_overlays_every_curve_and_saves_its_charts(say, tmp_path):
     lines = picture.findall(".//{*}g[@stroke]")
     assert len({(one.get("stroke"), one.get("stroke-dasharray")) for one in lines}) == 9
     assert [len(one.get("points").split()) for one in picture.findall(".//{*}polyline")] == [40] * 9
+
+
+def test_a_row_is_drawn_as_the_mean_of_its_seeds_with_a_band(say, tmp_path):
+    def training(*losses):
+        log = [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]
+        return {"tokens": 20, "steps": 2, "train": log, "validation": log[1:]}
+
+    seeds = Curves("three", 0, [training(4, 1), training(6, 2), training(8, 3)])
+    train, validation = overlaid_losses([seeds, Curves("lone", 1, [training(5, 5)])])
+    assert train.series[0].line == [(10, 6), (20, 2)]
+    assert [series.band for series in train.series] == [[(10, 4, 8), (20, 1, 3)], []]
+    assert validation.series[0].dots == [(20, 1), (20, 2), (20, 3)]
+    assert "1 sd" in train.y_label
+
+    say("runs", "rates", "--html", tmp_path / "page.html")
+    pictures = re.findall(r'base64,([^"]*)"', (tmp_path / "page.html").read_text())
+    drawn = [b64decode(picture).decode() for picture in pictures]
+    counts = [(svg.count("<polyline"), svg.count("<polygon")) for svg in drawn]
+    assert counts == [(3, 3), (3, 3), (1, 1)]  # training, validation, and the score by rate
 
 
 def test_values_stay_text_in_pages_pictures_and_csv(say, tmp_path):

@@ -1,7 +1,20 @@
 """Say what differs between two revisions, runs, sweeps or exports, and why."""
 
 import argparse
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kilnline.core.errors import KilnlineError, advice
+
+if TYPE_CHECKING:
+    from kilnline.compare.gate import Ruling
+
+_WORSE = 1
+
+
+class CannotCompare(KilnlineError):
+    status = 2  # so that with --fail-if-worse, 1 means that B is worse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,14 +27,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--markdown", action="store_true", help="for a pull request")
     form.add_argument("--json", action="store_true")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also a page, curves overlaid")
+    parser.add_argument(
+        "--fail-if-worse",
+        action="store_true",
+        help="exit with 1 if B is worse than noise explains, or 2 if they cannot be compared",
+    )
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.fail_if_worse:
+        _show(arguments)
+        return 0
+    try:
+        ruling = _show(arguments)
+    except (KilnlineError, OSError) as error:
+        raise CannotCompare(f"cannot compare: {advice(error)}") from None
+    if ruling.outcome == "cannot compare":
+        raise CannotCompare(f"cannot compare: {ruling.reason}")
+    print(f"{ruling.outcome}: {ruling.reason}", file=sys.stderr)
+    return _WORSE if ruling.outcome == "worse" else 0
+
+
+def _show(arguments: argparse.Namespace) -> "Ruling":
+    """Print the diff, write its page if one was asked for, and return the gate's ruling on it."""
     import json
     import tempfile
     from dataclasses import asdict
 
     from kilnline.compare.diff import DIFF, compare
+    from kilnline.compare.gate import judge
     from kilnline.compare.render import as_markdown, as_page, as_text
     from kilnline.compare.sources import open_pair
     from kilnline.core.files import write_text
@@ -33,6 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.html:
             write_text(arguments.html, as_page(diff, a, b))
     if arguments.json:
-        print(json.dumps(DIFF.stamp(asdict(diff)), indent=1))
+        text = json.dumps(DIFF.stamp(asdict(diff)), indent=1)
     else:
-        print(as_markdown(diff) if arguments.markdown else as_text(diff))
+        text = as_markdown(diff) if arguments.markdown else as_text(diff)
+    print(text, flush=True)  # so that in a log, the ruling comes last
+    return judge(diff, a, b)

@@ -69,7 +69,7 @@ def loss_charts(branch: str, versions: Sequence[Version]) -> list[Figure]:
 
 
 def _trainings(version: Version, branch: str) -> list[Training]:
-    trainings = []
+    trainings: list[Training] = []
     for run in version.by_seed(branch).values():
         with suppress(MissingArtifact):  # the diff names it
             folder = run.locate(f"data/{branch}/model")

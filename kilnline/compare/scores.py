@@ -55,6 +55,7 @@ class Scores:
     note: str  # that, as sentences
     looks: Literal["better", "worse"] | None  # b against a on the shared examples, noise or not
     same_held_out: bool  # if not, the headlines and the extra metrics do not compare
+    shares_enough: bool  # examples, for those to stand for both sides' held-out data
     conflict: str | None  # a difference in how they were scored, which leaves nothing to compare
 
 
@@ -115,6 +116,7 @@ def compare_scores(
         note=note,
         looks=_direction(deltas[0].delta, lower_is_better) if has_moved else None,
         same_held_out=shared.is_everything,
+        shares_enough=shared.can_rank,
         conflict=shared.conflict,
     )
 

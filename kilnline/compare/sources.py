@@ -9,9 +9,11 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from kilnline.compare.causes import stale_stages
 from kilnline.compare.revisions import find_commit, read_at
 from kilnline.compare.standings import standings
 from kilnline.compare.version import NEVER_RAN, MissingArtifact, StageState, Version
+from kilnline.config.layers import AUTO, branch_layers
 from kilnline.config.schema import dotted, value_at
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import write_text
@@ -20,12 +22,13 @@ from kilnline.export.folder import EXPORT, EXPORT_FILE
 from kilnline.project.absent import absence_notes, current_fingerprints
 from kilnline.project.cache import cache_folder, cached_files, made_with
 from kilnline.project.fingerprint import Fingerprint, parse_fingerprint, read_fingerprint
+from kilnline.project.kinds import KINDS, load_kind
 from kilnline.project.layout import Layout
 from kilnline.project.params import load_params
 from kilnline.runs.records import RUN_FILE, RUNS, SWEEPS, WORKSPACE, read_record
 from kilnline.runs.repository import open_repository, pipeline_stages
 from kilnline.runs.results import kept_folder, without_seeds
-from kilnline.runs.sweep import Sweep, find_sweep
+from kilnline.runs.sweep import Sweep, find_sweep, list_sweeps
 
 Read = Callable[[str], Any]  # a YAML file's content, or {} if there is no such file
 ReadFingerprint = Callable[[str], Fingerprint | None]
@@ -40,8 +43,8 @@ def open_pair(root: Path, first: str, second: str, scratch: Path) -> tuple[Versi
     b = _open(root, second, scratch)
     if not (a.data_hashes or b.data_hashes):
         return a, b
-    [branch] = (a if a.data_hashes else b).branches
-    return _as_export(a, branch), _as_export(b, branch)
+    export = a if a.data_hashes else b
+    return _as_export(a, export), _as_export(b, export)
 
 
 def _open(root: Path, name: str, scratch: Path) -> Version:
@@ -89,6 +92,16 @@ def open_run(folder: Path) -> Version:
     return _from_files(
         record.name, _reader(folder), _fingerprint_reader(folder), record.stages, locate
     )
+
+
+def open_with_its_seeds(root: Path, run: str) -> Version:
+    """Open a kept run, together with those of its sweep that differ from it only in their seed."""
+    for sweep in list_sweeps(root):
+        for result in sweep.results:
+            if result.run == run and result.group and kept_folder(root, result):
+                seeds = [other for other in sweep.results if other.group == result.group]
+                return open_best_group(root, replace(sweep, results=seeds))
+    return open_run(root / RUNS / run)
 
 
 def open_best_group(root: Path, sweep: Sweep) -> Version:
@@ -235,17 +248,31 @@ def _export(folder: Path, label: str) -> Version:
     )
 
 
-def _as_export(version: Version, branch: str) -> Version:
-    folder = version.locate(f"data/{branch}/export") if branch in version.branches else None
+def _as_export(version: Version, export: Version) -> Version:
+    """Return the export of `version` that can be set beside the export folder `export`."""
+    [kind] = export.branches  # an export records its kind, and not its branch's name
+    branches = [
+        name for name in version.branches if version.params.get(f"{name}.kind", name) == kind
+    ]
+    lies_in = Path(export.label).absolute().parent.name  # as in data/BRANCH/export
+    if lies_in in branches:
+        branches = [lies_in]
+    if len(branches) > 1:
+        raise KilnlineError(
+            f"{version.label} has several {kind} exports: {listed(branches)}. Name the folder of "
+            "the one that you mean, data/BRANCH/export."
+        )
+    folder = version.locate(f"data/{branches[0]}/export") if branches else None
     if folder is None:
         raise KilnlineError(
-            f"{version.label} has no {branch} export. Compare two exports of the same branch."
+            f"{version.label} has no {kind} export. Compare two exports of the same branch."
         )
     return replace(
         _export(folder, version.label),
-        repeats=tuple(_as_export(run, branch) for run in version.repeats),
+        repeats=tuple(_as_export(run, export) for run in version.repeats),
         chosen_from=version.chosen_from,
         notes=version.notes,
+        is_out_of_date=f"evaluate@{branches[0]}" in stale_stages(version),
     )
 
 
@@ -284,11 +311,17 @@ def _branch_params(read: Read, branch: str) -> dict[str, Any]:
     """Return a branch's block of params.yaml over its kind's preset, by dotted key."""
     raw = read("params.yaml")
     block = raw.get(branch) or {}
-    preset = read(f"presets/{block.get('kind', branch)}.yaml").get(raw.get("preset"), {})
+    kind = block.get("kind", branch)
+    preset_name = raw.get("preset")
+    preset = read(f"presets/{kind}.yaml").get(preset_name) or {}
+    layers = [preset, block]
+    if kind in KINDS:  # a run of another release may be of a kind that this one lacks
+        settings = load_kind(kind).settings
+        layers = [layer.values for layer in branch_layers(settings, preset_name, preset, block)]
     params: dict[str, Any] = {}
-    for layer in (preset, block):
+    for layer in layers:
         given = dotted(layer, branch)
-        params |= {key: value for key, value in given.items() if value not in ("auto", None)}
+        params |= {key: value for key, value in given.items() if value not in (AUTO, None)}
     return params
 
 

@@ -47,6 +47,7 @@ class Version:
     # A stage's output, by its path in a project. None if this version never made it.
     locate: Callable[[str], Path | None]
     data_hashes: dict[str, str] = field(default_factory=dict)  # an export's, which has no stages
+    is_out_of_date: bool = False  # for an export: its project has changed since it was scored
     # For a group of seeds: the runs after the first, which stands for it in all but the scores.
     repeats: tuple["Version", ...] = ()
     chosen_from: int = 1  # the groups of which this one scored best

@@ -31,7 +31,7 @@ def write_report(evaluation_folder: Path, export: Path, reports: Path) -> None:
     # one that gives them again should not make the report out of date.
     speed = read_json(reports / "speed.json") if (reports / "speed.json").is_file() else {}
     page = reports / "index.html"
-    write_text(page, branch_page(evaluation_folder, export, speed))
+    write_text(page, branch_page(evaluation_folder, export, speed, reports.name))
     if RUN_VARIABLE not in os.environ:  # a named run ends with the path of its own copy
         print(closing_words(reports.name, evaluation_folder, export))
         print(f"model:  {os.path.relpath(export)}\nreport: {os.path.relpath(page)}")
@@ -46,11 +46,14 @@ def closing_words(branch: str, evaluation_folder: Path, model: Path) -> str:
 
 
 def branch_page(
-    evaluation_folder: Path, export: Path, speed: Mapping[str, Any] | None = None
+    evaluation_folder: Path, export: Path, speed: Mapping[str, Any] | None = None, branch: str = ""
 ) -> str:
+    """Render a branch's report. The export records only its kind, which is its name by default."""
     evaluation = read_evaluation(evaluation_folder)
     manifest = EXPORT.read(export / EXPORT_FILE)
     training = TRAINING.read(export / TRAINING_FILE)
+    kind = manifest["branch"]
+    branch = branch or kind
     rollouts = packed_rollouts(evaluation_folder)
     checks = read_checks(export)
     pictures = [
@@ -60,14 +63,15 @@ def branch_page(
     return render_page(
         "branch.html",
         ["charts.js", "player.js"] if rollouts else ["charts.js"],
-        title=f"kilnline {manifest['branch']} model",
+        title=f"kilnline {branch} model",
+        branch=branch,
         run_mark=Markup(RUN_MARK),
         manifest=manifest,
         evaluation=evaluation,
         training=training,
         facts=_facts(training, speed or {}),
-        terms=explanations(manifest["branch"], evaluation),
-        overfitting=overfitting_note(manifest["branch"], training),
+        terms=explanations(kind, evaluation),
+        overfitting=overfitting_note(branch, training),
         curves=training_curves(training),
         loads=expert_loads(training),
         rollouts=rollouts,

@@ -181,12 +181,10 @@ def _require_current(root: Path, name: str, stored: StoredPlan, kept: list[_Plan
 
 def _blanks(planned: _Planned, params: Params) -> list[Result]:
     """Return a result for each branch of a run, as yet without scores."""
-    name = planned.request.name
+    run = planned.request.name
     return [
-        Result(
-            name, branch, planned.values, group=planned.group, seed=described.settings.train.seed
-        )
-        for branch, described in params.branches.items()
+        Result(run, name, planned.values, group=planned.group, seed=branch.settings.train.seed)
+        for name, branch in params.branches.items()
     ]
 
 
@@ -232,9 +230,7 @@ def _with_seeds(root: Path, request: Request, seeds: int) -> list[Request]:
     branches = load_params(root, request.overrides).branches
     repeats = []
     for offset in range(seeds):
-        by_branch = {
-            branch: described.settings.train.seed + offset for branch, described in branches.items()
-        }
+        by_branch = {name: branch.settings.train.seed + offset for name, branch in branches.items()}
         name = f"{request.name}-seed{next(iter(by_branch.values()))}"
         overrides = [f"{branch}.train.seed={seed}" for branch, seed in by_branch.items()]
         repeats.append(replace(request, name=name, overrides=(*request.overrides, *overrides)))
