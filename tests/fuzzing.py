@@ -21,7 +21,7 @@ from kilnline.branches.agent.audit.cases import Action, parse_action
 from kilnline.branches.agent.audit.environment import AuditGame
 from kilnline.branches.agent.connections import LocalConnection
 from kilnline.branches.agent.openenv.protocol import Session
-from kilnline.branches.physics.codecs.kicks.codec import CODEC, Codec
+from kilnline.branches.physics.codecs.kicks.codec import KICK_CODEC, KickCodec
 from kilnline.branches.physics.codecs.kicks.rollout import roll_out
 from kilnline.branches.physics.codecs.kicks.words import KICK, VOCABULARY
 from kilnline.branches.physics.codecs.words.vocabulary import NO_WORD
@@ -105,11 +105,11 @@ def codec(rng, folder):
     content = "\n".join(map(json.dumps, lines[: rng.randint(2, 6)])).encode()
     scene = unpack_scene(pack_scene(Raw("", content).parse()).content)
     fields = {"neighbours": rng.randint(1, 6), "steps_per_scene": 50}
-    stored = CODEC.stamp(fields)
+    stored = KICK_CODEC.stamp(fields)
     (folder / CODEC_FILE).write_text(
         json.dumps(mutated(stored, rng) if rng.random() < 0.1 else stored)
     )
-    loaded = Codec.load(folder)
+    loaded = KickCodec.load(folder)
     for words in loaded.documents(scene)[:2]:
         assert ((words >= NO_WORD) & (words < len(VOCABULARY.words))).all()
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kilnline import api
-from kilnline.branches.physics.codecs.registry import stored_text_codec
+from kilnline.branches.physics.codecs.registry import load_codec
 from kilnline.branches.physics.model.trained import trained_by_model
 from kilnline.branches.text.data.corpus import read_documents
 from kilnline.cli.main import build_parser, main
@@ -214,7 +214,7 @@ def test_a_stored_codec_of_two_functions_opens(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     scene = api.read_scene(STORED / "0.1/scene.jsonl", 4).scene
-    text = stored_text_codec(tmp_path).document(scene)
+    text = load_codec(tmp_path).document(scene)
     assert text.count("\n") == 1 + 4 * len(scene.bodies)
 
 

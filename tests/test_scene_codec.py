@@ -12,8 +12,9 @@ from kilnline.branches.physics.codecs.kicks.answers import (
     measure_speeds,
     write_answers,
 )
-from kilnline.branches.physics.codecs.kicks.codec import Codec
+from kilnline.branches.physics.codecs.kicks.codec import KickCodec
 from kilnline.branches.physics.codecs.kicks.rollout import roll_out
+from kilnline.branches.physics.codecs.kicks.version_1 import locate_joints_v1
 from kilnline.branches.physics.codecs.words.corpus import END, in_groups, pack
 from kilnline.branches.physics.codecs.words.vocabulary import NO_WORD
 from kilnline.branches.physics.data.scene import (
@@ -39,7 +40,7 @@ from kilnline.tokens.packed import START, TARGET
 from tests.project import Project
 from tests.scenes import simulated, write_packed
 
-CODEC = Codec(neighbours=4, steps_per_scene=200)
+CODEC = KickCodec(neighbours=4, steps_per_scene=200)
 
 
 def _round_trip(axes, kick, push, falling):
@@ -144,7 +145,7 @@ def test_anchors_are_found_from_four_rounded_frames():
 def test_an_unswung_pin_borrows_no_length_but_in_the_first_release():
     scene = simulated("newtons_cradle", frames=4)
     assert locate_joints(scene)["length"][[0, -1]] == pytest.approx([150, 200], abs=1)
-    assert locate_joints(scene, as_at_first=True)["length"] == pytest.approx(200, abs=1)
+    assert locate_joints_v1(scene)["length"] == pytest.approx(200, abs=1)
 
 
 def test_an_anchor_is_found_from_an_arc_when_velocities_are_noisy():
@@ -190,7 +191,7 @@ def test_the_text_ignores_place_and_type():
 def test_the_bpe_gives_each_word_one_token_and_lookup_equals_encoding():
     documents = CODEC.documents(simulated("projectile"))
     table = np.column_stack([documents.prompts, documents.answers])
-    text = words.VOCABULARY.spell(table)
+    text = words.VOCABULARY.text(table)
     tokenizer = train_bpe(["".join(words.VOCABULARY.words), text], 512)
     assert tokenizer.get_vocab_size() == 512
     looked_up = words.VOCABULARY.tokens(tokenizer)[table[table != NO_WORD]].tolist()

@@ -215,7 +215,7 @@ def test_a_chain_of_runs_is_never_scored_on_what_it_trained_on(project, capsys):
     for run in (first, second):
         assert (run.metrics()["seen"]["scenes"], run.metrics()["unseen"]["scenes"]) == (1, 1)
         assert "1 validation scene(s) that an earlier run trained on are left out" in run.page()
-        assert "is recorded" not in run.page()
+        assert "is incomplete" not in run.page()
     assert scored(capsys, second.export, root / "later/val")["training_scenes_dropped"] == 1
 
 
@@ -231,7 +231,7 @@ def tune_and_score(project, checkpoint, one_scene, capsys):
     changes += ("physics.train.batch_size=2", f"physics.model.checkpoint={checkpoint}")
     tuned = named_run(project.root, one_scene.parent.name, *changes, stages=STAGES)
     assert tuned.metrics()["missing_body_frames"] == 0
-    assert "Not all that these weights were ever trained on is recorded" in tuned.page()
+    assert "training data is incomplete" in tuned.page()
     return load_tokenizer(tuned.export)
 
 

@@ -12,7 +12,7 @@ from kilnline.bench.inputs import QUIET, SCENE_BLOCK, Inputs
 from kilnline.bench.rows import Row, rate_row
 from kilnline.bench.timing import Burst, alternate, burst
 from kilnline.branches.physics.codecs.kicks.answers import SPEEDS
-from kilnline.branches.physics.codecs.kicks.codec import Codec
+from kilnline.branches.physics.codecs.kicks.codec import KickCodec
 from kilnline.branches.physics.codecs.kicks.prompts import Prompts, right_aligned
 from kilnline.branches.physics.codecs.kicks.rollout import roll_out
 from kilnline.branches.physics.codecs.kicks.words import SPEED, VOCABULARY, speed_at
@@ -38,7 +38,7 @@ def body_frames_per_second(inputs: Inputs) -> Iterator[Row]:
     bodies = sum(len(scene.bodies) for scene in scenes)
     folder = inputs.scene_tokens(KICKS)
     tokens = VOCABULARY.tokens(load_tokenizer(folder))
-    codec = Codec.load(folder)
+    codec = KickCodec.load(folder)
     generate = partial(_generate_all, _predictor(inputs, KICKS).model, tokens)
 
     def ours(name: str, frames: int) -> Burst:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
     from kilnline.api import SceneFile
 
-_CONTEXT, _ALL = 4, "all"
+_CONTEXT = 4
+_ALL = "all"
 _BODY_FRAMES_AT_ONCE = 500_000
 
 
@@ -56,11 +57,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     require_scale(arguments.scale, "--scale")
     files = [_read(path, arguments) for path in arguments.scenes]
-    scenes, places = [file.scene for file in files], [*map(str, arguments.scenes)]
+    scenes = [file.scene for file in files]
+    places = [*map(str, arguments.scenes)]
     device = pick_device(arguments.device, "--device")
     predictor = load_predictor(arguments.model, device.type, arguments.trust_remote_code)
-    ranges, predictor.ranges = predictor.ranges, None  # it would warn again, without the names
-    print_doubts(places, scenes, ranges, arguments.scale, of_anchors=True)
+    print_doubts(places, scenes, predictor.ranges, arguments.scale, of_anchors=True)
+    predictor.ranges = None  # it would warn again, without the names
     sizes = [len(scene.bodies) * arguments.frames for scene in scenes]
     for batch in batches_by_size(range(len(files)), sizes.__getitem__, _BODY_FRAMES_AT_ONCE):
         with naming_crowds([places[at] for at in batch]):
@@ -69,8 +71,10 @@ def run(arguments: argparse.Namespace) -> None:
         for at, states in zip(batch, predictions, strict=True):
             _write(outputs[at], files[at], states, arguments)
     firsts = {scene.first_frame + len(scene.states) for scene in scenes}
-    span = f"frames {min(firsts)} to {min(firsts) + arguments.frames - 1}"
-    span = span if len(firsts) == 1 else f"the next {arguments.frames} frames"
+    if len(firsts) == 1:
+        span = f"frames {min(firsts)} to {min(firsts) + arguments.frames - 1}"
+    else:
+        span = f"the next {arguments.frames} frames"
     print(f"wrote {span} of {len(files)} scene(s) to {arguments.out}")
 
 
@@ -81,7 +85,8 @@ def _read(path: Path, arguments: argparse.Namespace) -> "SceneFile":
     if context is None:
         context = _CONTEXT if has_frames(path) else 0
     file = read_scene(path, None if context == _ALL else context)
-    if arguments.frames > (most := MAX_BODY_FRAMES // len(file.scene.bodies)):
+    most = MAX_BODY_FRAMES // len(file.scene.bodies)
+    if arguments.frames > most:
         raise KilnlineError(
             f"--frames: {path} would have over {MAX_BODY_FRAMES:,} body-frames. Give at most "
             f"{most:,}, and go on from that output with --context {_ALL}."
@@ -96,7 +101,8 @@ def _write(
     from kilnline.branches.physics.scoring.examples import describe_rollout
     from kilnline.branches.physics.sources.jsonl import write_frames
 
-    scene, scale = file.scene, arguments.scale
+    scene = file.scene
+    scale = arguments.scale
     states, missing = filled_in(states, scene)
     if missing:
         print(
@@ -104,7 +110,7 @@ def _write(
             "They hold the body's last given place, at rest.",
             file=sys.stderr,
         )
-    decimals = 4 + max(0, math.ceil(math.log10(scale)))
+    decimals = 4 + max(0, math.ceil(math.log10(scale)))  # as fine as 4 decimals of a pixel
     write_frames(output, file.header, states, scene.first_frame + len(scene.states), decimals)
     if arguments.gif:
         from kilnline.report.animation import write_gif

@@ -1,20 +1,16 @@
-"""The codecs by name, and which of them a tokenizer folder or an export was made with."""
+"""Finding a codec: by its name in params, or by the file in a tokenizer's folder or an export."""
 
 import inspect
 from pathlib import Path
+from typing import Any
 
 from kilnline.branches.physics.codecs.frames.codec import FRAMES_CODEC, FramesCodec
 from kilnline.branches.physics.codecs.impulses.codec import IMPULSE_CODEC, ImpulseCodec
-from kilnline.branches.physics.codecs.kicks.codec import Codec
+from kilnline.branches.physics.codecs.kicks.codec import KICK_CODEC, KickCodec
 from kilnline.branches.physics.codecs.motion.codec import MOTION_CODEC, MotionCodec
-from kilnline.branches.physics.codecs.plugins.classes import PLUGIN_CODEC
-from kilnline.branches.physics.codecs.plugins.functions import (
-    CODEC_KEY,
-    FUNCTION_CODEC,
-    FunctionCodec,
-)
-from kilnline.branches.physics.codecs.text.codec import TextCodec
-from kilnline.branches.physics.codecs.words.vocabulary import Vocabulary
+from kilnline.branches.physics.codecs.plugins.classes import CLASS_CODEC, ClassCodec
+from kilnline.branches.physics.codecs.plugins.code import CODEC_KEY
+from kilnline.branches.physics.codecs.plugins.functions import FUNCTION_CODEC, FunctionCodec
 from kilnline.branches.physics.data.settings import (
     CODEC_FILE,
     FRAMES,
@@ -26,52 +22,58 @@ from kilnline.branches.physics.data.settings import (
 from kilnline.core.files import read_json
 from kilnline.core.plugins import load_plugin
 
-WordCodec = Codec | ImpulseCodec
-WORD_CODECS: dict[str, type[Codec] | type[ImpulseCodec]] = {KICKS: Codec, IMPULSES: ImpulseCodec}
-_TEXT_CODECS: dict[str, type[MotionCodec] | type[FramesCodec]] = {
+WordCodec = KickCodec | ImpulseCodec
+WORD_CODECS = (KICKS, IMPULSES)
+_BUILT_IN: dict[str, Any] = {
     MOTION: MotionCodec,
     FRAMES: FramesCodec,
+    KICKS: KickCodec,
+    IMPULSES: ImpulseCodec,
 }
-_NAMES = {MOTION_CODEC.name: MOTION, FRAMES_CODEC.name: FRAMES, IMPULSE_CODEC.name: IMPULSES}
+_BY_FORMAT: dict[str, Any] = {
+    MOTION_CODEC.name: MotionCodec,
+    FRAMES_CODEC.name: FramesCodec,
+    KICK_CODEC.name: KickCodec,
+    IMPULSE_CODEC.name: ImpulseCodec,
+    FUNCTION_CODEC.name: FunctionCodec,
+    CLASS_CODEC.name: ClassCodec,
+}
+
+
+def new_codec(settings: TokenizerSettings) -> Any:
+    """Build the codec that `settings.codec` names."""
+    return _class_named(settings.codec).of(settings)
+
+
+def load_codec(folder: Path) -> Any:
+    """Open the codec that the folder was made with."""
+    return _class_stored(folder).load(folder)
 
 
 def stored_codec(folder: Path) -> str:
-    """Its name in params. A damaged file counts as the first codec's, whose reader says so."""
-    found = _stored_format(folder)
-    for kind in (PLUGIN_CODEC, FUNCTION_CODEC):
-        if found == kind.name:
-            return str(kind.read(folder / CODEC_FILE)["name"])
-    return _NAMES.get(found, KICKS)
+    """Return the folder's codec as params name it, without importing a project's own."""
+    stored = _class_stored(folder)
+    for name, built_in in _BUILT_IN.items():
+        if stored is built_in:
+            return name
+    plugin_format = CLASS_CODEC if stored is ClassCodec else FUNCTION_CODEC
+    return str(plugin_format.read(folder / CODEC_FILE)["name"])
 
 
 def is_text_codec(name: str) -> bool:
-    """Whether it shares the windows, the BPE and the decoding in `physics.text`."""
-    if name in WORD_CODECS or name in _TEXT_CODECS:
-        return name in _TEXT_CODECS
-    return not inspect.isclass(load_plugin(name, CODEC_KEY).target)
+    """Whether the codec writes plain text, and so uses the machinery in `codecs.text`."""
+    return _class_named(name) in (MotionCodec, FramesCodec, FunctionCodec)
 
 
-def has_text_codec(folder: Path) -> bool:
-    return stored_codec(folder) in _TEXT_CODECS or _stored_format(folder) == FUNCTION_CODEC.name
+def _class_named(name: str) -> Any:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    plugin = load_plugin(name, CODEC_KEY)
+    return ClassCodec if inspect.isclass(plugin.target) else FunctionCodec
 
 
-def new_text_codec(settings: TokenizerSettings) -> TextCodec:
-    if settings.codec in _TEXT_CODECS:
-        return _TEXT_CODECS[settings.codec].of(settings)
-    return FunctionCodec.of(settings)
-
-
-def stored_text_codec(folder: Path) -> TextCodec:
-    name = stored_codec(folder)
-    return _TEXT_CODECS[name].load(folder) if name in _TEXT_CODECS else FunctionCodec.load(folder)
-
-
-def vocabulary_of(folder: Path) -> Vocabulary | None:
-    """None for a codec that writes free text."""
-    codec = WORD_CODECS.get(stored_codec(folder))
-    return codec.vocabulary if codec else None
-
-
-def _stored_format(folder: Path) -> str:
+def _class_stored(folder: Path) -> Any:
+    """A file of no known format goes to the kicks codec, whose reader says what is wrong."""
     stored = read_json(folder / CODEC_FILE)
-    return str(stored.get("format")) if isinstance(stored, dict) else ""
+    format_name = str(stored.get("format")) if isinstance(stored, dict) else ""
+    return _BY_FORMAT.get(format_name, KickCodec)

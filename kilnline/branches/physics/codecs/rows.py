@@ -8,20 +8,23 @@ import numpy as np
 def place_in_rows(
     lengths: np.ndarray, block_size: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, int]:
-    """Where each document starts, and the number of rows.
+    """Return where each document starts in the flattened rows, and the number of rows.
 
     Best fit, longest first: each document goes to the fullest row that has room for it.
     """
     shuffled = rng.permutation(len(lengths))
     order = shuffled[np.argsort(-lengths[shuffled], kind="stable")]
     open_rows: list[tuple[int, int, int]] = []  # sorted by room, then the latest filled first
-    places, rows = [], 0
-    for turn, size in enumerate(lengths[order].tolist()):
-        at = bisect_left(open_rows, (size,))
-        if at < len(open_rows):
-            room, _, row = open_rows.pop(at)
+    starts = []
+    row_count = 0
+    for turn, length in enumerate(lengths[order].tolist()):
+        best = bisect_left(open_rows, (length,))
+        if best < len(open_rows):
+            room, _, row = open_rows.pop(best)
         else:
-            room, row, rows = block_size, rows, rows + 1
-        places.append((row + 1) * block_size - room)
-        insort(open_rows, (room - size, -turn, row))
-    return np.array(places, np.int64)[order.argsort()], rows
+            room = block_size
+            row = row_count
+            row_count += 1
+        starts.append((row + 1) * block_size - room)
+        insort(open_rows, (room - length, -turn, row))
+    return np.array(starts, np.int64)[order.argsort()], row_count

@@ -24,7 +24,12 @@ SHAPE = np.dtype(
 )
 JOINT = np.dtype([("is_pivot", "?"), ("bodies", "<i4", 2), ("anchors", "<f8", (2, 2))])
 # Columns of a state. Pose and velocity line up, so that one step is POSE += VELOCITY * timestep.
-POSE, VELOCITY = slice(0, 3), slice(3, 6)
+POSE = slice(0, 3)
+VELOCITY = slice(3, 6)
+
+
+class SceneWarning(UserWarning):
+    """A scene is unlike those that the model was trained on, or its file has unread keys."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +49,17 @@ class Scene:
         return replace(self, states=self.states[:frames])
 
     def scaled(self, factor: float) -> "Scene":
-        """With every length times `factor`. A segment that gave no radius keeps its 2 pixels."""
+        """Multiply every length by `factor`. A segment that gave no radius keeps its 2 pixels."""
         if factor == 1:
             return self
-        bodies, statics, joints = self.bodies.copy(), self.statics.copy(), self.joints.copy()
+        bodies = self.bodies.copy()
+        statics = self.statics.copy()
+        joints = self.joints.copy()
         for shapes in (bodies, statics):
             shapes["position"] *= factor
             shapes["half"] *= factor
-            shapes["radius"][is_round(shapes) | (shapes["radius"] != SEGMENT_RADIUS)] *= factor
+            has_own_radius = is_round(shapes) | (shapes["radius"] != SEGMENT_RADIUS)
+            shapes["radius"][has_own_radius] *= factor
         joints["anchors"] *= factor
         return replace(
             self,
@@ -63,7 +71,7 @@ class Scene:
         )
 
     def motion_id(self) -> str:
-        """Equal for scenes that move alike, whatever their seeds and materials."""
+        """Hash the first 30 frames' positions, so that scenes that move alike count as one."""
         hundredths = np.rint(self.states[:30, :, :2].astype(np.float32) * 100).astype("<i8")
         return hashlib.blake2b(hundredths.tobytes(), digest_size=8).hexdigest()
 
@@ -72,10 +80,18 @@ def scaled_states(states: np.ndarray, factor: float) -> np.ndarray:
     return states * (factor, factor, 1, factor, factor, 1)
 
 
+def at_rest(states: np.ndarray) -> np.ndarray:
+    """Return the same poses without velocity or spin."""
+    return states * (1, 1, 1, 0, 0, 0)
+
+
 def filled_in(states: np.ndarray, given: Scene) -> tuple[np.ndarray, int]:
-    """With each state that is not finite at rest in its last given pose, and how many those are."""
+    """Put each body whose state is not finite at rest in its last given pose, and count those.
+
+    `states` is (frames, bodies, 6), or (frames, bodies, 3) for poses alone.
+    """
     is_known = np.isfinite(states).all(-1, keepdims=True)
-    still = (given.states[-1] * (1, 1, 1, 0, 0, 0))[:, : states.shape[-1]]
+    still = at_rest(given.states[-1])[:, : states.shape[-1]]
     return np.where(is_known, states, still), int((~is_known).sum())
 
 
@@ -98,7 +114,8 @@ def segment(
         radius = SEGMENT_RADIUS
     elif radius == SEGMENT_RADIUS:  # in the file's own unit, so `scaled` must tell it apart
         radius = float(np.nextafter(radius, 0))
-    dx, dy = end[0] - start[0], end[1] - start[1]
+    dx = end[0] - start[0]
+    dy = end[1] - start[1]
     centre = (start[0] + dx / 2, start[1] + dy / 2)
     half = (float(np.hypot(dx, dy)) / 2, 0.0)
     return (centre, float(np.arctan2(dy, dx)), half, radius, 0.0, friction, elasticity)
@@ -114,5 +131,5 @@ def is_round(shapes: np.ndarray) -> np.ndarray:
 
 
 def gyration(shapes: np.ndarray) -> np.ndarray:
-    """The radius of gyration, which turns a spin into a speed."""
+    """Return each shape's radius of gyration, which turns a spin into a speed."""
     return np.sqrt((shapes["half"] ** 2).sum(-1) / 3 + shapes["radius"] ** 2 / 2).clip(1e-6)

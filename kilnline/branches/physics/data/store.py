@@ -17,6 +17,7 @@ SCENES = Format("kilnline-scenes", 1)
 SPLITS = ("train", "val")
 # Gravity and timestep, then the numbers of name bytes, bodies, statics, joints and frames.
 _HEAD = struct.Struct("<3d5I")
+_INDEX_ENTRY_BYTES = 16  # a record's offset and size
 
 
 class PackedScene(NamedTuple):
@@ -69,7 +70,8 @@ class SplitWriter:
     def write_index(self, seed: int) -> None:
         """Spread each type evenly over the order, so that any stretch is a fair sample."""
         rng = np.random.default_rng(seed)
-        spans, places = [np.empty((0, 2), "<i8")], [np.empty(0)]
+        spans = [np.empty((0, 2), "<i8")]
+        places = [np.empty(0)]
         for name, count in self.counts().items():
             spans.append(np.array(self._spans[name], "<i8"))
             places.append((rng.permutation(count) + rng.random()) / count)
@@ -86,10 +88,17 @@ class SceneStore:
     def __len__(self) -> int:
         return sum(self.counts.values())
 
+    def first(self, most: int | None) -> range:
+        """Return the span of the first `most` scenes, or of all. It is a fair sample of types."""
+        return range(len(self))[:most]
+
     def read(self, span: range | None = None) -> Iterator[Scene]:
         span = range(len(self)) if span is None else span
         index = np.fromfile(
-            self._path.with_suffix(".index"), "<i8", 2 * len(span), "", 16 * span.start
+            self._path.with_suffix(".index"),
+            "<i8",
+            count=2 * len(span),
+            offset=_INDEX_ENTRY_BYTES * span.start,
         )
         damaged = KilnlineError(f"{self._path} is damaged. {RESTORE}")
         if len(index) != 2 * len(span):

@@ -59,6 +59,8 @@ def joined(*parts: Touches) -> Touches:
 
 
 class _Boxes(NamedTuple):
+    """Shapes as boxes with rounded edges. `axis` is the unit vector along a box's width."""
+
     centre: np.ndarray
     axis: np.ndarray
     half: np.ndarray
@@ -68,92 +70,147 @@ class _Boxes(NamedTuple):
         return _Boxes(*(column.take(chosen, 0) for column in self))
 
     def extent(self, direction: np.ndarray) -> np.ndarray:
-        along, across = dot(self.axis, direction), cross(self.axis, direction)
+        """Return how far each box, without its rounding, reaches from its centre that way."""
+        along = dot(self.axis, direction)
+        across = cross(self.axis, direction)
         return self.half[:, 0] * np.abs(along) + self.half[:, 1] * np.abs(across)
 
 
+class _Pairs(NamedTuple):
+    """Pairs of shapes whose bounds overlap: their indices in the world, and their outlines."""
+
+    body: np.ndarray
+    other: np.ndarray
+    body_boxes: _Boxes
+    other_boxes: _Boxes
+
+
+class _EdgeOnFace(NamedTuple):
+    """How two boxes meet: an edge of one, clipped to the width of the other's nearest face."""
+
+    normal: np.ndarray
+    gap: np.ndarray
+    ends: np.ndarray  # (2 ends, pairs, 2), of the edge
+    end_gaps: np.ndarray  # (2 ends, pairs)
+    is_bodys_edge: np.ndarray
+
+
 def find_touches(world: World) -> Touches:
-    """Each pair once."""
+    """Return each pair of shapes within REACH of each other, once."""
     discs, boxes = _near_pairs(world, MAX_PAIRS)
-    normal, gap, point = _disc_and_box(*discs[2:])
-    first = Touches(*discs[:2], normal, gap, np.stack([point, point], axis=1))
-    normal, gap, ends, gaps, _ = _box_and_box(*boxes[2:])
-    nearer = np.where((gaps[1] < gaps[0])[:, None], *ends[::-1])
-    ends = np.where((gaps > _FLAT)[..., None], nearer, ends)
-    touches = joined(first, Touches(*boxes[:2], normal, gap, ends.swapaxes(0, 1)))
+    normal, gap, point = _disc_and_box(discs.body_boxes, discs.other_boxes)
+    of_discs = Touches(discs.body, discs.other, normal, gap, np.stack([point, point], axis=1))
+
+    edge = _box_and_box(boxes.body_boxes, boxes.other_boxes)
+    second_is_nearer = edge.end_gaps[1] < edge.end_gaps[0]
+    nearer = np.where(second_is_nearer[:, None], edge.ends[1], edge.ends[0])
+    # Unless the edge lies flat on the face, only its nearer corner touches.
+    ends = np.where((edge.end_gaps > _FLAT)[..., None], nearer, edge.ends)
+    of_boxes = Touches(boxes.body, boxes.other, edge.normal, edge.gap, ends.swapaxes(0, 1))
+
+    touches = joined(of_discs, of_boxes)
     return touches.take(np.flatnonzero(touches.gap < REACH))
 
 
 def find_points(world: World, reach: float) -> Touches:
-    """Each point at which two shapes are within `reach`: two where edges lie along each other.
+    """Return each point at which two shapes are within `reach`: two where an edge lies on a face.
 
     Here `ends` holds the point on the body's outline, then that on the other's.
     """
     discs, boxes = _near_pairs(world, MAX_PAIRS_OF_POINTS)
-    normal, gap, point = _disc_and_box(*discs[2:])
-    across = point - normal * gap[:, None]
-    parts = [Touches(*discs[:2], normal, gap, np.stack([point, across], axis=1))]
-    normal, least, ends, gaps, is_own_edge = _box_and_box(*boxes[2:])
-    for end, gap in zip(ends, np.maximum(gaps, least), strict=True):
-        inwards = np.where(is_own_edge, boxes[2].radius, -boxes[3].radius - gap)
-        point = end - normal * inwards[:, None]
-        across = point - normal * gap[:, None]
-        parts.append(Touches(*boxes[:2], normal, gap, np.stack([point, across], axis=1)))
+    normal, gap, point = _disc_and_box(discs.body_boxes, discs.other_boxes)
+    parts = [_at_point(discs, normal, gap, point)]
+    edge = _box_and_box(boxes.body_boxes, boxes.other_boxes)
+    for end, gap in zip(edge.ends, np.maximum(edge.end_gaps, edge.gap), strict=True):
+        to_outline = np.where(
+            edge.is_bodys_edge, boxes.body_boxes.radius, -boxes.other_boxes.radius - gap
+        )
+        point = end - edge.normal * to_outline[:, None]
+        parts.append(_at_point(boxes, edge.normal, gap, point))
     points = joined(*parts)
     return points.take(np.flatnonzero(points.gap < reach))
 
 
-def _near_pairs(world: World, most: int) -> list[tuple[np.ndarray, np.ndarray, _Boxes, _Boxes]]:
-    """Indices and shapes of the pairs whose first is a disc, then of the pairs of boxes."""
+def _at_point(pairs: _Pairs, normal: np.ndarray, gap: np.ndarray, point: np.ndarray) -> Touches:
+    across = point - normal * gap[:, None]
+    return Touches(pairs.body, pairs.other, normal, gap, np.stack([point, across], axis=1))
+
+
+def _near_pairs(world: World, most: int) -> tuple[_Pairs, _Pairs]:
+    """Return the near pairs that have a disc, with the disc first, and then those of two boxes."""
     shapes = world.shapes
     columns = (world.states[:, :2], heading(world.states[:, 2]), shapes["half"], shapes["radius"])
     boxes = _Boxes(*map(np.ascontiguousarray, columns))
     first, second = _overlapping_bounds(boxes, world.groups, world.bodies, most)
-    rounds = is_round(shapes)
-    first, second = np.where(rounds[second], (second, first), (first, second))
-    pairs = [(first[chosen], second[chosen]) for chosen in (rounds[first], ~rounds[first])]
-    return [(body, other, boxes.take(body), boxes.take(other)) for body, other in pairs]
+    is_disc = is_round(shapes)
+    first, second = np.where(is_disc[second], (second, first), (first, second))
+
+    def pairs(chosen: np.ndarray) -> _Pairs:
+        body = first[chosen]
+        other = second[chosen]
+        return _Pairs(body, other, boxes.take(body), boxes.take(other))
+
+    return pairs(is_disc[first]), pairs(~is_disc[first])
 
 
 def _overlapping_bounds(
     boxes: _Boxes, groups: np.ndarray, bodies: int, most: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sweep along x, so that the work grows with the near pairs rather than with all pairs."""
+    """Return the pairs of one group, at least one of them a body, whose bounding boxes overlap.
+
+    It sweeps along x, so that the work grows with the near pairs rather than with all pairs.
+    """
     extents = pair(*map(boxes.extent, np.eye(2)))
     extents += (boxes.radius + REACH / 2)[:, None]
-    low, high = boxes.centre - extents, boxes.centre + extents
+    low = boxes.centre - extents
+    high = boxes.centre + extents
+
     # Complex numbers sort by their real part first, which keeps the groups apart exactly.
     starts = groups + 1j * low[:, 0]
     order = starts.argsort(kind="stable")
     stops = starts[order].searchsorted((groups + 1j * high[:, 0])[order])
-    counts = np.maximum(stops - np.arange(len(order)) - 1, 0)
-    bottom, top = low[order, 1], high[order, 1]
-    cuts = counts.cumsum().searchsorted(np.arange(_PAIRS_AT_ONCE, counts.sum(), _PAIRS_AT_ONCE))
-    firsts, seconds, found = [], [], np.zeros(groups.max() + 1, int)
-    for chosen in np.split(np.arange(len(order)), cuts):
-        some = counts[chosen]
-        earlier = chosen.repeat(some)
-        later = earlier + 1 + np.arange(len(earlier)) - (some.cumsum() - some).repeat(some)
+    # In that order, a shape overlaps along x with so many of those that follow it.
+    followers = np.maximum(stops - np.arange(len(order)) - 1, 0)
+    bottom = low[order, 1]
+    top = high[order, 1]
+
+    chunk_ends = np.arange(_PAIRS_AT_ONCE, followers.sum(), _PAIRS_AT_ONCE)
+    chunks = np.split(np.arange(len(order)), followers.cumsum().searchsorted(chunk_ends))
+    firsts = []
+    seconds = []
+    pairs_in_group = np.zeros(groups.max() + 1, int)
+    for chunk in chunks:
+        earlier = chunk.repeat(followers[chunk])
+        later = earlier + 1 + places_in_runs(followers[chunk])
         near = np.flatnonzero((bottom[earlier] < top[later]) & (bottom[later] < top[earlier]))
-        a, b = order[earlier[near]], order[later[near]]
-        has_body = np.minimum(a, b) < bodies
-        firsts.append(a[has_body])
-        seconds.append(b[has_body])
-        found += np.bincount(groups[firsts[-1]], minlength=len(found))
-        if found.max() > most:
-            raise crowded(most, int(found.argmax()))
+        first = order[earlier[near]]
+        second = order[later[near]]
+        has_body = np.minimum(first, second) < bodies
+        firsts.append(first[has_body])
+        seconds.append(second[has_body])
+        pairs_in_group += np.bincount(groups[firsts[-1]], minlength=len(pairs_in_group))
+        if pairs_in_group.max() > most:
+            raise crowded(most, int(pairs_in_group.argmax()))
     return np.concatenate(firsts), np.concatenate(seconds)
 
 
+def places_in_runs(lengths: np.ndarray) -> np.ndarray:
+    """Count from 0 within consecutive runs of these lengths: [2, 3] gives [0, 1, 0, 1, 2]."""
+    starts = lengths.cumsum() - lengths
+    return np.arange(lengths.sum()) - starts.repeat(lengths)
+
+
 def _larger_axis(a: np.ndarray) -> np.ndarray:
+    """Return (1, 0) where x is at least y, and (0, 1) elsewhere."""
     is_y = a[:, 1] > a[:, 0]
     return pair(~is_y, is_y)
 
 
 def _disc_and_box(disc: _Boxes, box: _Boxes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the normal towards the disc, the gap, and the disc's point nearest to the box."""
     offset = disc.centre - box.centre
     local = pair(dot(offset, box.axis), cross(box.axis, offset))
-    beyond = np.abs(local) - box.half
+    beyond = np.abs(local) - box.half  # how far the centre lies outside each pair of faces
     is_inside = larger(beyond) < 0
     nearest_face = _larger_axis(beyond)
     outward = np.where(is_inside[:, None], nearest_face, unit(beyond.clip(0))) * sign(local)
@@ -163,30 +220,36 @@ def _disc_and_box(disc: _Boxes, box: _Boxes) -> tuple[np.ndarray, np.ndarray, np
     return normal, distance - disc.radius - box.radius, point
 
 
-def _box_and_box(a: _Boxes, b: _Boxes) -> tuple[np.ndarray, ...]:
-    """The face of greatest separation, and the other box's nearest edge clipped to that face.
-
-    Returns the normal, the gap, that edge's two ends and their gaps, and whether it is `a`'s.
-    """
+def _box_and_box(a: _Boxes, b: _Boxes) -> _EdgeOnFace:
+    """Find the face of greatest separation, and clip the other box's nearest edge to it."""
+    # The separating axis test, over the normals of both boxes' faces.
     offset = a.centre - b.centre
     axes = np.stack([a.axis, left_of(a.axis), b.axis, left_of(b.axis)])
     separations = np.abs(dot(offset, axes)) - a.extent(axes) - b.extent(axes)
-    best, rows = separations.argmax(0), np.arange(len(offset))
+    best = separations.argmax(0)
+    rows = np.arange(len(offset))
     normal = axes[best, rows] * sign(dot(axes[best, rows], offset))[:, None]
+    gap = separations[best, rows] - a.radius - b.radius
+
+    # One box of each pair gives the face, and the other the edge.
+    b_has_face = best >= 2
     both = _Boxes(*map(np.concatenate, zip(a, b, strict=True)))
-    face, edge = (both.take(rows + len(rows) * side) for side in (best >= 2, best < 2))
-    outward = normal * np.where(best >= 2, 1, -1)[:, None]
+    face = both.take(np.where(b_has_face, rows + len(rows), rows))
+    edge = both.take(np.where(b_has_face, rows, rows + len(rows)))
+    outward = normal * np.where(b_has_face, 1, -1)[:, None]
     along = left_of(outward)
 
+    # The edge that looks most directly at the face runs from middle - reach to middle + reach.
     facing = pair(dot(edge.axis, outward), cross(edge.axis, outward))
-    which = _larger_axis(np.abs(facing))
-    middle = edge.centre - rotated(which * sign(facing) * edge.half, edge.axis)
-    reach = rotated((1 - which) * edge.half, edge.axis)
-    place, spread = dot(middle - face.centre, along), dot(reach, along)
-    width = face.extent(along)
-    limits = (np.array([[-1.0], [1.0]]) * width - place) / (
-        sign(spread) * np.abs(spread).clip(1e-9)
-    )
+    side = _larger_axis(np.abs(facing))
+    middle = edge.centre - rotated(side * sign(facing) * edge.half, edge.axis)
+    reach = rotated((1 - side) * edge.half, edge.axis)
+
+    # Where it passes the face's two corners, as multiples of `reach`.
+    corners = np.array([[-1.0], [1.0]]) * face.extent(along)
+    place = dot(middle - face.centre, along)
+    spread = dot(reach, along)
+    limits = (corners - place) / (sign(spread) * np.abs(spread).clip(1e-9))
     ends = middle + limits.clip(-1, 1)[..., None] * reach
-    gaps = dot(ends - face.centre, outward) - face.extent(outward) - a.radius - b.radius
-    return normal, separations[best, rows] - a.radius - b.radius, ends, gaps, best >= 2
+    end_gaps = dot(ends - face.centre, outward) - face.extent(outward) - a.radius - b.radius
+    return _EdgeOnFace(normal, gap, ends, end_gaps, is_bodys_edge=b_has_face)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kilnline.branches.physics.data.scene import SHAPE, STATIC, Scene
+from kilnline.branches.physics.geometry.vectors import heading, rotated
 
 # A joint whose static anchor and length are known. An anchor is an offset from its body.
 LINK = np.dtype(
@@ -28,11 +29,26 @@ class World:
     def bodies(self) -> int:
         return len(self.fall)
 
+    def ends_of(self, links: np.ndarray) -> np.ndarray:
+        """Return (links, 2 ends, 2): where the ends of these links are now."""
+        states = self.states[links["bodies"]]
+        return states[..., :2] + rotated(links["anchors"], heading(states[..., 2]))
+
 
 def build_world(parts: Sequence[tuple[Scene, np.ndarray, np.ndarray]]) -> World:
-    """Each part is a scene, its links, and states (groups, bodies, 6) of its bodies."""
-    bodies, statics, body_groups, static_groups, links, falls, timesteps = ([] for _ in range(7))  # type: ignore[var-annotated]
-    first_group = first_body = 0
+    """Lay out parts, each a scene, its links and (frames, bodies, 6) states of its bodies.
+
+    Every frame becomes a group with its own copy of the scene's shapes and links.
+    """
+    bodies = []
+    statics = []
+    body_groups = []
+    static_groups = []
+    links = []
+    falls = []
+    timesteps = []
+    first_group = 0
+    first_body = 0
     for scene, scene_links, states in parts:
         copies, count = states.shape[:2]
         groups = first_group + np.arange(copies)
@@ -40,17 +56,19 @@ def build_world(parts: Sequence[tuple[Scene, np.ndarray, np.ndarray]]) -> World:
         statics.append(_tiled(scene.statics, copies))
         body_groups.append(groups.repeat(count))
         static_groups.append(groups.repeat(len(scene.statics)))
-        moved = np.tile(scene_links, copies)
-        offsets = (first_body + count * np.arange(copies)).repeat(len(scene_links))[:, None]
-        moved["bodies"] = np.where(moved["bodies"] == STATIC, STATIC, moved["bodies"] + offsets)
-        links.append(moved)
+        links.append(_renumbered(scene_links, first_body + count * np.arange(copies)))
         fall = np.array([*scene.gravity, 0.0]) * scene.timestep
-        falls.append(np.tile((scene.bodies["mass"] > 0)[:, None] * fall, (copies, 1)))
+        is_movable = scene.bodies["mass"] > 0
+        falls.append(np.tile(is_movable[:, None] * fall, (copies, 1)))
         timesteps.append(np.full((copies * count, 1), scene.timestep))
-        first_group, first_body = first_group + copies, first_body + copies * count
-    shapes = np.concatenate([*bodies, *statics, _tiled(np.zeros(1, SHAPE), 1)]).view(SHAPE)
+        first_group += copies
+        first_body += copies * count
+
+    origin = _tiled(np.zeros(1, SHAPE), 1)
+    shapes = np.concatenate([*bodies, *statics, origin]).view(SHAPE)
     all_states = np.zeros((len(shapes), 6))
-    all_states[:, :2], all_states[:, 2] = shapes["position"], shapes["angle"]
+    all_states[:, :2] = shapes["position"]
+    all_states[:, 2] = shapes["angle"]
     all_states[:first_body] = np.concatenate([states.reshape(-1, 6) for _, _, states in parts])
     return World(
         shapes,
@@ -62,6 +80,14 @@ def build_world(parts: Sequence[tuple[Scene, np.ndarray, np.ndarray]]) -> World:
     )
 
 
+def _renumbered(links: np.ndarray, first_bodies: np.ndarray) -> np.ndarray:
+    """Copy the links for each group, whose bodies are numbered from its entry in `first_bodies`."""
+    copied = np.tile(links, len(first_bodies))
+    offsets = first_bodies.repeat(len(links))[:, None]
+    copied["bodies"] = np.where(copied["bodies"] == STATIC, STATIC, copied["bodies"] + offsets)
+    return copied
+
+
 def _tiled(shapes: np.ndarray, copies: int) -> np.ndarray:
-    """As plain numbers, since numpy copies records one field at a time."""
+    """Repeat SHAPE records as plain numbers, since numpy copies records one field at a time."""
     return np.tile(np.ascontiguousarray(shapes, SHAPE).view("<f8"), copies)

@@ -20,27 +20,35 @@ def print_doubts(
     scale: float,
     of_anchors: bool = False,
 ) -> None:
+    """Warn about scenes outside the model's `ranges`, and with `of_anchors` about guessed pins."""
     doubts = []
-    for place, scene in zip(places, (scene.scaled(scale) for scene in scenes), strict=True):
-        sentences = outside(scene, ranges, scale) if ranges else []
-        with naming_crowds([place] * len(scene.states)):
-            guessed = guessed_pins(scene) if of_anchors else []
-        if guessed:
-            sentences.append(
-                f"the frames do not show where {len(guessed)} pin(s) hang from, such as "
-                f"constraints[{guessed[0]}], so that is guessed. Give the point as the anchor of "
-                "the static end."
-            )
-        doubts += [f"warning: {place}: {sentence}" for sentence in sentences]
-    if (more := len(doubts) - _MOST_WARNINGS) > 0:
-        doubts[_MOST_WARNINGS:] = [f"warning: and {more:,} more such warnings"]
-    for doubt in doubts:
-        print(doubt, file=sys.stderr)
+    for place, scene in zip(places, scenes, strict=True):
+        in_pixels = scene.scaled(scale)
+        sentences = outside(in_pixels, ranges, scale) if ranges else []
+        if of_anchors:
+            with naming_crowds([place]):
+                sentences += _anchor_doubts(in_pixels)
+        doubts += [f"{place}: {sentence}" for sentence in sentences]
+    for doubt in doubts[:_MOST_WARNINGS]:
+        print(f"warning: {doubt}", file=sys.stderr)
+    if len(doubts) > _MOST_WARNINGS:
+        print(f"warning: and {len(doubts) - _MOST_WARNINGS:,} more such warnings", file=sys.stderr)
+
+
+def _anchor_doubts(scene: Scene) -> list[str]:
+    guessed = guessed_pins(scene)
+    if not guessed:
+        return []
+    return [
+        f"the frames do not show where {len(guessed)} pin(s) hang from, such as "
+        f"constraints[{guessed[0]}], so that is guessed. Give the point as the anchor of the "
+        "static end."
+    ]
 
 
 @contextmanager
 def naming_crowds(places: Sequence[str]) -> Iterator[None]:
-    """`places` names the scenes that are rolled out together inside."""
+    """Add its file's name to the error for a crowded scene. `places` names the scenes in order."""
     try:
         yield
     except Crowded as error:

@@ -77,7 +77,7 @@ _UNITS = (
     f"metres. A static segment has a radius of {SEGMENT_RADIUS:g} px, unless it gives its own. "
     "`kilnline predict` warns about a scene that lies well outside these ranges."
 )
-_MOST_SCENES = 2000  # whose ranges are measured; any stretch of a store is a fair sample
+_MOST_SCENES = 2000  # whose ranges are measured
 
 
 def export_physics(folder: Path, data: Path, settings: ExportSettings) -> None:
@@ -95,8 +95,10 @@ def export_physics(folder: Path, data: Path, settings: ExportSettings) -> None:
 
 
 def _add_ranges(folder: Path, store: SceneStore) -> None:
-    ranges = ranges_of(store.read(range(min(len(store), _MOST_SCENES))))
-    EXPORT.write(folder / EXPORT_FILE, EXPORT.read(folder / EXPORT_FILE) | {RANGES_KEY: ranges})
+    """Record the training scenes' ranges in the manifest, and as a section of the model card."""
+    ranges = ranges_of(store.read(store.first(_MOST_SCENES)))
+    manifest = EXPORT.read(folder / EXPORT_FILE)
+    EXPORT.write(folder / EXPORT_FILE, manifest | {RANGES_KEY: ranges})
     section = f"## Units\n\n{_UNITS}\n\n{markdown_table(ranges_table(ranges))}\n\n"
     card = (folder / "README.md").read_text(encoding="utf-8")
     write_text(folder / "README.md", card.replace("\n## Usage\n", f"\n{section}## Usage\n", 1))

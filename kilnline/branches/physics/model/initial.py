@@ -8,7 +8,11 @@ import torch
 from tokenizers import Tokenizer
 from torch import nn
 
-from kilnline.branches.physics.codecs.registry import stored_codec, vocabulary_of
+from kilnline.branches.physics.codecs.registry import (
+    WORD_CODECS,
+    load_codec,
+    stored_codec,
+)
 from kilnline.branches.physics.codecs.text.encoding import number_tokens, token_texts
 from kilnline.branches.physics.codecs.words.vocabulary import Run, Vocabulary
 from kilnline.branches.physics.data.settings import MOTION
@@ -27,10 +31,14 @@ def initial_model(
 
 
 def smooth(model: Any, tokenizer: Tokenizer, codec_folder: Path) -> None:
-    """The vectors are still random and hold no physics. They only save learning to count."""
-    if vocabulary := vocabulary_of(codec_folder):
-        smooth_words(model, tokenizer, vocabulary)
-    elif stored_codec(codec_folder) == MOTION:
+    """Redraw the vectors of number tokens along smooth curves, where the codec has such tokens.
+
+    The vectors are still random and hold no physics. They only save learning to count.
+    """
+    codec = stored_codec(codec_folder)
+    if codec in WORD_CODECS:
+        smooth_words(model, tokenizer, load_codec(codec_folder).vocabulary)
+    elif codec == MOTION:
         smooth_numbers(model, tokenizer)
 
 
@@ -54,15 +62,18 @@ def smooth_words(model: Any, tokenizer: Tokenizer, vocabulary: Vocabulary) -> No
 
 
 def _word_tables(model: Any) -> list[torch.Tensor]:
-    """The embedding and then the head, whatever a plug-in's model calls them."""
-    size = model.config.vocab_size
-    layers = (one for one in model.modules() if isinstance(one, nn.Embedding | nn.Linear))
-    tables = [layer.weight for layer in layers if len(layer.weight) == size]
-    return tables[:1] + tables[1:][-1:]
+    """Return the embedding's weights and then the head's, whatever a plug-in calls them."""
+    tables = [
+        layer.weight
+        for layer in model.modules()
+        if isinstance(layer, nn.Embedding | nn.Linear)
+        and len(layer.weight) == model.config.vocab_size
+    ]
+    return [tables[0], tables[-1]] if len(tables) > 1 else tables
 
 
 def _random_curve(scale: Run, width: int) -> torch.Tensor:
-    """Its waves range from very long to a few levels."""
+    """Return a (levels, width) random curve, whose waves range from very long to a few levels."""
     levels = torch.arange(scale.size)[:, None]
     if scale.is_circular:
         frequencies = torch.tensor([0, 1, 1, 1, 2, 2, 4, 8]) * 2 * torch.pi / scale.size
@@ -72,6 +83,6 @@ def _random_curve(scale: Run, width: int) -> torch.Tensor:
 
 
 def _mixed_waves(levels: torch.Tensor, frequencies: torch.Tensor, width: int) -> torch.Tensor:
-    """(levels, width), of unit variance: in each column, a random mix of these waves."""
+    """Return (levels, width) values of unit variance: in each column, a random mix of waves."""
     waves = torch.cat([torch.cos(levels * frequencies), torch.sin(levels * frequencies)], dim=1)
     return waves @ torch.randn(waves.shape[1], width) / len(frequencies) ** 0.5

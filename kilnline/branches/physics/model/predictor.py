@@ -14,17 +14,14 @@ from tokenizers import Tokenizer
 from kilnline.branches.physics.codecs.impulses.answers import Answers
 from kilnline.branches.physics.codecs.impulses.codec import ImpulseCodec
 from kilnline.branches.physics.codecs.impulses.rollout import roll_out
-from kilnline.branches.physics.codecs.kicks.codec import Codec
+from kilnline.branches.physics.codecs.kicks.codec import KickCodec
 from kilnline.branches.physics.codecs.kicks.rollout import KickPredictor
-from kilnline.branches.physics.codecs.plugins.classes import PluginCodec
+from kilnline.branches.physics.codecs.plugins.classes import ClassCodec
 from kilnline.branches.physics.codecs.registry import (
-    has_text_codec,
-    stored_codec,
-    stored_text_codec,
+    load_codec,
 )
 from kilnline.branches.physics.codecs.text.writer import Writer
-from kilnline.branches.physics.data.scene import Scene, scaled_states
-from kilnline.branches.physics.data.settings import IMPULSES, KICKS
+from kilnline.branches.physics.data.scene import Scene, SceneWarning, scaled_states
 from kilnline.branches.physics.model.initial import smooth
 from kilnline.branches.physics.model.ranges import Ranges, outside
 from kilnline.core.errors import KilnlineError
@@ -39,10 +36,6 @@ MODEL = "model"
 _USUAL_CONTEXT = 1024  # tokens, for a model that has no limit or that was not made for scenes
 
 
-class SceneWarning(UserWarning):
-    """A scene is unlike those that the model was trained on."""
-
-
 class Predictor:
     def __init__(self, model: Any, tokenizer: Tokenizer, codec_folder: Path) -> None:
         self.model = model.eval()
@@ -50,7 +43,7 @@ class Predictor:
         self._predict = _rollouts(model, tokenizer, codec_folder)
 
     def predict(self, scenes: Sequence[Scene], frames: int, scale: float = 1.0) -> list[np.ndarray]:
-        """For each scene, the (frames, bodies, 6) states that follow its last frame.
+        """Return for each scene the (frames, bodies, 6) states that follow its last frame.
 
         `scale` is the number of pixels in the scenes' unit of length. The states are in that unit.
         """
@@ -58,9 +51,10 @@ class Predictor:
             raise KilnlineError(f"frames is {frames}. Ask for 1 or more.")
         require_scale(scale, "scale")
         scenes = [scene.scaled(scale) for scene in scenes]
-        for at, scene in enumerate(scenes):
-            for sentence in outside(scene, self.ranges, scale) if self.ranges else ():
-                warnings.warn(f"scene {at}: {sentence}", SceneWarning, stacklevel=2)
+        if self.ranges:
+            for number, scene in enumerate(scenes):
+                for sentence in outside(scene, self.ranges, scale):
+                    warnings.warn(f"scene {number}: {sentence}", SceneWarning, stacklevel=2)
         predictions = self._predict(scenes, frames) if scenes else []
         return [scaled_states(states, 1 / scale) for states in predictions]
 
@@ -68,19 +62,19 @@ class Predictor:
 def _rollouts(
     model: Any, tokenizer: Tokenizer, folder: Path
 ) -> Callable[[Sequence[Scene], int], list[np.ndarray]]:
-    name = stored_codec(folder)
+    """Join the model to the folder's codec, as a function of scenes and a number of frames."""
+    codec = load_codec(folder)
+    if isinstance(codec, ImpulseCodec):
+        return partial(roll_out, codec=codec, answer=Answers(model, tokenizer))
+    if isinstance(codec, KickCodec):
+        return KickPredictor(model, tokenizer, codec).predict
     limit = getattr(model.config, "max_position_embeddings", _USUAL_CONTEXT)
     if options_of(tokenizer).get(FOREIGN):
         limit = min(limit, _USUAL_CONTEXT)
-    if name == IMPULSES:
-        return partial(roll_out, codec=ImpulseCodec.load(folder), answer=Answers(model, tokenizer))
-    if name == KICKS:
-        return KickPredictor(model, tokenizer, Codec.load(folder)).predict
-    if has_text_codec(folder):
-        codec = stored_text_codec(folder)
-        return partial(codec.predict, Writer(model, tokenizer, limit, codec.whole_numbers))
-    ask = partial(complete, model, tokenizer, decoder_for(model), limit)
-    return partial(PluginCodec.load(folder).predict, ask)
+    if isinstance(codec, ClassCodec):
+        ask = partial(complete, model, tokenizer, decoder_for(model), limit)
+        return partial(codec.predict, ask)
+    return partial(codec.predict, Writer(model, tokenizer, limit, codec.whole_numbers))
 
 
 def require_scale(scale: float, key: str) -> None:
@@ -108,7 +102,7 @@ def trained_and_untrained(
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Predictor]:
-    """The model, and the same decoder on initial weights: what the codec achieves alone."""
+    """Return the model's predictor, and one on initial weights that shows the codec's share."""
     trained, tokenizer = load_with_tokenizer(
         model_folder, tokenizer_folder, trust_remote_code=trust_remote_code
     )

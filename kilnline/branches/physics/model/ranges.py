@@ -37,11 +37,13 @@ USUAL: Ranges = {
     "friction": (0, 1),
     "elasticity": (0, 1),
 }
-_EARTH = 9.81  # metres a second squared; the public data set's gravity is 100 times that
+_EARTH = 9.81  # metres a second squared
+_PIXELS_IN_A_METRE = 100  # in the public data set
 
 
 def _measured(scene: Scene) -> dict[str, np.ndarray]:
-    bodies, shapes = scene.bodies, np.concatenate([scene.bodies, scene.statics])
+    bodies = scene.bodies
+    shapes = np.concatenate([scene.bodies, scene.statics])
     return {
         "size": 2 * np.where(is_round(bodies), bodies["radius"], bodies["half"].min(1)),
         "timestep": np.array([scene.timestep]),
@@ -62,26 +64,27 @@ def ranges_of(scenes: Iterable[Scene]) -> dict[str, list[float]]:
 
 
 def ranges_table(ranges: Ranges) -> Table:
-    rows: list[list[Cell]] = [
-        [one.label, _span(ranges[name], one.unit)] for name, one in _QUANTITIES.items()
-    ]
+    rows: list[list[Cell]] = []
+    for name, quantity in _QUANTITIES.items():
+        rows.append([quantity.label, _span(ranges[name], quantity.unit)])
     return Table("", ["quantity", "in the training scenes"], rows)
 
 
 def outside(scene: Scene, ranges: Ranges, scale: float = 1.0) -> list[str]:
-    """A sentence for each quantity that is out of range. `scene` is already in pixels."""
+    """Return a sentence for each quantity that is out of range. `scene` is already in pixels."""
     sentences = []
     for name, values in _measured(scene).items():
-        one, (low, high) = _QUANTITIES[name], ranges[name]
-        if one.has_floor and values.min() < low / one.leeway:
+        quantity = _QUANTITIES[name]
+        low, high = ranges[name]
+        if quantity.has_floor and values.min() < low / quantity.leeway:
             found = values.min()
-        elif values.max() > high * one.leeway:
+        elif values.max() > high * quantity.leeway:
             found = values.max()
         else:
             continue
         sentence = (
-            f"{one.label} is {found:.4g}{one.unit}, but the model was trained on "
-            f"{_span(ranges[name], one.unit)}."
+            f"{quantity.label} is {found:.4g}{quantity.unit}, but the model was trained on "
+            f"{_span(ranges[name], quantity.unit)}."
         )
         if name == "size" and not low <= np.median(values) <= high:
             better = scale * _fitting_factor(scene, float(np.median(values)), low, high)
@@ -91,9 +94,13 @@ def outside(scene: Scene, ranges: Ranges, scale: float = 1.0) -> list[str]:
 
 
 def _fitting_factor(scene: Scene, size: float, low: float, high: float) -> float:
-    in_metres = abs(math.hypot(*scene.gravity) / _EARTH - 1) < 0.05 and low <= 100 * size <= high
-    return 100 if in_metres else float(f"{math.sqrt(low * high) / size:.1g}")
+    """Suggest a scale that brings bodies of this size into the range from `low` to `high`."""
+    has_earths_gravity = abs(math.hypot(*scene.gravity) / _EARTH - 1) < 0.05
+    if has_earths_gravity and low <= _PIXELS_IN_A_METRE * size <= high:
+        return _PIXELS_IN_A_METRE
+    return float(f"{math.sqrt(low * high) / size:.1g}")
 
 
 def _span(ends: Sequence[float], unit: str) -> str:
+    """Write a range as "1 to 2 px", or as one value if its ends are alike."""
     return " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends)) + unit

@@ -12,6 +12,7 @@ _KEY = "physics.model.checkpoint"
 
 
 def checkpoint_tokenizer(name: str, codec: str) -> Tokenizer:
+    """Return the checkpoint's tokenizer, after checking that the model can read this codec."""
     folder = find_model(name, "physics", _KEY, weights=()).folder
     if (folder / CODEC_FILE).is_file():
         trained_with = stored_codec(folder)

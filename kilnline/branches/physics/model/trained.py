@@ -32,20 +32,26 @@ class Trained(NamedTuple):
         if self.is_complete:
             return []
         return [
-            "Not all that these weights were ever trained on is recorded, so they may have met "
-            "these scenes, or types that count as unseen here."
+            "The record of this model's training data is incomplete. It may have seen these "
+            "scenes, or types that count as unseen here, which would flatter the scores."
         ]
 
 
 def trained_by_model(folder: Path) -> Trained:
-    """Of an export, or of anyone's model."""
+    """Read what an export was trained on. Of anyone else's model, nothing is known."""
     if (folder / TRAINED_FILE).is_file():
         return _read(folder)
-    types: list[str] = []
-    if (folder / EXPORT_FILE).is_file():  # from before exports held the record
-        manifest = read_json(folder / EXPORT_FILE)
-        types = manifest["dataset"]["counts"]["train"] if manifest["branch"] == "physics" else []
-    return Trained(frozenset(types), is_complete=False)
+    return Trained(_types_in_manifest(folder), is_complete=False)
+
+
+def _types_in_manifest(folder: Path) -> frozenset[str]:
+    """An export without TRAINED_FILE still counts its training scenes by type."""
+    if not (folder / EXPORT_FILE).is_file():
+        return frozenset()
+    manifest = read_json(folder / EXPORT_FILE)
+    if manifest["branch"] != "physics":
+        return frozenset()
+    return frozenset(manifest["dataset"]["counts"]["train"])
 
 
 def trained_by_checkpoint(name: str | None) -> Trained:
@@ -56,11 +62,12 @@ def trained_by_checkpoint(name: str | None) -> Trained:
 
 
 def trained_earlier(dataset: Path) -> Trained:
-    """By the checkpoint that this data set's run starts from, if it has one."""
+    """Read what the checkpoint that this data set's run starts from was trained on, if any."""
     return _read(dataset) if (dataset / TRAINED_FILE).is_file() else Trained()
 
 
 def trained_by_run(dataset: Path) -> Trained:
+    """Add the run's own training scenes to those of the runs before it."""
     earlier = trained_earlier(dataset)
     store = SceneStore(dataset, "train")
     motion_ids = earlier.motion_ids.union(scene.motion_id() for scene in store.read())

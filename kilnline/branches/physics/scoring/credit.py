@@ -8,8 +8,8 @@ from kilnline.branches.physics.data.settings import FRAMES, IMPULSES, KICKS, MOT
 
 # A score means little without this, so every page that shows one says it.
 _WORK = {
-    MOTION: "moves bodies by inertia and gravity and says where the nearest things are, and the "
-    "model decides whether they touch and what follows",
+    MOTION: "moves bodies by inertia and gravity and says where the nearest things are, in an "
+    "order that hints at contact, and the model decides whether they touch and what follows",
     FRAMES: "only writes positions and velocities as decimals, so all the physics is the model's",
     KICKS: "moves bodies by inertia and gravity, finds their contacts and measures them in each "
     "contact's own axes, so the model learns only the response",
@@ -23,7 +23,7 @@ _WORK_WITHOUT_NEIGHBOURS = (
 
 
 def who_does_what(folder: Path) -> str:
-    """A sentence that names the folder's codec, and says how much it does for the model."""
+    """Return a sentence that names the folder's codec and says how much it does for the model."""
     name = stored_codec(folder)
     if name not in _WORK:
         return f"Its codec is the project's own, {name}, which may do some of the physics for it."

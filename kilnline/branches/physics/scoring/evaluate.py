@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnline.branches.physics.codecs.registry import stored_codec
+from kilnline.branches.physics.data.scene import Scene
 from kilnline.branches.physics.data.settings import CONTEXTS, FRAMES, SCORED_FRAMES
 from kilnline.branches.physics.data.store import SCENES, SceneStore
 from kilnline.branches.physics.model.predictor import MODEL, trained_and_untrained
@@ -24,12 +25,8 @@ from kilnline.tokens.packed import TokenFile
 def evaluate(
     data: Path, settings: EvaluateSettings, device: str | None, folder: Path
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """`data` is data/physics. Example rollouts are written to `folder`."""
-    scenes, taken = [], Counter[str]()
-    for scene in SceneStore(data / "dataset", "val").read():
-        taken[scene.type] += 1
-        if taken[scene.type] <= settings.scenes_per_type:
-            scenes.append(scene.first(max(SCORED_FRAMES, CONTEXTS[0] + settings.long_horizon)))
+    """Score the model in `data`, the branch's data folder. Example rollouts go to `folder`."""
+    scenes = _chosen_scenes(data / "dataset", settings)
     predictors = trained_and_untrained(data / "model", data / "tokenizer", device)
     earlier = trained_earlier(data / "dataset")
     seen = earlier.types.union(SceneStore(data / "dataset", "train").counts)
@@ -53,6 +50,18 @@ def evaluate(
         predictor=lambda: predictor,
         scenes=lambda: [scene.first(SCORED_FRAMES) for scene in scenes],
     )
+
+
+def _chosen_scenes(dataset: Path, settings: EvaluateSettings) -> list[Scene]:
+    """Return the first validation scenes of each type, cut to the frames that are scored."""
+    frames = max(SCORED_FRAMES, CONTEXTS[0] + settings.long_horizon)
+    scenes = []
+    taken = Counter[str]()
+    for scene in SceneStore(dataset, "val").read():
+        taken[scene.type] += 1
+        if taken[scene.type] <= settings.scenes_per_type:
+            scenes.append(scene.first(frames))
+    return scenes
 
 
 def _repeats(dataset: Path) -> list[str]:

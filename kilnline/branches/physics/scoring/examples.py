@@ -18,7 +18,7 @@ _LEEWAY = 100  # pixels
 def typical_and_worst(
     trials: Trials, long: Trials | None, trained_types: Collection[str]
 ) -> list[dict[str, Any]]:
-    """For each type, the model's median and worst rollout: long ones, if its scenes allow that.
+    """Pick each type's median and worst rollout: long ones, if its scenes allow that.
 
     The player opens on the worst rollout of the type that the verdict names.
     """
@@ -26,15 +26,15 @@ def typical_and_worst(
     long_types = {scene.type for scene in long.scenes} if long else set()
     examples = []
     for name in sorted({scene.type for scene in trials.scenes}):
-        own = long if long and name in long_types else trials
-        errors = own.errors[:, own.methods.index(MODEL)]
-        scenes = [at for at, scene in enumerate(own.scenes) if scene.type == name]
-        cases = [(at, context) for at in scenes for context in range(len(own.contexts))]
+        source = long if long and name in long_types else trials
+        errors = source.errors[:, source.methods.index(MODEL)]
+        scenes = [at for at, scene in enumerate(source.scenes) if scene.type == name]
+        cases = [(at, context) for at in scenes for context in range(len(source.contexts))]
         cases.sort(key=errors.__getitem__)
         for kind, case in (("typical", cases[(len(cases) - 1) // 2]), ("worst", cases[-1])):
             is_first = name == worst and kind == "worst"
             labels = {"seen": name in trained_types, "kind": kind, "opens": is_first}
-            examples.append(_beside_best_baseline(own, *case) | labels)
+            examples.append(_beside_best_baseline(source, *case) | labels)
     return examples
 
 
@@ -52,13 +52,15 @@ def _beside_best_baseline(trials: Trials, number: int, context: int) -> dict[str
 
 
 def describe_rollout(given: Scene, tracks: Mapping[str, Track]) -> dict[str, Any]:
-    pegs, segments = given.statics[is_round(given.statics)], given.statics[~is_round(given.statics)]
+    """Describe a scene and its tracks for drawing. Each track starts at the last given frame."""
+    pegs = given.statics[is_round(given.statics)]
+    segments = given.statics[~is_round(given.statics)]
     return {
         "type": given.type,
         "context": len(given.states),
         "timestep": given.timestep,
         "bodies": [_outline(body) for body in given.bodies],
-        "segments": [np.concatenate(segment_ends(one)).round(1).tolist() for one in segments],
+        "segments": [np.concatenate(segment_ends(shape)).round(1).tolist() for shape in segments],
         "segment_radii": segments["radius"].round(1).tolist(),
         "pegs": np.column_stack([pegs["position"], pegs["radius"]]).round(1).tolist(),
         **_own_canvas(given),
@@ -75,13 +77,16 @@ def describe_rollout(given: Scene, tracks: Mapping[str, Track]) -> dict[str, Any
 
 
 def _own_canvas(scene: Scene) -> dict[str, Any]:
+    """Return a canvas around a scene that lies well off the usual one, or else nothing."""
     ends = [end for shape in scene.statics for end in segment_ends(shape)]
     points = np.vstack([scene.bodies["position"], *ends])
-    low, high = points.min(0), points.max(0)
+    low = points.min(0)
+    high = points.max(0)
     if (low >= -_LEEWAY).all() and (high <= np.add(CANVAS, _LEEWAY)).all():
         return {}
     size = np.maximum(high - low + _LEEWAY, CANVAS)
-    return {"canvas": [((low + high - size) / 2).round().tolist(), size.round().tolist()]}
+    corner = (low + high - size) / 2
+    return {"canvas": [corner.round().tolist(), size.round().tolist()]}
 
 
 def _rounded(poses: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kilnline.branches.physics.codecs.registry import is_text_codec, new_text_codec, stored_codec
+from kilnline.branches.physics.codecs.registry import is_text_codec, new_codec, stored_codec
 from kilnline.branches.physics.data.scene import Scene
 from kilnline.branches.physics.data.settings import (
     CONTEXTS,
@@ -48,7 +48,7 @@ class SceneFiles:
         require_scale(scale, "--scale")
         self._scale = scale
         self._horizon = LONG_HORIZON if long_horizon is None else long_horizon
-        if 0 != self._horizon <= HORIZON:
+        if self._horizon != 0 and self._horizon <= HORIZON:
             raise KilnlineError(
                 f"--long-horizon is {self._horizon}. Give more than {HORIZON}, or 0."
             )
@@ -77,7 +77,7 @@ class SceneFiles:
         tokenizer = open_tokenizer(folder, name)
         model = load_pretrained(folder, tokenizer, name, trust_remote_code=trust_remote_code)
         with tempfile.TemporaryDirectory() as scratch:
-            new_text_codec(settings).save(Path(scratch))
+            new_codec(settings).save(Path(scratch))
             predictor = Predictor(model.to(pick_device(device)), tokenizer, Path(scratch))
             return self._score({MODEL: predictor}, Path(scratch), trained_by_model(folder), USUAL)
 
@@ -100,7 +100,7 @@ class SceneFiles:
         return evaluation, {"codec": codec, **metrics, "training_scenes_dropped": dropped}
 
     def _held_out(self, trained: Trained) -> tuple[list[tuple[str, Scene]], list[str]]:
-        """The scenes to score, and a sentence on those that the model was trained on."""
+        """Return the scenes to score, and a sentence on those that the model was trained on."""
         new = [
             (place, scene)
             for place, scene in self._given

@@ -4,7 +4,7 @@ import numpy as np
 
 from kilnline.branches.physics.data.scene import Scene, gyration
 from kilnline.branches.physics.geometry.proximity import Crowded, find_touches
-from kilnline.branches.physics.geometry.vectors import dot, heading, length, rotated
+from kilnline.branches.physics.geometry.vectors import dot, length
 from kilnline.branches.physics.geometry.world import build_world
 
 MEASURES = ("overlap", "joint_stretch", "energy_change")
@@ -13,7 +13,7 @@ _USUAL_GRAVITY = 981.0
 
 
 def measure(given: Scene, links: np.ndarray, states: np.ndarray) -> tuple[float, float, float]:
-    """In pixels, and NaN where there is nothing to measure.
+    """Return the MEASURES of (frames, bodies, 6) states, in pixels, or NaN where none applies.
 
     Overlap is the summed depth of all overlaps over the number of bodies. Stretch is a joint's
     distance from its length. The change in energy from the last given frame to the last predicted
@@ -25,8 +25,7 @@ def measure(given: Scene, links: np.ndarray, states: np.ndarray) -> tuple[float,
         overlap = -find_touches(world).gap.clip(max=0).sum() / world.bodies
     except Crowded:
         overlap = np.nan
-    at_ends = world.states[world.links["bodies"]]
-    ends = at_ends[..., :2] + rotated(world.links["anchors"], heading(at_ends[..., 2]))
+    ends = world.ends_of(world.links)
     stretch = np.abs(length(ends[:, 0] - ends[:, 1]) - world.links["length"])
     weight = max(given.bodies["mass"].sum(), 1e-12) * _USUAL_GRAVITY
     gained = _energy(given, states[-1]) - _energy(given, given.states[-1])

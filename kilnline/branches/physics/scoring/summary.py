@@ -33,10 +33,11 @@ def summarise(
     notes: Sequence[str] = (),
     beside_published: bool = False,
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """`long` holds longer rollouts of those scenes that have the frames for them.
+    """Turn rollouts into an evaluation and its metrics.
 
-    `notes` follow the verdict's first sentence. The published models read plain positions, so
-    they belong only beside a model that does too.
+    `long` holds longer rollouts of those scenes that have the frames for them. `notes` follow the
+    verdict's first sentence. The published models read plain positions, so they belong only
+    beside a model that does too.
     """
     rows = _rows_by_type(trials)
     side_of = {name: "seen" if name in trained_types else "unseen" for name in rows}
@@ -44,57 +45,52 @@ def summarise(
         side: [rows[name] for name in rows if side_of[name] == side]
         for side in sorted(set(side_of.values()))
     }
-    errors = trials.errors.mean(-1)
-    by_type = {name: _named(trials, errors[chosen].mean(0)) for name, chosen in rows.items()}
-    by_type = dict(sorted(by_type.items(), key=lambda pair: -pair[1][MODEL]))
+    by_type = _errors_by_type(trials)
     by_side = {side: _side_scores(trials, groups) for side, groups in sides.items()}
     ratios = [scores["ratio"] for scores in by_side.values() if scores["ratio"] is not None]
     ratio = float(np.mean(ratios)) if ratios else None
-    type_rows: list[list[Cell]] = [
-        [name, side_of[name], len(rows[name]), *scores.values()] for name, scores in by_type.items()
-    ]
-    model_errors = errors[:, trials.methods.index(MODEL)].tolist()
-    more: dict[str, Any] = {"types_lost": _types_lost(by_type), "realism": _realism(long or trials)}
-    tables = [_realism_table(long or trials, more["realism"])]
+    metrics: dict[str, Any] = {
+        "ratio": ratio,
+        **by_side,
+        "missing_body_frames": trials.missing[MODEL],
+        "types_lost": _types_lost(by_type),
+        "realism": _realism(long or trials),
+    }
+
+    sentences = [_verdict(by_side), *notes, _worst(worst_type(trials), by_type)]
+    sentences.append(_losses(metrics["types_lost"], HORIZON))
+    tables = [_summary(trials, by_side), _type_table(trials, by_type, side_of)]
     if beside_published:
-        tables.insert(0, _published_table(trials, by_side))
-    worst = _worst(worst_type(trials), by_type)
-    sentences = [_verdict(by_side), *notes, worst, _losses(more["types_lost"], HORIZON)]
-    charts = [_horizon_chart(trials, f"{side} types", groups) for side, groups in sides.items()]
+        tables.append(_published_table(trials, by_side))
+    tables.append(_realism_table(long or trials, metrics["realism"]))
+    charts = [_type_chart(_worst_first(by_type))]
+    charts += [_horizon_chart(trials, f"{side} types", groups) for side, groups in sides.items()]
     if long:
-        more["long"] = _long_scores(long, len(trials.scenes))
-        tables.append(_long_table(long, more["long"]))
-        sentences.append(_long_verdict(more["long"]))
+        metrics["long"] = _long_scores(long, len(trials.scenes))
+        sentences.append(_long_verdict(metrics["long"]))
+        tables.append(_long_table(long, metrics["long"]))
         charts.append(_horizon_chart(long, "long rollouts", [*_rows_by_type(long).values()]))
-    if missing := trials.missing[MODEL]:
-        total = len(CONTEXTS) * HORIZON * sum(len(scene.bodies) for scene in trials.scenes)
-        sentences.append(
-            f"It gave no usable state for {missing:,} of {total:,} body-frames in the "
-            f"{HORIZON}-frame rollouts; those count as bodies that stayed still."
-        )
+    if trials.missing[MODEL]:
+        sentences.append(_missing(trials))
+    metrics["by_type"] = by_type
+
+    model_errors = trials.errors.mean(-1)[:, trials.methods.index(MODEL)].tolist()
     evaluation = Evaluation(
         headline=_headline(ratio, by_side),
         verdict=" ".join(filter(None, sentences)),
-        tables=[
-            _summary(trials, by_side),
-            Table(
-                "Error in pixels by type", ["type", "side", "scenes", *trials.methods], type_rows
-            ),
-            *tables,
-        ],
-        charts=[_type_chart(by_type), *charts],
+        tables=tables,
+        charts=charts,
         item_metric="error in pixels",
         items=[
             Item(scene.motion_id(), scene.type, error)
             for scene, error in zip(trials.scenes, model_errors, strict=True)
         ],
     )
-    metrics = {"ratio": ratio, **by_side, "missing_body_frames": trials.missing[MODEL]}
-    return evaluation, metrics | more | {"by_type": dict(sorted(by_type.items()))}
+    return evaluation, metrics
 
 
 def worst_type(trials: Trials) -> str:
-    """The type on which the model's error is largest."""
+    """Return the type on which the model's error is largest."""
     errors = trials.errors.mean(-1)[:, trials.methods.index(MODEL)]
     rows = _rows_by_type(trials)
     return max(rows, key=lambda name: errors[rows[name]].mean())
@@ -112,20 +108,35 @@ def _rows_by_type(trials: Trials) -> dict[str, np.ndarray]:
     return {str(name): np.flatnonzero(types == name) for name in sorted(set(types))}
 
 
-def _named(trials: Trials, values: np.ndarray) -> dict[str, float]:
+def _errors_by_type(trials: Trials) -> dict[str, dict[str, float]]:
+    """Return each method's mean error, by type."""
+    errors = trials.errors.mean(-1)
+    rows = _rows_by_type(trials)
+    return {name: _by_method(trials, errors[chosen].mean(0)) for name, chosen in rows.items()}
+
+
+def _worst_first(by_type: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    return dict(sorted(by_type.items(), key=lambda pair: -pair[1][MODEL]))
+
+
+def _by_method(trials: Trials, values: np.ndarray) -> dict[str, float]:
     return dict(zip(trials.methods, values.round(4).tolist(), strict=True))
 
 
 def _type_mean(values: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
+    """Average over scenes within each type and then over types, so that every type counts alike."""
     return np.mean([values[group].mean(0) for group in groups], axis=0)
 
 
 def _side_scores(trials: Trials, groups: list[np.ndarray]) -> dict[str, Any]:
+    """Score these types together. Each of `groups` holds the indices of one type's scenes."""
     errors = trials.errors.mean(-1)
     means = _type_mean(errors, groups)
     draws = stratified_means([errors[group] for group in groups])
-    model, baselines = trials.methods.index(MODEL), [*map(trials.methods.index, BASELINES)]
-    best, best_drawn = means[baselines].min(), draws[:, baselines].min(1)
+    model = trials.methods.index(MODEL)
+    baselines = [*map(trials.methods.index, BASELINES)]
+    best = means[baselines].min()
+    best_drawn = draws[:, baselines].min(1)
     low, high = interval(draws[:, model] / best_drawn.clip(_EXACT))
     # The upper bound would come from draws of scenes on which a baseline is exact.
     is_bounded = interval(best_drawn)[0] >= _EXACT
@@ -140,15 +151,15 @@ def _side_scores(trials: Trials, groups: list[np.ndarray]) -> dict[str, Any]:
         "types": len(groups),
         "scenes": sum(map(len, groups)),
         # DVC takes a metric named "error" for a failure to load the file.
-        "pixels": _named(trials, means),
-        "pixels_low": _named(trials, bounds[:, 0]),
-        "pixels_high": _named(trials, bounds[:, 1]),
-        "one_step_pixels": _named(trials, by_frame[0]),
-        f"percent_of_diagonal_at_{_PUBLISHED_FRAME}": _named(
+        "pixels": _by_method(trials, means),
+        "pixels_low": _by_method(trials, bounds[:, 0]),
+        "pixels_high": _by_method(trials, bounds[:, 1]),
+        "one_step_pixels": _by_method(trials, by_frame[0]),
+        f"percent_of_diagonal_at_{_PUBLISHED_FRAME}": _by_method(
             trials, 100 * by_frame[_PUBLISHED_FRAME - 1] / np.hypot(*CANVAS)
         ),
     } | {
-        f"pixels_after_{context}_frames": _named(trials, values)
+        f"pixels_after_{context}_frames": _by_method(trials, values)
         for context, values in zip(trials.contexts, by_context, strict=True)
     }
 
@@ -156,7 +167,8 @@ def _side_scores(trials: Trials, groups: list[np.ndarray]) -> dict[str, Any]:
 def _verdict(by_side: dict[str, dict[str, Any]]) -> str:
     parts = []
     for side, scores in by_side.items():
-        types = f"{scores['types']} {side} type{'s' * (scores['types'] > 1)}"
+        noun = "types" if scores["types"] > 1 else "type"
+        types = f"{scores['types']} {side} {noun}"
         if scores["ratio"] is None:
             parts.append(f"{scores['pixels'][MODEL]:.2f} pixels on {types} ({_exact(scores)})")
         else:
@@ -194,7 +206,7 @@ def _types_lost(by_type: dict[str, dict[str, float]]) -> list[str]:
     return sorted(
         name
         for name, errors in by_type.items()
-        if errors[MODEL] - min(errors[one] for one in BASELINES) >= _CLEARLY_BETTER
+        if errors[MODEL] - min(errors[method] for method in BASELINES) >= _CLEARLY_BETTER
     )
 
 
@@ -203,9 +215,17 @@ def _losses(types: list[str], frames: int) -> str:
     return f"{start} {listed(types)}." if types else ""
 
 
+def _missing(trials: Trials) -> str:
+    total = len(CONTEXTS) * HORIZON * sum(len(scene.bodies) for scene in trials.scenes)
+    return (
+        f"It gave no usable state for {trials.missing[MODEL]:,} of {total:,} body-frames in the "
+        f"{HORIZON}-frame rollouts; those count as bodies that stayed still."
+    )
+
+
 def _long_scores(long: Trials, all_scenes: int) -> dict[str, Any]:
-    rows, errors = _rows_by_type(long), long.errors.mean(-1)
-    by_type = {name: _named(long, errors[chosen].mean(0)) for name, chosen in rows.items()}
+    rows = _rows_by_type(long)
+    by_type = _errors_by_type(long)
     return {
         "frames": long.horizon,
         **_side_scores(long, [*rows.values()]),
@@ -227,17 +247,31 @@ def _long_verdict(scores: dict[str, Any]) -> str:
     return f"Over {scores['frames']} frames and all types, {found}. {losses}".strip()
 
 
+def _type_table(
+    trials: Trials, by_type: dict[str, dict[str, float]], side_of: dict[str, str]
+) -> Table:
+    scenes = _rows_by_type(trials)
+    rows: list[list[Cell]] = []
+    for name, errors in _worst_first(by_type).items():
+        rows.append([name, side_of[name], len(scenes[name]), *errors.values()])
+    return Table("Error in pixels by type", ["type", "side", "scenes", *trials.methods], rows)
+
+
 def _long_table(long: Trials, scores: dict[str, Any]) -> Table:
-    worst_first = sorted(scores["by_type"].items(), key=lambda pair: -pair[1][MODEL])
-    rows = [[name, *own.values()] for name, own in [("all types", scores["pixels"]), *worst_first]]
+    rows: list[list[Cell]] = [["all types", *scores["pixels"].values()]]
+    for name, errors in _worst_first(scores["by_type"]).items():
+        rows.append([name, *errors.values()])
     title = f"Error in pixels over {long.horizon} frames, after {long.contexts[0]} given ones"
     return Table(title, ["type", *long.methods], rows)
 
 
 def _published_table(trials: Trials, by_side: dict[str, dict[str, Any]]) -> Table:
     key = f"percent_of_diagonal_at_{_PUBLISHED_FRAME}"
-    ours = {one: {side: by_side[side][key][one] for side in by_side} for one in trials.methods}
-    rows = [[name, *(own[side] for side in by_side)] for name, own in (ours | _PUBLISHED).items()]
+    rows: list[list[Cell]] = []
+    for method in trials.methods:
+        rows.append([method, *(scores[key][method] for scores in by_side.values())])
+    for name, published in _PUBLISHED.items():
+        rows.append([name, *(published[side] for side in by_side)])
     title = (
         f"Error at frame {_PUBLISHED_FRAME}, in percent of the canvas's diagonal (the published "
         "figures are for other scenes, averaged otherwise)"
@@ -246,27 +280,30 @@ def _published_table(trials: Trials, by_side: dict[str, dict[str, Any]]) -> Tabl
 
 
 def _realism(trials: Trials) -> dict[str, dict[str, float | None]]:
-    """Of the rollouts from the first context. Joints are located from all the true frames."""
-    methods, context = [one for one in trials.methods if one not in BASELINES], trials.contexts[0]
+    """Measure the rollouts from the first context. Joints are located from all the true frames."""
+    methods = [method for method in trials.methods if method not in BASELINES]
+    context = trials.contexts[0]
     found = []
     for at, scene in enumerate(trials.scenes):
         truth = scene.states[context : context + trials.horizon]
         tracks = [truth, *(trials.states[method][at][0] for method in methods)]
-        given, links = scene.first(context), locate_joints(scene)
+        given = scene.first(context)
+        links = locate_joints(scene)
         found.append([measure(given, links, states) for states in tracks])
     values = np.array(found)  # (scenes, tracks, measures)
     drift = np.abs(values[..., -1:] - values[:, :1, -1:])
     known = np.ma.masked_invalid(np.concatenate([values, drift], axis=-1))
     means = np.ma.stack([known[rows].mean(0) for rows in _rows_by_type(trials).values()]).mean(0)
+    rounded = means.round(4) + 0.0  # adding zero turns -0.0 into 0.0
     return {
         name: dict(zip((*MEASURES, "energy_drift"), row, strict=True))
-        for name, row in zip(("truth", *methods), (means.round(4) + 0.0).tolist(), strict=True)
+        for name, row in zip(("truth", *methods), rounded.tolist(), strict=True)
     }
 
 
 def _realism_table(trials: Trials, realism: dict[str, dict[str, float | None]]) -> Table:
     columns = ["method", *(name.replace("_", " ") for name in realism["truth"])]
-    rows: list[list[Cell]] = [[name, *own.values()] for name, own in realism.items()]
+    rows: list[list[Cell]] = [[name, *values.values()] for name, values in realism.items()]
     return Table(
         f"Overlap, stretch and energy over {trials.horizon} frames, in pixels", columns, rows
     )
@@ -278,7 +315,8 @@ def _summary(trials: Trials, by_side: dict[str, dict[str, Any]]) -> Table:
     for side, scores in by_side.items():
         columns += [f"{side} types", "95% interval", "one frame ahead"]
         for row, method in zip(rows, trials.methods, strict=True):
-            low, high = scores["pixels_low"][method], scores["pixels_high"][method]
+            low = scores["pixels_low"][method]
+            high = scores["pixels_high"][method]
             bounds = f"{low:.1f} to {high:.1f}" if scores["scenes"] > 1 else None
             row += [scores["pixels"][method], bounds, scores["one_step_pixels"][method]]
     return Table(f"Error in pixels over {HORIZON} frames", columns, rows)

@@ -11,7 +11,8 @@ from kilnline.branches.physics.data.settings import CONTEXTS, HORIZON
 from kilnline.branches.physics.model.predictor import Predictor
 
 RESTART = "pymunk"  # no baseline: the simulator that made the scenes, given the same frames
-_FLOOR = 50.0
+_FLOOR = 50.0  # pixels, in the public data set
+_FALLING = 0.3  # a body falls if its acceleration differs from gravity by at most this share
 
 
 def copy(scene: Scene, frames: int) -> np.ndarray:
@@ -25,9 +26,12 @@ def linear(scene: Scene, frames: int) -> np.ndarray:
 
 def ballistic(scene: Scene, frames: int) -> np.ndarray:
     """Falling bodies keep falling, the others keep their velocity, and the floor stops both."""
-    last, gravity = scene.states[-1], np.array(scene.gravity)
+    last = scene.states[-1]
+    gravity = np.array(scene.gravity)
     acceleration = (last[:, 3:5] - scene.states[-2, :, 3:5]) / scene.timestep
-    is_falling = np.linalg.norm(acceleration - gravity, axis=1) <= 0.3 * np.linalg.norm(gravity)
+    is_falling = np.linalg.norm(acceleration - gravity, axis=1) <= _FALLING * np.linalg.norm(
+        gravity
+    )
     steps = np.arange(1, frames + 1)[:, None, None]
     poses = linear(scene, frames)
     poses[..., :2] += is_falling[:, None] * gravity * scene.timestep**2 * steps * (steps - 1) / 2
@@ -57,7 +61,7 @@ class Trials:
 
     @property
     def errors(self) -> np.ndarray:
-        """(scenes, methods, contexts): the root mean square distance, in pixels."""
+        """The root mean square distance in pixels, as (scenes, methods, contexts)."""
         return np.sqrt(self.squared.mean(-1))
 
     @property
@@ -71,26 +75,34 @@ def run_trials(
     contexts: tuple[int, ...] = CONTEXTS,
     horizon: int = HORIZON,
 ) -> Trials:
+    """Roll each scene out from each context, with the predictors and with the baselines."""
     given = [scene.first(context) for scene in scenes for context in contexts]
-    flat = {name: predictor.predict(given, horizon) for name, predictor in predictors.items()}
-    flat |= {name: [rule(scene, horizon) for scene in given] for name, rule in _rules().items()}
-    states, missing, size = {}, {}, len(contexts)
-    for name, predictions in flat.items():
-        filled, counts = zip(*map(filled_in, predictions, given), strict=True)
-        missing[name] = sum(counts)
-        states[name] = [np.stack(filled[at : at + size]) for at in range(0, len(filled), size)]
-    truths = (true_states(scene, contexts, horizon)[..., :2] for scene in scenes)
-    squared = [
-        [((own[at][..., :2] - truth) ** 2).sum(-1).mean(-1) for own in states.values()]
-        for at, truth in enumerate(truths)
-    ]
+    predictions = {}
+    for method, predictor in predictors.items():
+        predictions[method] = predictor.predict(given, horizon)
+    for method, rule in _rules().items():
+        predictions[method] = [rule(scene, horizon) for scene in given]
+
+    states = {}
+    missing = {}
+    size = len(contexts)
+    for method, rollouts in predictions.items():
+        filled, counts = zip(*map(filled_in, rollouts, given), strict=True)
+        missing[method] = sum(counts)
+        states[method] = [np.stack(filled[at : at + size]) for at in range(0, len(filled), size)]
+
+    squared = []
+    for number, scene in enumerate(scenes):
+        truth = true_states(scene, contexts, horizon)[..., :2]
+        misses = [by_scene[number][..., :2] - truth for by_scene in states.values()]
+        squared.append([(miss**2).sum(-1).mean(-1) for miss in misses])
     return Trials(scenes, list(states), states, np.array(squared), missing, contexts)
 
 
 def run_long_trials(
     scenes: Sequence[Scene], predictors: Mapping[str, Predictor], horizon: int
 ) -> Trials | None:
-    """From the first context, on the scenes that have enough frames."""
+    """Roll out the scenes that have enough frames, from the first context. None if none has."""
     enough = [scene for scene in scenes if len(scene.states) >= CONTEXTS[0] + horizon]
     return run_trials(enough, predictors, CONTEXTS[:1], horizon) if horizon and enough else None
 

@@ -1,4 +1,8 @@
-"""How each of the public data set's 30 scene types is laid out. `d` is the difficulty, 1 to 5."""
+"""How each of the public data set's 30 scene types is laid out.
+
+A recipe draws on a sketch `s`, at a difficulty `d` from 1 to 5. A point is (x, y) in pixels, a
+body's material is (mass, friction, elasticity), and a static surface is (friction, elasticity).
+"""
 
 import math
 from collections.abc import Callable
@@ -58,11 +62,13 @@ def projectile(s: Sketch, d: int) -> None:
 
 def bridge(s: Sketch, d: int) -> None:
     s.tub()
-    span, levels = s.around(100 + 30 * d, 8), d + 2
+    span = s.around(100 + 30 * d, 8)
+    levels = d + 2
     for side in (-1, 1):
         for level in range(levels):
             s.box((300 + side * span / 2, 62.5 + 25 * level), (30, 25), (5, 0.8, 0.15))
-    deck, pitch = FLOOR + 25 * levels + 20, span / levels
+    deck = FLOOR + 25 * levels + 20
+    pitch = span / levels
     for plank in range(levels):
         s.box((300 - span / 2 + pitch * (plank + 0.5), deck), (pitch + 5, 12), (2, 0.7, 0.2))
     if d >= 3:
@@ -163,7 +169,8 @@ def chain(s: Sketch, d: int) -> None:
     s.floor()
     material = (s.between(0.3, 1), 0.4, 0.3)
     s.hang(s.disc((400, 500), 6, material), (400, 500))
-    pitch, slope = s.around(16.15, 1.5), s.around(0, 10)
+    pitch = s.around(16.15, 1.5)
+    slope = s.around(0, 10)
     for index in range(1, 5 + 3 * d):
         s.link(index - 1, s.disc(polar(pitch * index, slope, (400, 500)), 6, material))
 
@@ -226,7 +233,8 @@ def angry_birds(s: Sketch, d: int) -> None:
 
 def basketball(s: Sketch, d: int) -> None:
     s.tub()
-    x, y = 550 + 20 * d, 300 + 20 * d
+    x = 550 + 20 * d
+    y = 300 + 20 * d
     for side in (-1, 1):
         s.path((x + side * 20, y), (x + side * 46, y), surface=(0.3, 0.5))
     s.path((x + 46, y), (x + 46, y + 60), surface=(0.5, 0.6))
@@ -259,7 +267,8 @@ def pong(s: Sketch, d: int) -> None:
     for rail in (10, 590):
         s.path((0, rail), (800, rail), surface=(0.3, 0.9))
     for x in (30, 770):
-        y, half = s.between(200, 400), 50 - 5 * d
+        y = s.between(200, 400)
+        half = 50 - 5 * d
         s.path((x, y - half), (x, y + half), surface=(0.3, 0.9))
     for _ in range(min(d, 3)):
         velocity = polar(300 + 80 * d, s.around(s.rng.choice((0, 180)), 45))
@@ -271,7 +280,8 @@ def avalanche(s: Sketch, d: int) -> None:
     s.path((790, FLOOR), (790, 600))
     s.path((50, 500), (500, 100), surface=(0.2, 0.3))
     for _ in range(10 + 8 * d):
-        along, radius = s.between(0.05, 0.85), s.between(6, 18)
+        along = s.between(0.05, 0.85)
+        radius = s.between(6, 18)
         at = (s.around(50 + 450 * along, 20), 500 - 400 * along + s.between(0, 25))
         s.disc(at, radius, s.mixed(0.5, 5))
 

@@ -14,18 +14,28 @@ _REPLAYED = 8  # given frames; they rebuild the impulses that pymunk carries fro
 
 
 def restart(scene: Scene, frames: int) -> np.ndarray:
-    """The (frames, bodies, 6) states after the scene's last. Anchors are located as for a model."""
+    """Simulate the (frames, bodies, 6) states after the scene's last, with a model's anchors."""
     space = new_space(scene.gravity, scene.statics)
     bodies = [add_body(space, shape) for shape in scene.bodies]
     for link in locate_joints(scene):
-        ends = [space.static_body if at == STATIC else bodies[at] for at in link["bodies"]]
-        if all(end.body_type != pymunk.Body.DYNAMIC for end in ends):
-            continue
-        kind = pymunk.PivotJoint if link["is_pivot"] else pymunk.PinJoint
-        joint = kind(ends[0], ends[1], *map(tuple, link["anchors"]))
-        if isinstance(joint, pymunk.PinJoint):
-            joint.distance = link["length"]
-        space.add(joint)
+        _add_joint(space, bodies, link)
+    _replay(space, bodies, scene)
+    return record(space, bodies, frames, scene.timestep)
+
+
+def _add_joint(space: pymunk.Space, bodies: Sequence[pymunk.Body], link: np.void) -> None:
+    ends = [space.static_body if at == STATIC else bodies[at] for at in link["bodies"]]
+    if all(end.body_type != pymunk.Body.DYNAMIC for end in ends):
+        return
+    kind = pymunk.PivotJoint if link["is_pivot"] else pymunk.PinJoint
+    joint = kind(ends[0], ends[1], *map(tuple, link["anchors"]))
+    if isinstance(joint, pymunk.PinJoint):
+        joint.distance = link["length"]
+    space.add(joint)
+
+
+def _replay(space: pymunk.Space, bodies: Sequence[pymunk.Body], scene: Scene) -> None:
+    """Step into each of the last given frames, and leave the bodies moving as in the last."""
     start = np.zeros_like(scene.states[0])
     start[:, VELOCITY] = scene.states[0, :, VELOCITY]
     if scene.first_frame == 1:  # a first step moves each body at its initial velocity
@@ -35,8 +45,8 @@ def restart(scene: Scene, frames: int) -> np.ndarray:
         _place(bodies, now[:, POSE] - before[:, VELOCITY] * scene.timestep, before[:, VELOCITY])
         space.step(scene.timestep)
     for body, (*_, vx, vy, spin) in zip(bodies, states[-1].tolist(), strict=True):
-        body.velocity, body.angular_velocity = (vx, vy), spin
-    return record(space, bodies, frames, scene.timestep)
+        body.velocity = (vx, vy)
+        body.angular_velocity = spin
 
 
 def _place(bodies: Sequence[pymunk.Body], poses: np.ndarray, velocities: np.ndarray) -> None:
@@ -44,5 +54,7 @@ def _place(bodies: Sequence[pymunk.Body], poses: np.ndarray, velocities: np.ndar
         bodies, np.hstack([poses, velocities]).tolist(), strict=True
     ):
         pymunk.Body.update_position(body, 0)  # drops the push that the last step left pending
-        body.position, body.angle = (x, y), angle
-        body.velocity, body.angular_velocity = (vx, vy), spin
+        body.position = (x, y)
+        body.angle = angle
+        body.velocity = (vx, vy)
+        body.angular_velocity = spin

@@ -19,11 +19,14 @@ _BUFFER = pymunk.batch.Buffer()  # one for all scenes: pymunk never frees a buff
 
 
 def polar(length: float, degrees: float, origin: Point = (0, 0)) -> Point:
+    """Return the point at this distance and angle from `origin`."""
     angle = math.radians(degrees)
     return origin[0] + length * math.cos(angle), origin[1] + length * math.sin(angle)
 
 
 class Sketch:
+    """Bodies, static shapes and joints. Adding a body returns its index, for joints to name."""
+
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng = rng
         self.difficulty = int(rng.integers(1, 6))
@@ -40,6 +43,7 @@ class Sketch:
         return self.between(centre - spread, centre + spread)
 
     def mixed(self, lightest: float, heaviest: float) -> Material:
+        """Draw a material with any surface, and a mass in this range."""
         return self.between(lightest, heaviest), self.between(0.1, 1), self.between(0.1, 0.95)
 
     def disc(
@@ -69,7 +73,7 @@ class Sketch:
         return len(self._bodies) - 1
 
     def path(self, *points: Point, surface: Point = (0.5, 0.3)) -> None:
-        """Segments through the points. `surface` is friction and elasticity."""
+        """Add static segments through the points. `surface` is friction and elasticity."""
         for start, end in itertools.pairwise(points):
             self._statics.append(shapes.segment(start, end, *surface))
 
@@ -80,6 +84,7 @@ class Sketch:
         self.path((10, FLOOR), (790, FLOOR), surface=surface)
 
     def tub(self, surface: Point | None = None) -> None:
+        """Add the floor and both side walls."""
         self.floor(surface or (0.8, 0.5))
         for x in (10, 790):
             self.path((x, FLOOR), (x, 590), surface=surface or (0.5, 0.3))
@@ -88,13 +93,16 @@ class Sketch:
         self.path((10, 590), (790, 590), surface=surface)
 
     def hang(self, body: int, anchor: Point, *, pivot: bool = False) -> None:
+        """Join a body to a fixed point: by a rod, or with `pivot` by an axle."""
         self._joints.append((pivot, STATIC, body, anchor))
 
     def link(self, first: int, second: int) -> None:
+        """Join two bodies' centres by a rod."""
         self._joints.append((False, first, second, (0, 0)))
 
     def simulate(self, name: str, frames: int) -> Scene:
-        bodies, statics = np.array(self._bodies, SHAPE), np.array(self._statics, SHAPE)
+        bodies = np.array(self._bodies, SHAPE)
+        statics = np.array(self._statics, SHAPE)
         space = new_space(self.gravity, statics)
         moving = [add_body(space, shape) for shape in bodies]
         for body, motion in zip(moving, self._motions, strict=True):
@@ -137,14 +145,18 @@ def _collider(body: pymunk.Body, shape: np.void) -> pymunk.Shape:
         collider = pymunk.Segment(body, tuple(start), tuple(end), shape["radius"])
     else:
         collider = pymunk.Poly.create_box(body, tuple(2 * shape["half"]))
-    collider.friction, collider.elasticity = shape["friction"], shape["elasticity"]
+    collider.friction = shape["friction"]
+    collider.elasticity = shape["elasticity"]
     return collider
 
 
 def record(
     space: pymunk.Space, bodies: Sequence[pymunk.Body], frames: int, timestep: float
 ) -> np.ndarray:
-    """Read through pymunk's batch interface; asking each body costs more than simulating."""
+    """Step the space, and return the bodies' (frames, bodies, 6) states.
+
+    They are read through pymunk's batch interface: asking each body costs more than simulating.
+    """
     fields = _FIELDS.BODY_ID
     for field in _MOTION:
         fields |= field

@@ -34,6 +34,8 @@ _UNPACKING_ERRORS: tuple[Any, ...] = (
 
 
 class Raw(NamedTuple):
+    """A scene file's bytes, and where they came from."""
+
     place: str
     content: bytes
 
@@ -46,7 +48,9 @@ class _SmallReads:
     """tarfile reads a member's long name whole, however long its header says that it is."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
+        self._stream = stream
+        self.seek = stream.seek
+        self.tell = stream.tell
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _BLOCK:
@@ -55,7 +59,8 @@ class _SmallReads:
 
 
 def scene_files(source: Path) -> list[Path]:
-    endings, listed = _LOOSE_ENDINGS + ARCHIVE_ENDINGS, list_files(source)
+    endings = _LOOSE_ENDINGS + ARCHIVE_ENDINGS
+    listed = list_files(source)
     files = [path for path in listed if path.name.lower().endswith(endings)]
     if not files:
         raise KilnlineError(f"{source} holds no {', '.join(endings)} file. Check the path.")
@@ -65,8 +70,9 @@ def scene_files(source: Path) -> list[Path]:
 
 
 def require_little_unread(unread: list[Path], read: list[Path], fix: str) -> None:
-    left, taken = (sum(path.stat().st_size for path in paths) for paths in (unread, read))
-    if left > MOST_UNREAD * (left + taken):
+    unread_bytes = sum(path.stat().st_size for path in unread)
+    read_bytes = sum(path.stat().st_size for path in read)
+    if unread_bytes > MOST_UNREAD * (unread_bytes + read_bytes):
         raise KilnlineError(
             f"{len(unread):,} file(s) would go unread, such as {min(unread)}. {fix}, or move them "
             "out of the folder."
@@ -74,11 +80,11 @@ def require_little_unread(unread: list[Path], read: list[Path], fix: str) -> Non
 
 
 def read_file(path: Path, place: str) -> Iterator[Raw]:
-    """A loose scene, or an archive's scenes. Nothing is unpacked to disk."""
+    """Yield a loose scene, or an archive's scenes. Nothing is unpacked to disk."""
     where = place
     try:
         with open_unpacked(path, igzip.open) as stream:
-            if not path.name.lower().endswith(ARCHIVE_ENDINGS):
+            if not is_archive(path):
                 yield Raw(place, _limited(stream, place))
                 return
             with tarfile.open(fileobj=cast(Any, _SmallReads(stream)), mode="r:") as archive:
@@ -88,22 +94,33 @@ def read_file(path: Path, place: str) -> Iterator[Raw]:
                     if _is_scene(member):
                         yield Raw(where, _member_content(archive, member, where))
                     where = f"{place}, after member {member.name}"
-                # tarfile takes a missing or damaged header for the end, and only reading to the
-                # last byte makes gzip verify its checksum.
-                stream.seek(max(archive.offset, stream.tell()))
-                padding = 0
-                while block := stream.read(2**20):
-                    padding += len(block)
-                    if block.strip(b"\0") or padding > MAX_SCENE_BYTES:
-                        raise tarfile.ReadError("a member's header is damaged")
-                if not padding:
-                    raise tarfile.ReadError("the end marker is missing")
+                _require_end_marker(stream, archive.offset)
     except _UNPACKING_ERRORS as error:
         if getattr(error, "errno", None):  # the disk's fault, not the file's
             raise
         raise KilnlineError(
             f"{where}: the file is cut short or corrupt ({error}). Copy it again."
         ) from None
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(ARCHIVE_ENDINGS)
+
+
+def _require_end_marker(stream: IO[bytes], offset: int) -> None:
+    """Check that only zeros follow the last member, which ends at `offset`.
+
+    tarfile takes a missing or damaged header for the end, and only reading to the last byte makes
+    gzip verify its checksum.
+    """
+    stream.seek(max(offset, stream.tell()))
+    padding = 0
+    while block := stream.read(_BLOCK):
+        padding += len(block)
+        if block.strip(b"\0") or padding > MAX_SCENE_BYTES:
+            raise tarfile.ReadError("a member's header is damaged")
+    if not padding:
+        raise tarfile.ReadError("the end marker is missing")
 
 
 def _is_scene(member: tarfile.TarInfo) -> bool:

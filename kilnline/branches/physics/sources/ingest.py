@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 
@@ -36,40 +36,23 @@ def ingest(
     folder: Path,
     trained_earlier: Collection[str] = (),
 ) -> None:
-    """`trained_earlier` holds the motion ids that the run's checkpoint was trained on."""
+    """Fill the store in `folder`. `trained_earlier` has the motion ids that a checkpoint saw."""
     notes: Counter[str] = Counter()
-    found, description = _jobs(source, settings, notes)
-    jobs = list(found)
+    jobs, description = _jobs(source, settings, notes)
     sorter = _Sorter(folder, settings, notes, trained_earlier)
-    taken = Counter[object]()
+    taken = Counter[object]()  # over all files, which no single worker sees
     unit = "scene" if source == BUILTIN else "file"
     for job, shard in zip(jobs, shards.map(store_batch, jobs, "scenes", unit), strict=True):
         split = job.argument.split
         notes.update(shard.result)
         for counted_as, result in stored_scenes(shard):
-            taken[split, counted_as] += 1  # over all files, which no single worker sees
+            taken[split, counted_as] += 1
             if counted_as is None or taken[split, counted_as] <= limit_of(settings, split):
                 sorter.take(split, result)
             else:
                 notes[LEFT_OUT] += 1
-    counts = {split: writer.counts() for split, writer in sorter.writers.items()}
-    totals = {split: sum(by_type.values()) for split, by_type in counts.items()}
-    summary = f"{totals['train']:,} training and {totals['val']:,} validation scenes"
-    if sorter.trained_on_earlier and not totals["val"]:
-        raise KilnlineError(
-            f"physics.source: the checkpoint was trained on all {sorter.trained_on_earlier:,} "
-            f"validation scenes of {source}. Put scenes that are new to it in val/ below it."
-        )
-    if not all(totals.values()):
-        raise KilnlineError(
-            f"physics.source: {source} gave {summary}. Put different scenes in train/ and val/ "
-            f"below it; the types {', '.join(HELD_OUT)} are never trained on."
-        )
-    if unknown := sorted(set(settings.set_aside) - set(counts["val"]) - set(sorter.duplicates)):
-        raise KilnlineError(
-            f"physics.data.set_aside: no validation scene has the type {unknown[0]!r}. "
-            f"Choose from {', '.join(counts['val'])}."
-        )
+    _require_usable(source, settings, sorter)
+
     for writer in sorter.writers.values():
         writer.write_index(settings.seed)
     write_manifest(
@@ -78,27 +61,50 @@ def ingest(
         source=source,
         description=description,
         params=asdict(settings),
-        counts=counts,
+        counts={split: writer.counts() for split, writer in sorter.writers.items()},
         duplicates_dropped=dict(sorted(sorter.duplicates.items())),
         trained_on_earlier=sorter.trained_on_earlier,
         skipped=sorter.skipped,
         notes=dict(notes),
     )
-    print(f"{summary}; dropped {sorter.duplicates.total()} more that repeat a training scene")
+    repeats = sorter.duplicates.total()
+    print(f"{sorter.summary()}; dropped {repeats} more that repeat a training scene")
     if sorter.trained_on_earlier:
         print(f"dropped {sorter.trained_on_earlier:,} that the checkpoint was trained on")
     for note, count in notes.items():
         print(f"{count:,} {note}")
 
 
-def _jobs(source: str, settings: DataSettings, notes: Counter[str]) -> tuple[Iterator[Job], str]:
+def _require_usable(source: str, settings: DataSettings, sorter: "_Sorter") -> None:
+    train_types = sorter.writers["train"].counts()
+    val_types = sorter.writers["val"].counts()
+    if sorter.trained_on_earlier and not val_types:
+        raise KilnlineError(
+            f"physics.source: the checkpoint was trained on all {sorter.trained_on_earlier:,} "
+            f"validation scenes of {source}. Put scenes that are new to it in val/ below it."
+        )
+    if not train_types or not val_types:
+        raise KilnlineError(
+            f"physics.source: {source} gave {sorter.summary()}. Put different scenes in train/ and "
+            f"val/ below it; the types {', '.join(HELD_OUT)} are never trained on."
+        )
+    unknown = sorted(set(settings.set_aside) - set(val_types) - set(sorter.duplicates))
+    if unknown:
+        raise KilnlineError(
+            f"physics.data.set_aside: no validation scene has the type {unknown[0]!r}. "
+            f"Choose from {', '.join(val_types)}."
+        )
+
+
+def _jobs(source: str, settings: DataSettings, notes: Counter[str]) -> tuple[list[Job], str]:
+    """Return the source's jobs, and a sentence on where its scenes come from."""
     if dataset := hub_dataset(source):
         dataset = pin(dataset)
         description = f"Scenes from the Hub data set {dataset.name} at commit {dataset.revision}."
-        return hub_jobs(dataset, hub_files(dataset), settings), description
+        return list(hub_jobs(dataset, hub_files(dataset), settings)), description
     if path := local_path(source):
-        return file_jobs(path, source, settings, notes), f"Scenes read from {source}."
-    return builtin_jobs(settings), "Synthetic scenes from kilnline's own pymunk simulator."
+        return list(file_jobs(path, source, settings, notes)), f"Scenes read from {source}."
+    return list(builtin_jobs(settings)), "Synthetic scenes from kilnline's own pymunk simulator."
 
 
 class _Sorter:
@@ -112,8 +118,13 @@ class _Sorter:
         self.writers = {split: SplitWriter(folder, split) for split in SPLITS}
         self.duplicates: Counter[str] = Counter()
         self.skipped: list[str] = []
-        self._settings, self._notes = settings, notes
+        self._settings = settings
+        self._notes = notes
         self._trained_motions: set[str] = set()
+
+    def summary(self) -> str:
+        train, val = (sum(self.writers[split].counts().values()) for split in SPLITS)
+        return f"{train:,} training and {val:,} validation scenes"
 
     def take(self, split: str | None, result: PackedScene | Fault) -> None:
         if isinstance(result, Fault):
@@ -121,7 +132,7 @@ class _Sorter:
                 raise KilnlineError(
                     f"{result.message} To go on without it, set physics.data.skip_corrupt to true."
                 )
-            self.skipped.append(result.message)
+            self.skipped.append(result.place)
             print(f"skipped {result.message}", file=sys.stderr)
             return
         is_held_out = result.type in (*HELD_OUT, *self._settings.set_aside)

@@ -16,8 +16,8 @@ from kilnline.branches.physics.data.store import SPLITS, PackedScene, pack_scene
 from kilnline.branches.physics.simulation.recipes import RECIPES
 from kilnline.branches.physics.simulation.simulator import RANDOM, TANGLED, Order, simulate
 from kilnline.branches.physics.sources.files import (
-    ARCHIVE_ENDINGS,
     Raw,
+    is_archive,
     read_file,
     read_hub_archive,
     require_little_unread,
@@ -35,10 +35,14 @@ LEFT_OUT = "scenes beyond train_per_type and val_per_type were left out"
 _STOPPED = "archives had enough scenes before their end; verify_archives would read on"
 _SCENES_IN_A_SHARD = 32  # where they are simulated, or in loose files
 _TYPE = re.compile(rb'"scenario_type"\s*:\s*"([^"]*)"')
-_SCENES_FILE, _ENTRIES_FILE = "scenes", "entries.json"
+_SCENES_FILE = "scenes"
+_ENTRIES_FILE = "entries.json"
 
 
 class Fault(NamedTuple):
+    """A scene, or the rest of a file, that could not be read."""
+
+    place: str  # this alone is kept in the data set, so that rewording an error changes no result
     message: str
 
 
@@ -85,44 +89,56 @@ def builtin_jobs(settings: DataSettings) -> Iterator[Job]:
 def file_jobs(
     root: Path, source: str, settings: DataSettings, notes: Counter[str]
 ) -> Iterator[Job]:
-    """Training files come first, so that validation can be checked against them."""
-    files = {path: path.relative_to(root).parts for path in scene_files(root)}
-    chosen, loose = [], Counter[tuple[str | None, str]]()
-    for path, split in _with_splits(files, source, notes):
-        is_archive = _is_archive(path)
-        if not is_archive:  # counted before parsing, which is what takes the time
-            loose[key := (split, _type_in_header(path))] += 1
-            if loose[key] > limit_of(settings, split):
+    """Yield a job for each archive and for each batch of loose files.
+
+    Training files come first, so that validation can be checked against them.
+    """
+    chosen = _chosen_files(root, source, settings, notes)
+    paths = [file.path for _, file in chosen]
+    hashes = dict(zip(paths, file_hashes(paths), strict=True))
+    runs = itertools.groupby(chosen, lambda entry: (entry[0], is_archive(entry[1].path)))
+    for (split, are_archives), run in runs:
+        files = (file for _, file in run)
+        size = 1 if are_archives else _SCENES_IN_A_SHARD
+        for items in stable_batches(files, lambda file: file.place, size):
+            batch = SceneBatch(split, items, settings.frames, scale=settings.scale)
+            if are_archives:
+                limit = limit_of(settings, split)
+                batch = batch._replace(limit=limit, verify=settings.verify_archives)
+            contents: Any = [[hashes[file.path], file.place] for file in items]
+            yield Job(batch, batch._replace(items=contents), len(items))
+
+
+def _chosen_files(
+    root: Path, source: str, settings: DataSettings, notes: Counter[str]
+) -> list[tuple[str | None, LocalFile]]:
+    """Return the files to read, with their splits. Loose ones are capped before any is parsed."""
+    parts = {path: path.relative_to(root).parts for path in scene_files(root)}
+    chosen = []
+    loose = Counter[tuple[str | None, str]]()
+    for path, split in _with_splits(parts, source, notes):
+        if not is_archive(path):
+            scene_type = _type_in_header(path)
+            loose[split, scene_type] += 1
+            if loose[split, scene_type] > limit_of(settings, split):
                 notes[LEFT_OUT] += 1
                 continue
-        chosen.append(
-            (split, is_archive, LocalFile(path, str(PurePosixPath(source, *files[path]))))
-        )
-    paths = [file.path for *_, file in chosen]
-    hashes = dict(zip(paths, file_hashes(paths), strict=True))
-    for (split, is_archive), group in itertools.groupby(chosen, lambda one: one[:2]):
-        own = (file for *_, file in group)
-        for items in stable_batches(
-            own, lambda one: one.place, 1 if is_archive else _SCENES_IN_A_SHARD
-        ):
-            batch = SceneBatch(split, items, settings.frames, scale=settings.scale)
-            if is_archive:
-                batch = batch._replace(
-                    limit=limit_of(settings, split), verify=settings.verify_archives
-                )
-            key_of_files = [[hashes[one.path], one.place] for one in items]
-            yield Job(batch, batch._replace(items=key_of_files), len(items))  # type: ignore[arg-type]
+        chosen.append((split, LocalFile(path, str(PurePosixPath(source, *parts[path])))))
+    return chosen
 
 
 def _with_splits(
     files: dict[Path, tuple[str, ...]], source: str, notes: Counter[str]
 ) -> list[tuple[Path, str | None]]:
+    """Give each file the split that its path names, or None if no file is named as validation."""
     named: dict[str | None, list[Path]] = {"train": [], "val": [], "test": [], None: []}
     for path, parts in files.items():
         named[named_split(parts)].append(path)
     if named["test"]:
         notes["files named as test data were not read"] = len(named["test"])
-    train, val, unnamed = named["train"], named["val"], named[None]
+    train = named["train"]
+    val = named["val"]
+    unnamed = named[None]
     if not train and not unnamed:
         raise KilnlineError(
             f"physics.source: every file in {source} is named as validation or test data. To train "
@@ -140,35 +156,43 @@ def _with_splits(
 def hub_jobs(dataset: HubDataset, archives: Iterable[str], settings: DataSettings) -> Iterator[Job]:
     for name in sorted(archives):
         split = name.partition("/")[0]
-        items, limit = [HubArchive(dataset, name)], limit_of(settings, split)
+        items = [HubArchive(dataset, name)]
+        limit = limit_of(settings, split)
         batch = SceneBatch(split, items, settings.frames, limit, scale=settings.scale)
         yield Job(batch, batch, 1)
 
 
 def store_batch(batch: SceneBatch, folder: Path) -> Counter[str]:
-    """Pack the scenes into one file. Each entry has the type that a cap counts it under."""
-    entries, notes = list[Any](), Counter[str]()
+    """Write a shard: the packed scenes in one file, and an entry for each. Return the notes.
+
+    An entry's `counted_as` is the type whose cap it counts towards, or None if it has no cap.
+    """
+    entries = []
+    notes = Counter[str]()
     with (folder / _SCENES_FILE).open("wb") as file:
         for item in batch.items:
             for counted_as, result in _results(item, batch, notes):
+                entry: dict[str, Any] = {"counted_as": counted_as}
                 if isinstance(result, Fault):
-                    entries.append([counted_as, result.message])
+                    entry["fault"] = result
                 else:
-                    entries.append(
-                        [counted_as, result.type, result.motion_id, file.write(result.content)]
-                    )
+                    file.write(result.content)
+                    entry["scene"] = [result.type, result.motion_id, len(result.content)]
+                entries.append(entry)
     (folder / _ENTRIES_FILE).write_text(json.dumps(entries))
     return notes
 
 
 def stored_scenes(shard: Shard) -> Iterator[tuple[str | None, PackedScene | Fault]]:
+    """Read back what `store_batch` wrote, each result with the type that it counts as."""
     with (shard.folder / _SCENES_FILE).open("rb") as file:
-        for counted_as, *rest in read_json(shard.folder / _ENTRIES_FILE):
-            is_fault = len(rest) == 1
-            yield (
-                counted_as,
-                Fault(*rest) if is_fault else PackedScene(rest[0], rest[1], file.read(rest[2])),
-            )
+        for entry in read_json(shard.folder / _ENTRIES_FILE):
+            if "fault" in entry:
+                yield entry["counted_as"], Fault(*entry["fault"])
+            else:
+                scene_type, motion_id, size = entry["scene"]
+                content = file.read(size)
+                yield entry["counted_as"], PackedScene(scene_type, motion_id, content)
 
 
 def _results(
@@ -178,47 +202,54 @@ def _results(
         yield None, pack_scene(simulate(item))
     elif isinstance(item, HubArchive):  # a network fault is never skipped as a corrupt scene
         for raw in itertools.islice(read_hub_archive(*item), batch.limit):
-            yield None, _parsed(raw, batch.frames, batch.scale)
+            yield None, _parsed(raw, batch)
     else:
-        taken = Counter[str]()
         try:
-            for raw in read_file(*item):
-                taken[name := _type_in(raw.content)] += 1
-                if not batch.limit or taken[name] <= batch.limit:
-                    yield name, _parsed(raw, batch.frames, batch.scale)
-                elif len(taken) == 1 and not batch.verify and _is_named_for(item.path, name):
-                    notes[_STOPPED] += 1
-                    return
-                else:
-                    notes[LEFT_OUT] += 1
+            yield from _file_results(item, batch, notes)
         except KilnlineError as error:
-            yield None, Fault(str(error))
+            yield None, Fault(item.place, str(error))
 
 
-def _parsed(raw: Raw, frames: int, scale: float) -> PackedScene | Fault:
+def _file_results(
+    file: LocalFile, batch: SceneBatch, notes: Counter[str]
+) -> Iterator[tuple[str, PackedScene | Fault]]:
+    taken = Counter[str]()
+    for raw in read_file(*file):
+        scene_type = _type_in(raw.content)
+        taken[scene_type] += 1
+        if not batch.limit or taken[scene_type] <= batch.limit:
+            yield scene_type, _parsed(raw, batch)
+        elif len(taken) == 1 and not batch.verify and _is_named_for(file.path, scene_type):
+            notes[_STOPPED] += 1
+            return
+        else:
+            notes[LEFT_OUT] += 1
+
+
+def _parsed(raw: Raw, batch: SceneBatch) -> PackedScene | Fault:
     try:
         scene = raw.parse()
     except KilnlineError as error:
-        return Fault(str(error))
-    if len(scene.states) < frames:
+        return Fault(raw.place, str(error))
+    frames = len(scene.states)
+    if frames < batch.frames:
         return Fault(
-            f"{raw.place}, line {len(scene.states) + 2}: the scene ends after {len(scene.states)} "
-            f"of {frames} frames. If it is meant to, lower physics.data.frames."
+            raw.place,
+            f"{raw.place}, line {frames + 2}: the scene ends after {frames} of {batch.frames} "
+            "frames. If it is meant to, lower physics.data.frames.",
         )
-    return pack_scene(scene.scaled(scale))
-
-
-def _is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(ARCHIVE_ENDINGS)
+    return pack_scene(scene.scaled(batch.scale))
 
 
 def _is_named_for(archive: Path, scene_type: str) -> bool:
-    """Any other archive may hold another type further on."""
+    """Whether the archive or its folder has the type's name. Any other may hold several types."""
     pattern = rf"{re.escape(scene_type)}([-_. ]*\d+)*(\.tar(\.\w+)?|\.tgz)?"
-    return any(re.fullmatch(pattern, one.name, re.IGNORECASE) for one in (archive, archive.parent))
+    names = (archive.name, archive.parent.name)
+    return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in names)
 
 
 def _type_in(content: bytes) -> str:
+    """Find a scene's type without parsing it. Dropping zero bytes finds it in UTF-16 too."""
     named = _TYPE.search(content) or _TYPE.search(content.replace(b"\0", b""))
     return named[1].decode(errors="replace") if named else ""
 

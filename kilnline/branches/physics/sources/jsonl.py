@@ -121,7 +121,8 @@ class Launches(msgspec.Struct):
 
 
 _LAUNCHES = msgspec.json.Decoder(Launches)
-_HEADER, _FRAME = msgspec.json.Decoder(Header), msgspec.json.Decoder(Frame)
+_HEADER = msgspec.json.Decoder(Header)
+_FRAME = msgspec.json.Decoder(Frame)
 
 
 class SceneFile(NamedTuple):
@@ -160,7 +161,8 @@ def parse_scene(
         raise KilnlineError(f"{place}, line 1: the file is empty. It needs a header and frames.")
     where = f"{place}, line {number}"
     header = _decode(_HEADER, first, where, "scene header")
-    layout, ids = _layout(header, where), [body.id for body in header.objects]
+    layout = _layout(header, where)
+    ids = [body.id for body in header.objects]
     start, states = _states(itertools.islice(filled, frames), ids, place, is_whole)
     if len(states) < (needed := fewest or frames or int(is_whole)):
         raise KilnlineError(
@@ -169,7 +171,8 @@ def parse_scene(
         )
     if not len(states):
         launches = _decode(_LAUNCHES, first, where, "scene header").objects
-        start, states = 0, np.array(_values(launches), float).reshape(1, -1, 6)
+        start = 0
+        states = np.array(_values(launches), float).reshape(1, -1, 6)
     gravity = header.gravity.pair
     scene = Scene(header.scenario_type, gravity, header.timestep, *layout, states, start)
     return SceneFile(first.strip(), scene)
@@ -207,10 +210,10 @@ def _layout(header: Header, place: str) -> tuple[np.ndarray, np.ndarray, np.ndar
         ends = (index[joint.body_a], index[joint.body_b])
         joints.append((joint.type == "PivotJoint", ends, (joint.anchor_a, joint.anchor_b)))
     statics = [
-        shapes.segment(one.p1.pair, one.p2.pair, one.friction, one.elasticity, one.radius)
-        if isinstance(one, Segment)
-        else shapes.disc(one.center.pair, one.radius, (0, one.friction, one.elasticity))
-        for one in header.static_geometry
+        shapes.segment(shape.p1.pair, shape.p2.pair, shape.friction, shape.elasticity, shape.radius)
+        if isinstance(shape, Segment)
+        else shapes.disc(shape.center.pair, shape.radius, (0, shape.friction, shape.elasticity))
+        for shape in header.static_geometry
     ]
     bodies = [_shape(body, place) for body in header.objects]
     return np.array(bodies, SHAPE), np.array(statics, SHAPE), np.array(joints, JOINT)
@@ -229,7 +232,9 @@ def _states(
     lines: Iterable[tuple[int, str]], ids: list[int], place: str, is_whole: bool
 ) -> tuple[int, np.ndarray]:
     """The first frame's number, and the states."""
-    packed, pack, start = bytearray(), struct.Struct(f"{6 * len(ids)}d").pack, 1
+    packed = bytearray()
+    pack = struct.Struct(f"{6 * len(ids)}d").pack
+    start = 1
     for count, (number, line) in enumerate(lines):
         where = f"{place}, line {number}"
         frame = _decode(_FRAME, line, where, "frame")
@@ -243,7 +248,7 @@ def _states(
         if (count + 1) * len(ids) > MAX_BODY_FRAMES:
             raise KilnlineError(f"{where}: over {MAX_BODY_FRAMES:,} body-frames. Split the scene.")
         objects = frame.objects
-        if [one.id for one in objects] != ids:
+        if [state.id for state in objects] != ids:
             objects = _in_header_order(objects, ids, where)
         packed += pack(*_values(objects))
     return start, np.frombuffer(packed).reshape(-1, len(ids), 6)
@@ -251,20 +256,24 @@ def _states(
 
 def _values(objects: Iterable[State | Launch]) -> list[float]:
     values: list[float] = []
-    for one in objects:
-        at, velocity = one.position, one.velocity
-        values += (at.x, at.y, one.angle, velocity.x, velocity.y, one.angular_velocity)
+    for body in objects:
+        at = body.position
+        velocity = body.velocity
+        values += (at.x, at.y, body.angle, velocity.x, velocity.y, body.angular_velocity)
     return values
 
 
 def _in_header_order(objects: list[State], ids: list[int], place: str) -> list[State]:
-    by_id = {one.id: one for one in objects}
-    if odd := sorted(by_id.keys() ^ set(ids)):
-        fault = "is not in the header" if odd[0] in by_id else "is missing"
-        raise KilnlineError(f"{place}: object {odd[0]} {fault}. List every object in every frame.")
+    by_id = {state.id: state for state in objects}
+    unmatched = sorted(by_id.keys() ^ set(ids))
+    if unmatched:
+        fault = "is not in the header" if unmatched[0] in by_id else "is missing"
+        raise KilnlineError(
+            f"{place}: object {unmatched[0]} {fault}. List every object in every frame."
+        )
     if len(objects) > len(ids):
         raise KilnlineError(f"{place}: an object appears twice. List each once.")
-    return [by_id[one] for one in ids]
+    return [by_id[number] for number in ids]
 
 
 def write_frames(

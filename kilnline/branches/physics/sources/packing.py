@@ -23,12 +23,14 @@ def pack_store(dataset: Path, folder: Path) -> dict[str, int]:
     """Write SPLIT/TYPE.tar.gz below `folder`, and return each split's number of scenes."""
     counts: dict[str, int] = {}
     for split in SPLITS:
-        store, places = SceneStore(dataset, split), defaultdict(list)
+        store = SceneStore(dataset, split)
+        places_by_name = defaultdict(list)
         for at, scene in enumerate(store.read()):
             # `datasets` ends a member's key at a dot, and some disks ignore capitals.
-            places[re.sub(r"[^a-z0-9_-]", "_", scene.type.lower()) or "unnamed"].append(at)
-        for name, own in places.items():
-            members = _members(store, name, own, sum(counts.values()))
+            name = re.sub(r"[^a-z0-9_-]", "_", scene.type.lower()) or "unnamed"
+            places_by_name[name].append(at)
+        for name, places in places_by_name.items():
+            members = _members(store, name, places, first=sum(counts.values()))
             write_archive(folder / split / f"{name}.tar.gz", members)
         counts[split] = len(store)
     return counts
@@ -37,8 +39,10 @@ def pack_store(dataset: Path, folder: Path) -> dict[str, int]:
 def _members(
     store: SceneStore, name: str, places: list[int], first: int
 ) -> Iterator[tuple[str, str]]:
+    """Yield the path and text of the scenes at these places, which are numbered from `first`."""
     for at in places:
-        (scene,), number = store.read(range(at, at + 1)), first + at
+        (scene,) = store.read(range(at, at + 1))
+        number = first + at
         path = f"{name}/{number // _SCENES_IN_A_FOLDER:07d}/scene_{number:08d}.jsonl"
         yield path, scene_text(scene)
 
@@ -50,7 +54,8 @@ def write_archive(path: Path, members: Iterable[tuple[str, str]]) -> None:
         tarfile.open(fileobj=stream, mode="w") as archive,
     ):
         for name, text in members:
-            member, content = tarfile.TarInfo(name), text.encode()
+            member = tarfile.TarInfo(name)
+            content = text.encode()
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
 

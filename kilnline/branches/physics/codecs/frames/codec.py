@@ -14,9 +14,11 @@ from kilnline.core.formats import Format
 
 # The version covers the wording of every line.
 FRAMES_CODEC = Format("kilnline-frames-codec", 1)
-_MOVING, _STILL = 20.0, 1.0  # pixels a second, of the fastest body
+# In pixels a second, of a frame's fastest body.
+_MOVING = 20.0
+_STILL = 1.0
 _NUMBER = r"(-?[0-9]{1,9}\.[0-9]{1,4})"
-MOOD = " (in motion|settling|at rest)"
+ACTIVITY = " (in motion|settling|at rest)"
 STATE = (
     rf" pos=\({_NUMBER}, {_NUMBER}\), vel=\({_NUMBER}, {_NUMBER}\)(?:, a={_NUMBER}, av={_NUMBER})?"
 )
@@ -51,7 +53,7 @@ class FramesCodec:
         """The codec numbers the frames and the bodies, and the model writes all the rest."""
         predicted = []
         for answers in write([_passage(scene, frames) for scene in scenes]):
-            lines = np.array(answers, object).reshape(frames, -1)[:, 1:]  # without each mood
+            lines = np.array(answers, object).reshape(frames, -1)[:, 1:]  # without frames' headings
             predicted.append(np.array([[*map(read_state, frame)] for frame in lines]))
         return predicted
 
@@ -61,7 +63,7 @@ def _passage(scene: Scene, frames: int) -> Passage:
     bodies = [Line(f"obj_{body}:", STATE) for body in range(len(scene.bodies))]
     lines = []
     for number in range(first, first + frames):
-        lines += [Line(f"Frame {number}:", MOOD), *bodies]
+        lines += [Line(f"Frame {number}:", ACTIVITY), *bodies]
     return Passage("".join(header_lines(scene)), "".join(frame_lines(scene)), tuple(lines))
 
 
@@ -84,16 +86,22 @@ def header_lines(scene: Scene) -> list[str]:
 
 def frame_lines(scene: Scene) -> Iterator[str]:
     for number, frame in enumerate(scene.states, scene.first_frame):
-        fastest = np.hypot(frame[:, 3], frame[:, 4]).max()
-        mood = "in motion" if fastest > _MOVING else "settling" if fastest > _STILL else "at rest"
-        yield f"Frame {number}: {mood}\n"
-        for at, (x, y, angle, vx, vy, spin) in enumerate((frame.round(4) + 0.0).tolist()):
+        yield f"Frame {number}: {_activity(frame)}\n"
+        rounded = frame.round(4) + 0.0  # adding zero turns -0.0 into 0.0
+        for at, (x, y, angle, vx, vy, spin) in enumerate(rounded.tolist()):
             turning = f", a={angle:.4f}, av={spin:.4f}" if angle or spin else ""
             yield f"obj_{at}: pos=({x:.4f}, {y:.4f}), vel=({vx:.4f}, {vy:.4f}){turning}\n"
 
 
+def _activity(frame: np.ndarray) -> str:
+    fastest = np.hypot(frame[:, 3], frame[:, 4]).max()
+    if fastest > _MOVING:
+        return "in motion"
+    return "settling" if fastest > _STILL else "at rest"
+
+
 def read_state(answer: str) -> list[float]:
-    """From the end of a body's line. NaN if the model never finished it."""
+    """Parse the model's end of a body's line. The state is NaN if the line was never finished."""
     match = re.match(STATE, answer)
     if not match:
         return [np.nan] * 6

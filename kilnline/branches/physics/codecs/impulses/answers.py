@@ -1,13 +1,12 @@
 """A model's answers to the impulses codec's questions. Each is asked once, and then kept."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
 
+from kilnline.branches.physics.codecs.decoding import decoder_factory
 from kilnline.branches.physics.codecs.impulses.words import (
     LEADS,
     NUMBER,
@@ -16,8 +15,6 @@ from kilnline.branches.physics.codecs.impulses.words import (
     multiple_at,
     prompt_words,
 )
-from kilnline.lm.decoding import decoder_for
-from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder, can_fold
 
 _NEAR = 3  # levels on each side of the median that the answer is averaged over
 _STARTS_AT_ONCE = 4
@@ -25,16 +22,12 @@ _STARTS_AT_ONCE = 4
 
 class Answers:
     def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
-        self._start: Callable[..., Any]
-        if can_fold(model):
-            self._start = partial(LlamaDecoder, FoldedLlama(model), advances=1)
-        else:
-            self._start = decoder_for(model)
+        self._start = decoder_factory(model)
         self._tokens = torch.from_numpy(VOCABULARY.tokens(tokenizer)).to(model.device)
         self._known = np.full((len(QUESTIONS), NUMBER.size, len(LEADS), NUMBER.size), np.nan)
 
     def __call__(self, *levels: np.ndarray) -> np.ndarray:
-        """From questions, details, leads and levels to multiples of the questions' units."""
+        """Answer arrays of questions, details, leads and levels, in multiples of their units."""
         answers = self._known[levels]
         if np.isnan(answers.sum()):
             starts = np.unique(np.column_stack(levels[:3])[np.isnan(answers)], axis=0)
@@ -45,11 +38,14 @@ class Answers:
 
     @torch.inference_mode()
     def _ask(self, question: np.ndarray, detail: np.ndarray, lead: np.ndarray) -> None:
-        """With every last word: those questions share their start, and many are soon asked too."""
-        words = prompt_words(question, detail, lead, 0 * lead)[:, :-1]
+        """Ask the questions that begin with these three words, with every possible last word.
+
+        They share their start, and many of them would soon be asked anyway.
+        """
+        words = prompt_words(question, detail, lead, np.zeros_like(lead))[:, :-1]
         starts = self._tokens[torch.from_numpy(words).to(self._tokens.device)]
         numbers = self._tokens[NUMBER.first :]
-        decoder = self._start(starts, torch.ones_like(starts, dtype=torch.bool))
+        decoder = self._start(starts, torch.ones_like(starts, dtype=torch.bool), 1)
         decoder.keep(torch.arange(len(starts), device=starts.device).repeat_interleave(NUMBER.size))
         decoder.advance(numbers.repeat(len(starts)))
         # Only numbers are considered, so every answer parses.
@@ -58,9 +54,12 @@ class Answers:
         self._known[question, detail, lead] = answers.reshape(len(starts), -1)
 
 
-def _central_mean(chances: torch.Tensor) -> torch.Tensor:
-    """Finer than one level, and unmoved by a small chance of a far one."""
-    levels = torch.arange(chances.shape[1], device=chances.device)
-    median = (chances.cumsum(-1) < 0.5).sum(-1, keepdim=True)
-    near = chances * ((levels - median).abs() <= _NEAR)
+def _central_mean(probabilities: torch.Tensor) -> torch.Tensor:
+    """Average the levels near each row's median.
+
+    That is finer than one level, and unmoved by a small probability of a far one.
+    """
+    levels = torch.arange(probabilities.shape[1], device=probabilities.device)
+    median = (probabilities.cumsum(-1) < 0.5).sum(-1, keepdim=True)
+    near = probabilities * ((levels - median).abs() <= _NEAR)
     return (near * levels).sum(-1) / near.sum(-1)

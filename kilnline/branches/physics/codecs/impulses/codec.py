@@ -15,7 +15,7 @@ from kilnline.branches.physics.codecs.words.vocabulary import Documents, Vocabul
 from kilnline.branches.physics.data.scene import POSE, VELOCITY, Scene
 from kilnline.branches.physics.data.settings import CODEC_FILE, IMPULSES, TokenizerSettings
 from kilnline.branches.physics.geometry.anchors import locate_joints
-from kilnline.branches.physics.geometry.world import build_world
+from kilnline.branches.physics.geometry.world import World, build_world
 from kilnline.config.schema import build
 from kilnline.core.formats import Format
 
@@ -47,15 +47,15 @@ class ImpulseCodec:
     def load(cls, folder: Path) -> "ImpulseCodec":
         stored = IMPULSE_CODEC.read(folder / CODEC_FILE)
         values = {field.name: stored[field.name] for field in fields(cls)}
-        return cls.of(
-            build(TokenizerSettings, values | {"codec": IMPULSES}, str(folder / CODEC_FILE))
-        )
+        values["codec"] = IMPULSES
+        return cls.of(build(TokenizerSettings, values, str(folder / CODEC_FILE)))
 
     def documents(self, *scenes: Scene) -> Documents:
-        """A sample of each scene's questions, which depends on that scene alone."""
+        """Return a sample of each scene's questions, which depends on that scene alone."""
         parts = [choose_steps(scene, _MOST_BODY_FRAMES) for scene in scenes]
         owners, questions, multiples = _questions(parts)
-        prompts, answers = [], []
+        prompts = []
+        answers = []
         for at, part in enumerate(parts):
             own = np.flatnonzero(owners == at)
             chosen = own[_varied(questions[own], self.steps_per_scene, part.rng)]
@@ -67,42 +67,58 @@ class ImpulseCodec:
 
 
 def _questions(parts: list[Steps]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of every line whose impulse the frames show: its scene, its four levels and its answer."""
-    world = build_world([(one.scene, locate_joints(one.scene), one.arrived()) for one in parts])
-    lines, count = find_lines(world, _UNSURE), world.bodies
-    before, now, after = np.concatenate([one.around(np.arange(one.size)) for one in parts], axis=1)
-    velocity, push, kick = np.zeros((3, len(world.shapes), 3))
-    velocity[:count] = now[:, VELOCITY]
-    push[:count] = (after[:, POSE] - now[:, POSE]) / world.timesteps - now[:, VELOCITY]
-    kick[:count] = now[:, VELOCITY] - before[:, VELOCITY] - world.fall
-    impulses = measure_impulses(world, lines, motion_of(kick, push))
+    """Find the lines whose impulses the frames show.
 
-    first, second = impulses - lines.parting(motion_of(velocity, push)), lines.second.copy()
+    Return the index of each one's part, its four levels, and its answer as a multiple of its unit.
+    """
+    world = build_world([(part.scene, locate_joints(part.scene), part.arrived()) for part in parts])
+    lines = find_lines(world, _UNSURE)
+    motion, change = _recorded_motion(world, parts)
+    impulses = measure_impulses(world, lines, change)
+
+    # A question's first speed is how fast its line would close without its own impulse.
+    first = impulses - lines.parting(motion)
+    second = lines.second.copy()
     second[lines.question == RUB] *= impulses[: lines.points]
     is_sure = (lines.question == JOINT) | (lines.gap < -_UNSURE)
     is_sure &= crowding(world, lines) <= _MOST_CROWDED
     known = np.flatnonzero(np.isfinite(first + second) & is_sure)
-    question, first, second = lines.question[known], first[known], second[known]
+    question = lines.question[known]
+    first = first[known]
+    second = second[known]
+
     # A joint's line has no preferred sense, and most joints pull. So half are seen in a mirror.
-    sense = np.where((question == JOINT) & (np.floor(first * 100) % 2 == 0), -1, 1)
-    lead, level, unit = (
-        np.where(question == RUB, *pair)
-        for pair in zip(
-            words.rub_proportion(first, second),
-            words.proportion(sense * first, sense * second),
-            strict=True,
-        )
-    )
-    body = lines.slots[known, ::3].min(1) // 3 % len(world.shapes)
-    owners = np.cumsum([one.size for one in parts]).searchsorted(body, side="right")
+    is_mirrored = (question == JOINT) & (np.floor(first * 100) % 2 == 0)
+    sense = np.where(is_mirrored, -1, 1)
+    as_rub = words.rub_proportion(first, second)
+    as_other = words.proportion(sense * first, sense * second)
+    is_rub = question == RUB
+    lead, level, unit = (np.where(is_rub, *pair) for pair in zip(as_rub, as_other, strict=True))
+
+    body = lines.bodies(len(world.shapes))[known]
+    owners = np.cumsum([part.size for part in parts]).searchsorted(body, side="right")
     questions = np.column_stack([question, lines.detail[known], lead, level])
     kept = np.abs(unit) > _SLOWEST
     return owners[kept], questions[kept], (sense * impulses[known])[kept] / unit[kept]
 
 
+def _recorded_motion(world: World, parts: list[Steps]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the motion with which bodies leave these frames, and the part that impulses gave."""
+    states = [part.around(np.arange(part.size)) for part in parts]
+    before, now, after = np.concatenate(states, axis=1)
+    velocity, push, kick = np.zeros((3, len(world.shapes), 3))
+    count = world.bodies
+    velocity[:count] = now[:, VELOCITY]
+    push[:count] = (after[:, POSE] - now[:, POSE]) / world.timesteps - now[:, VELOCITY]
+    kick[:count] = now[:, VELOCITY] - before[:, VELOCITY] - world.fall
+    return motion_of(velocity, push), motion_of(kick, push)
+
+
 def _varied(questions: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
-    """One of each set of like questions, or resting bodies would fill the text. The choice never
-    looks at the answer, so it biases no prediction."""
+    """Choose one of each set of like questions, or resting bodies would fill the text.
+
+    The choice never looks at the answer, so it biases no prediction.
+    """
     order = rng.permutation(len(questions))
     coarse = questions[order] // (1, _LEVELS_ALIKE, 1, _LEVELS_ALIKE)
     _, firsts = np.unique(coarse @ NUMBER.size ** np.arange(4), return_index=True)

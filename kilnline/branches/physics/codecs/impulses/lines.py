@@ -25,10 +25,8 @@ from kilnline.branches.physics.geometry.proximity import Touches, find_points, j
 from kilnline.branches.physics.geometry.vectors import (
     cross,
     dot,
-    heading,
     left_of,
     length,
-    rotated,
     unit,
 )
 from kilnline.branches.physics.geometry.world import World
@@ -53,7 +51,16 @@ class Lines(NamedTuple):
     points: int
 
     def parting(self, motion: np.ndarray) -> np.ndarray:
+        """Return the speed at which each line's two shapes move apart along it."""
         return np.einsum("li,li->l", motion[self.slots], self.reading)
+
+    def pairs(self, shapes: int) -> np.ndarray:
+        """Return (lines, 2): the shapes that each line joins, in a world of so many shapes."""
+        return self.slots[:, ::3] // 3 % shapes
+
+    def bodies(self, shapes: int) -> np.ndarray:
+        """Return a body of each line. Bodies come before statics, so it is the lower index."""
+        return self.pairs(shapes).min(1)
 
 
 def motion_of(velocities: np.ndarray, pushes: np.ndarray | None = None) -> np.ndarray:
@@ -62,45 +69,67 @@ def motion_of(velocities: np.ndarray, pushes: np.ndarray | None = None) -> np.nd
 
 
 def find_lines(world: World, reach: float) -> Lines:
-    """`world.states` holds the velocities with which the bodies arrive."""
-    shapes, count = world.shapes, len(world.shapes)
-    mass = np.ascontiguousarray(shapes["mass"])
-    points, point_names = _ordered(find_points(world, reach), mass > 0)
-    links, link_names = _link_lines(world, mass > 0)
+    """Return the lines of all joints, and of all points within `reach` of touching.
+
+    `world.states` holds the velocities with which the bodies arrive.
+    """
+    shapes = world.shapes
+    count = len(shapes)
+    is_movable = shapes["mass"] > 0
+    points, point_names = _ordered(find_points(world, reach), is_movable)
+    links, link_names = _link_lines(world, is_movable)
     size = len(point_names)
-    touches = joined(points, points._replace(normal=left_of(points.normal)), points, links)
+    tangents = points._replace(normal=left_of(points.normal))
+    touches = joined(points, tangents, points, links)
     question = np.repeat([HIT, RUB, PUSH, JOINT], [size, size, size, len(link_names)])
+    name = 4 * np.concatenate([np.tile(point_names, 3), link_names]) + question
 
     pair = np.column_stack([touches.body, touches.other]) % count
-    normal = np.stack([touches.normal, -touches.normal], axis=1)
-    turn = cross(touches.ends - world.states[pair, :2], normal)
-    reading = np.concatenate([normal, turn[..., None]], axis=-1).reshape(-1, 6)
-    ease = np.divide(1, mass, out=np.zeros(count), where=mass > 0)
-    ease = np.column_stack([ease, ease, ease / gyration(shapes) ** 2])
-    effect = reading * ease[pair].reshape(-1, 6)
-    met = 1 / np.einsum("li,li->l", reading, effect)
-    effect *= met[:, None]
-    slots = (3 * (pair + count * (question == PUSH)[:, None]))[..., None] + np.arange(3)
-    slots = slots.reshape(-1, 6)
+    reading, effect, mass = _inertia(world, touches, pair)
+    rows = pair + count * (question == PUSH)[:, None]  # the pushes follow all the velocities
+    slots = (3 * rows[..., None] + np.arange(3)).reshape(-1, 6)
 
     arrival = world.states[:, VELOCITY].ravel()[slots[:size]]
     closing = -np.einsum("li,li->l", arrival, reading[:size])
+    hit_to_rub = mass[:size] / mass[size : 2 * size]
     depths = -touches.gap[2 * size :] * DEPTH_AS_SPEED
-    second = np.concatenate([closing, met[:size] / met[size : 2 * size], depths])
-    elasticity, friction = (
-        shapes[key][points.body] * shapes[key][points.other] for key in ("elasticity", "friction")
+    second = np.concatenate([closing, hit_to_rub, depths])
+
+    elasticity = shapes["elasticity"][points.body] * shapes["elasticity"][points.other]
+    friction = shapes["friction"][points.body] * shapes["friction"][points.other]
+    detail = np.concatenate(
+        [
+            fraction_level(elasticity),
+            fraction_level(np.sqrt(friction)),
+            depth_level(-points.gap),
+            np.zeros(len(link_names), np.intp),
+        ]
     )
-    details = [*map(fraction_level, (elasticity, np.sqrt(friction))), depth_level(-points.gap)]
-    detail = np.concatenate([*details, np.zeros(len(link_names), np.intp)])
-    name = 4 * np.concatenate([np.tile(point_names, 3), link_names]) + question
-    return Lines(question, detail, second, slots, reading, effect, met, name, touches.gap, size)
+    return Lines(question, detail, second, slots, reading, effect, mass, name, touches.gap, size)
+
+
+def _inertia(
+    world: World, touches: Touches, pair: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the `reading`, `effect` and `mass` of `Lines`: a Jacobian and an effective mass."""
+    normal = np.stack([touches.normal, -touches.normal], axis=1)
+    turn = cross(touches.ends - world.states[pair, :2], normal)
+    reading = np.concatenate([normal, turn[..., None]], axis=-1).reshape(-1, 6)
+    mass = np.ascontiguousarray(world.shapes["mass"])
+    inverse_mass = np.divide(1, mass, out=np.zeros(len(mass)), where=mass > 0)
+    inverse_moment = inverse_mass / gyration(world.shapes) ** 2
+    inverse = np.column_stack([inverse_mass, inverse_mass, inverse_moment])
+    effect = reading * inverse[pair].reshape(-1, 6)
+    effective_mass = 1 / np.einsum("li,li->l", reading, effect)
+    return reading, effect * effective_mass[:, None], effective_mass
 
 
 def _ordered(points: Touches, is_movable: np.ndarray) -> tuple[Touches, np.ndarray]:
-    """In an order, and with names, that do not depend on how the pairs were found."""
+    """Sort and name the points that have a movable body, whichever way their pairs were found."""
     points = points.take(np.flatnonzero(is_movable[points.body] | is_movable[points.other]))
     flip = points.body > points.other
-    body, other = np.minimum(points.body, points.other), np.maximum(points.body, points.other)
+    body = np.minimum(points.body, points.other)
+    other = np.maximum(points.body, points.other)
     normal = np.where(flip[:, None], -points.normal, points.normal)
     ends = np.where(flip[:, None, None], points.ends[:, ::-1], points.ends)
     pairs = body * len(is_movable) + other
@@ -110,13 +139,14 @@ def _ordered(points: Touches, is_movable: np.ndarray) -> tuple[Touches, np.ndarr
 
 
 def _link_lines(world: World, is_movable: np.ndarray) -> tuple[Touches, np.ndarray]:
+    """Return the joints' lines and their names: along a pin, and along x and y for a pivot."""
     numbers = np.flatnonzero(is_movable[world.links["bodies"]].any(1))
     numbers = numbers.repeat(1 + world.links["is_pivot"][numbers])
-    links, is_second = world.links[numbers], np.diff(numbers, prepend=-1) == 0
-    states = world.states[links["bodies"]]
-    ends = states[..., :2] + rotated(links["anchors"], heading(states[..., 2]))
+    links = world.links[numbers]
+    is_second = np.diff(numbers, prepend=-1) == 0
+    ends = world.ends_of(links)
     span = ends[:, 0] - ends[:, 1]
-    normal = np.where(links["is_pivot"][:, None], np.eye(2)[1 * is_second], unit(span))
+    normal = np.where(links["is_pivot"][:, None], np.eye(2)[is_second.astype(int)], unit(span))
     gap = np.where(links["is_pivot"], dot(span, normal), length(span) - links["length"])
     body, other = links["bodies"].T
     return Touches(body, other, normal, gap, ends), 2 * numbers + is_second

@@ -34,10 +34,12 @@ class _Memory(NamedTuple):
 
     @classmethod
     def of(cls, names: np.ndarray, impulses: np.ndarray, bodies: np.ndarray) -> "_Memory":
-        order, last = names.argsort(), np.iinfo(np.int64).max
+        order = names.argsort()
+        last = np.iinfo(np.int64).max
         return cls(np.append(names[order], last), np.append(impulses[order], 0), bodies[order])
 
     def recall(self, names: np.ndarray) -> np.ndarray:
+        """Return the impulse that each of these lines had, or 0 for a new line."""
         at = self.names.searchsorted(names)
         return self.impulses[at] * (self.names[at] == names)
 
@@ -45,19 +47,23 @@ class _Memory(NamedTuple):
 def roll_out(
     scenes: Sequence[Scene], frames: int, codec: ImpulseCodec, answer: Answerer
 ) -> list[np.ndarray]:
-    """The next `frames` states of each scene. All bodies of all scenes step together."""
+    """Return the next `frames` states of each scene. All bodies of all scenes step together."""
     world = build_world([(scene, locate_joints(scene), scene.states[-1:]) for scene in scenes])
-    states, sizes = world.states[: world.bodies], [len(scene.bodies) for scene in scenes]
+    states = world.states[: world.bodies]
+    sizes = [len(scene.bodies) for scene in scenes]
     none = np.zeros(0, np.int64)
     memory = _Memory.of(none, none, none)
 
     def given(back: int) -> np.ndarray:
+        """Return the states `back` frames from the end, or a shorter scene's first."""
         return np.concatenate([scene.states[-back:][0] for scene in scenes])
 
     for back in range(_REHEARSED, 0, -1):
-        states[:, POSE], states[:, VELOCITY] = given(back)[:, POSE], given(back + 1)[:, VELOCITY]
+        states[:, POSE] = given(back)[:, POSE]
+        states[:, VELOCITY] = given(back + 1)[:, VELOCITY]
         _, push, memory = _step(world, memory, codec, answer)
     states[:] = given(1)
+    # A scene that starts from its header has nothing pending.
     has_past = np.repeat([scene.first_frame > 0 for scene in scenes], sizes)
     push *= has_past[:, None]
     memory.impulses[:-1] *= has_past[memory.bodies]
@@ -72,50 +78,62 @@ def roll_out(
 def _step(
     world: World, memory: _Memory, codec: ImpulseCodec, answer: Answerer
 ) -> tuple[np.ndarray, np.ndarray, _Memory]:
-    """The new velocities, the pushes, and the impulses that gave them."""
+    """Return the new velocities, the pushes, and the impulses that gave them."""
     lines = find_lines(world, _TOUCHING)
     velocities = world.states[:, VELOCITY].copy()
     velocities[: world.bodies] += world.fall
     motion = motion_of(velocities)
-    held = memory.recall(lines.name) / lines.mass * (lines.question != PUSH) * codec.remember
-    np.add.at(motion, lines.slots, lines.effect * held[:, None])
-    waves = [
-        (at, *(column[at] for column in lines[:6])) for at in _waves(lines, world.shapes["mass"])
-    ]
+    impulses = np.zeros(len(lines.name))
+    if codec.remember:
+        impulses = np.where(lines.question == PUSH, 0, memory.recall(lines.name) / lines.mass)
+    np.add.at(motion, lines.slots, lines.effect * impulses[:, None])
+
+    # Each wave's columns are gathered once, for all the passes.
+    columns = (lines.question, lines.detail, lines.second, lines.slots, lines.reading, lines.effect)
+    waves = []
+    for wave in _waves(lines, world.shapes["mass"]):
+        waves.append((wave, *(column[wave] for column in columns)))
     for _ in range(codec.passes):
-        for at, question, detail, second, slots, reading, effect in waves:
-            own, before = motion[slots], held[at]
-            closing = before - np.einsum("li,li->l", own, reading)  # without its own impulse
+        for wave, question, detail, second, slots, reading, effect in waves:
+            moving = motion[slots]
+            before = impulses[wave]
+            closing = before - np.einsum("li,li->l", moving, reading)  # without its own impulse
             if question[0] == RUB:
-                lead, level, unit = rub_proportion(closing, second * held[at - lines.points])
+                pressing = second * impulses[wave - lines.points]
+                lead, level, unit = rub_proportion(closing, pressing)
             else:
                 lead, level, unit = proportion(closing, second)
-            held[at] = after = answer(question, detail, lead, level) * unit
-            motion[slots] = own + effect * (after - before)[:, None]
-        for values in (motion, held):
-            values.clip(-_FASTEST, _FASTEST, out=values)
+            after = answer(question, detail, lead, level) * unit
+            impulses[wave] = after
+            motion[slots] = moving + effect * (after - before)[:, None]
+        motion.clip(-_FASTEST, _FASTEST, out=motion)
+        impulses.clip(-_FASTEST, _FASTEST, out=impulses)
+
     velocity, push = motion.reshape(2, -1, 3)[:, : world.bodies]
-    bodies = lines.slots[:, ::3].min(1) // 3 % len(world.shapes)
-    return velocity, push, _Memory.of(lines.name, held * lines.mass, bodies)
+    memory = _Memory.of(lines.name, impulses * lines.mass, lines.bodies(len(world.shapes)))
+    return velocity, push, memory
 
 
 def _waves(lines: Lines, masses: np.ndarray) -> list[np.ndarray]:
-    """Sets of lines that share no movable body, and so can be asked about at once."""
+    """Split the lines into sets that share no movable body, and so can be asked about at once."""
     size = lines.points
-    pairs = lines.slots[:, ::3] // 3 % len(masses)
+    pairs = lines.pairs(len(masses))
     pairs = np.where(masses[pairs] > 0, pairs, -1)
-    points, joints = _colours(pairs[:size], len(masses)), _colours(pairs[3 * size :], len(masses))
+    points = _colours(pairs[:size], len(masses))
+    joints = _colours(pairs[3 * size :], len(masses))
+    # A point's HIT and PUSH go together, its RUB follows them, and the joints come last.
     waves = np.concatenate([2 * points, 2 * points + 1, 2 * points, 2 * size + joints])
     order = waves.argsort(kind="stable")
     return np.split(order, np.flatnonzero(np.diff(waves[order])) + 1) if len(order) else []
 
 
 def _colours(pairs: np.ndarray, shapes: int) -> np.ndarray:
-    """For each pair, the lowest number that neither body has yet. -1 is an immovable shape."""
-    taken, colours = [0] * (shapes + 1), []
+    """Give each pair the lowest number that neither body has yet. -1 is an immovable shape."""
+    taken = [0] * (shapes + 1)  # each shape's colours, as bits
+    colours = []
     for first, second in pairs.tolist():
         used = taken[first] | taken[second]
-        free = ~used & (used + 1)
+        free = ~used & (used + 1)  # the lowest bit that is not set
         taken[first] |= free
         taken[second] |= free
         taken[-1] = 0

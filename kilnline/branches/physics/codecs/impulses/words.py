@@ -1,7 +1,7 @@
 """The 253 words of the impulses codec, and how a question is put in four of them.
 
-A question is about two speeds. Only their proportion is spelt, and the answer is a multiple of one
-of them, so the same few words serve a creeping box and a cannon ball alike.
+A question is about two speeds. Only their proportion is written, and the answer is a multiple of
+one of them, so the same few words serve a creeping box and a cannon ball alike.
 """
 
 import numpy as np
@@ -22,11 +22,12 @@ _TINY = 1e-12
 
 
 def fraction_level(value: np.ndarray) -> np.ndarray:
+    """Return the level of a value from 0 to 1."""
     return _level(value * LEVELS_IN_ONE)
 
 
 def depth_level(pixels: np.ndarray) -> np.ndarray:
-    """Only every few levels, since each one that occurs is another set of questions to ask."""
+    """Return an overlap's level. Only every few are used, as each means more questions to ask."""
     levels = _MIDDLE + np.log(pixels.clip(_TINY)) / _LOG_STEP
     return _level(_DEPTH_STRIDE * np.rint(levels / _DEPTH_STRIDE))
 
@@ -40,7 +41,7 @@ def _level(value: np.ndarray) -> np.ndarray:
 
 
 def proportion(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The lead, the level of the smaller speed over the larger, and the answer's unit."""
+    """Return the lead, the level of the smaller speed over the larger, and the answer's unit."""
     is_second = np.abs(second) > np.abs(first)
     larger = np.where(is_second, second, first)
     unit = np.abs(larger)
@@ -51,15 +52,19 @@ def proportion(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.nd
 def rub_proportion(
     sliding: np.ndarray, pressing: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Mirrored, so that the body slides forwards. The two speeds often differ a hundredfold, so
-    their ratio is spelt on a logarithmic scale, and the unit is the smaller one."""
-    size, pressing = np.abs(sliding) + _TINY, np.abs(pressing) + _TINY
+    """Do as `proportion` for friction, mirrored so that the body slides forwards.
+
+    The two speeds often differ a hundredfold, so their ratio is written on a logarithmic scale,
+    and the unit is the smaller one.
+    """
+    size = np.abs(sliding) + _TINY
+    pressing = np.abs(pressing) + _TINY
     level = _level(_MIDDLE + np.log(pressing / size) / _LOG_STEP)
     return np.zeros_like(level), level, np.copysign(np.minimum(size, pressing), sliding)
 
 
 def answer_level(multiple: np.ndarray) -> np.ndarray:
-    """Not yet rounded."""
+    """Return the level of a multiple of the unit, not yet rounded. `multiple_at` undoes it."""
     return _MIDDLE * (1 + multiple / _LARGEST_ANSWER)
 
 

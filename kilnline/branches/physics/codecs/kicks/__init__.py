@@ -1,1 +1,1 @@
-"""The default codec: what one body touches, and how its motion changes in one frame."""
+"""The kicks codec: what one body touches, and how its motion changes in one frame."""

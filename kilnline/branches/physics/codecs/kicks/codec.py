@@ -10,6 +10,7 @@ import numpy as np
 from kilnline.branches.physics.codecs.kicks.answers import measure_speeds, write_answers
 from kilnline.branches.physics.codecs.kicks.contacts import NONE, Contacts, find_contacts
 from kilnline.branches.physics.codecs.kicks.prompts import write_prompts
+from kilnline.branches.physics.codecs.kicks.version_1 import locate_joints_v1
 from kilnline.branches.physics.codecs.kicks.words import FASTEST, VOCABULARY
 from kilnline.branches.physics.codecs.words.steps import Steps, choose_steps
 from kilnline.branches.physics.codecs.words.vocabulary import Documents, Vocabulary
@@ -23,45 +24,47 @@ from kilnline.core.formats import Format
 
 # The version covers the meaning of every word: change a scale or a slot, and it must go up.
 # Version 2 has the words of version 1, and locates anchors in a better way.
-CODEC = Format("kilnline-codec", 2)
+KICK_CODEC = Format("kilnline-codec", 2)
 _MOST_BODY_FRAMES = 50_000  # looked at in one scene
 _STORED = ("neighbours", "steps_per_scene")
 
 
 @dataclass(frozen=True)
-class Codec:
+class KickCodec:
     neighbours: int
     steps_per_scene: int
-    is_first_version: bool = False
+    format_version: int = KICK_CODEC.version
     vocabulary: ClassVar[Vocabulary] = VOCABULARY
 
     @classmethod
-    def of(cls, settings: TokenizerSettings) -> "Codec":
+    def of(cls, settings: TokenizerSettings) -> "KickCodec":
         return cls(settings.neighbours, settings.steps_per_scene)
 
     def save(self, folder: Path) -> None:
-        CODEC.write(folder / CODEC_FILE, {key: getattr(self, key) for key in _STORED})
+        KICK_CODEC.write(folder / CODEC_FILE, {key: getattr(self, key) for key in _STORED})
 
     @classmethod
-    def load(cls, folder: Path) -> "Codec":
-        stored = CODEC.read(folder / CODEC_FILE)
+    def load(cls, folder: Path) -> "KickCodec":
+        stored = KICK_CODEC.read(folder / CODEC_FILE)
         values = {key: stored[key] for key in _STORED} | {"codec": KICKS}
         checked = cls.of(build(TokenizerSettings, values, str(folder / CODEC_FILE)))
-        return replace(checked, is_first_version=stored["format_version"] == 1)
+        return replace(checked, format_version=stored["format_version"])
 
     def links(self, scene: Scene) -> np.ndarray:
-        return locate_joints(scene, as_at_first=self.is_first_version)
+        return locate_joints_v1(scene) if self.format_version == 1 else locate_joints(scene)
 
     def documents(self, *scenes: Scene) -> Documents:
-        """A sample of each scene's steps, which depends on that scene alone."""
+        """Return a sample of each scene's steps, which depends on that scene alone."""
         parts = [choose_steps(scene, _MOST_BODY_FRAMES) for scene in scenes]
-        world = build_world([(one.scene, self.links(one.scene), one.arrived()) for one in parts])
+        world = build_world(
+            [(part.scene, self.links(part.scene), part.arrived()) for part in parts]
+        )
         contacts = find_contacts(world, self.neighbours)
-        starts = np.cumsum([0, *(one.size for one in parts[:-1])])
+        starts = np.cumsum([0, *(part.size for part in parts[:-1])])
         interests = np.split(_interest(world, contacts), starts[1:])
         chosen = [
-            _sample(interest, self.steps_per_scene, one.rng)
-            for one, interest in zip(parts, interests, strict=True)
+            _sample(interest, self.steps_per_scene, part.rng)
+            for part, interest in zip(parts, interests, strict=True)
         ]
         bodies = np.concatenate([*map(np.add, chosen, starts)])
         prompts = write_prompts(world, contacts, bodies)
@@ -76,7 +79,10 @@ class Codec:
 
 
 def _interest(world: World, contacts: Contacts) -> np.ndarray:
-    """How much each step deserves training. It ignores the answer, so it biases no prediction."""
+    """Score how much each step deserves training: more for hard hits, least for free flight.
+
+    It ignores the answer, so it biases no prediction.
+    """
     action = np.append(np.abs(contacts.closing) + np.abs(contacts.depth) / 2, 0)
     most_action = functools.reduce(np.maximum, action[contacts.ranked.T])
     speed = length(world.states[: world.bodies, 3:5])
@@ -86,5 +92,6 @@ def _interest(world: World, contacts: Contacts) -> np.ndarray:
 
 
 def _sample(interest: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw about `most` steps, or fewer from a quiet scene, in proportion to their interest."""
     chance = interest * min(1.5, most / max(interest.sum(), 1e-9))
     return np.flatnonzero(rng.random(len(interest)) < chance)

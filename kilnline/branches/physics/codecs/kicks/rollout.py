@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
+from kilnline.branches.physics.codecs.decoding import decoder_factory
 from kilnline.branches.physics.codecs.kicks.answers import SPEEDS, apply_answers
-from kilnline.branches.physics.codecs.kicks.codec import Codec
+from kilnline.branches.physics.codecs.kicks.codec import KickCodec
 from kilnline.branches.physics.codecs.kicks.contacts import find_contacts
 from kilnline.branches.physics.codecs.kicks.prompts import Prompts, right_aligned, write_prompts
 from kilnline.branches.physics.codecs.kicks.words import KICK, MODES, SPEED, VOCABULARY, speed_at
@@ -19,8 +20,6 @@ from kilnline.branches.physics.geometry.world import World, build_world
 from kilnline.engine.devices import map_on_cores
 from kilnline.engine.memory import device_room, in_batches
 from kilnline.lm.cost import decoding_bytes, dimensions_of
-from kilnline.lm.decoding import decoder_for
-from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder, can_fold
 
 _ROWS_ON_A_CPU = 128  # in one forward pass; a CPU is fastest on what fits its cache
 _MOST_ROWS = 8192
@@ -32,13 +31,10 @@ Answerer = Callable[[Prompts], tuple[np.ndarray, np.ndarray]]
 class KickPredictor:
     """Asks the model about every body in every frame."""
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, codec: Codec) -> None:
-        self.model, self._codec = model.eval(), codec
-        self._start: Callable[..., Any]
-        if can_fold(model):
-            self._start = partial(LlamaDecoder, FoldedLlama(model), advances=SPEEDS)
-        else:
-            self._start = decoder_for(model)
+    def __init__(self, model: Any, tokenizer: Tokenizer, codec: KickCodec) -> None:
+        self.model = model.eval()
+        self._codec = codec
+        self._start = decoder_factory(model)
         tokens = torch.from_numpy(VOCABULARY.tokens(tokenizer)).to(model.device)
         self._tokens = tokens
         self._mode_tokens = tokens[list(MODES)]
@@ -52,7 +48,10 @@ class KickPredictor:
     def _answer(
         self, known: dict[bytes, np.ndarray], spread: Callable[..., Any], prompts: Prompts
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each prompt is asked once: bodies in free fall or at rest repeat theirs very often."""
+        """Return each prompt's mode and speeds, and keep them in `known`.
+
+        Bodies in free fall or at rest repeat their prompts very often, so each is asked once.
+        """
         if len(known) > _MOST_REMEMBERED:
             known.clear()
         aligned = right_aligned(prompts.words)
@@ -61,7 +60,7 @@ class KickPredictor:
         new = sorted(row_of, reverse=True)  # longest first, so a batch holds rows of like length
         size = self._rows_at_once(aligned.shape[1] + SPEEDS)
         batches = [new[at : at + size] for at in range(0, len(new), size)]
-        asked = [aligned[[row_of[key] for key in one]] for one in batches]
+        asked = [aligned[[row_of[key] for key in batch]] for batch in batches]
         for batch, answers in zip(batches, spread(self._decode_all, asked), strict=True):
             known.update(zip(batch, answers, strict=True))
         table = np.array([known[key] for key in keys])
@@ -70,8 +69,8 @@ class KickPredictor:
     def _rows_at_once(self, tokens: int) -> int:
         if self.model.device.type == "cpu":
             return _ROWS_ON_A_CPU
-        each = decoding_bytes(dimensions_of(self.model.config.to_dict()), tokens)
-        return max(1, min(_MOST_ROWS, int(device_room(self.model.device) // each)))
+        row_bytes = decoding_bytes(dimensions_of(self.model.config.to_dict()), tokens)
+        return max(1, min(_MOST_ROWS, int(device_room(self.model.device) // row_bytes)))
 
     def _decode_all(self, words: np.ndarray) -> np.ndarray:
         decoded = in_batches(self._decode, words, len(words))
@@ -81,26 +80,28 @@ class KickPredictor:
     def _decode(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Only words that the grammar allows are considered, so every answer parses."""
         rows = torch.from_numpy(words[:, (words != NO_WORD).any(0)]).to(self.model.device)
-        decoder = self._start(self._tokens[rows], rows != NO_WORD)
+        decoder = self._start(self._tokens[rows], rows != NO_WORD, SPEEDS)
         choice = decoder.logits[:, self._mode_tokens].argmax(-1)
-        modes, speeds = np.array(MODES)[choice.cpu().numpy()], np.zeros((len(words), SPEEDS))
+        modes = np.array(MODES)[choice.cpu().numpy()]
+        speeds = np.zeros((len(words), SPEEDS))
         kicked = torch.nonzero(choice == MODES.index(KICK))[:, 0]
         if len(kicked):
             decoder.keep(kicked)
-            spoken, levels = self._mode_tokens[choice[kicked]], []
+            last_tokens = self._mode_tokens[choice[kicked]]
+            levels = []
             for _ in range(SPEEDS):
-                decoder.advance(spoken)
+                decoder.advance(last_tokens)
                 word, level = _median(decoder.logits[:, self._speed_tokens].softmax(-1))
-                spoken = self._speed_tokens[word]
+                last_tokens = self._speed_tokens[word]
                 levels.append(level)
             speeds[modes == KICK] = speed_at(torch.stack(levels, 1).cpu().double().numpy())
         return modes, speeds
 
 
 def roll_out(
-    scenes: Sequence[Scene], frames: int, codec: Codec, answer: Answerer
+    scenes: Sequence[Scene], frames: int, codec: KickCodec, answer: Answerer
 ) -> list[np.ndarray]:
-    """The next `frames` states of each scene. All bodies of all scenes step together."""
+    """Return the next `frames` states of each scene. All bodies of all scenes step together."""
     world = build_world([(scene, codec.links(scene), scene.states[-1:]) for scene in scenes])
     states = world.states[: world.bodies]
     given = states[:, VELOCITY].copy()
@@ -119,18 +120,21 @@ def roll_out(
 
 
 def _step(world: World, neighbours: int, answer: Answerer) -> tuple[np.ndarray, np.ndarray]:
+    """Return every body's new velocity, and the push that it takes into the next frame."""
     movable = np.flatnonzero(world.shapes["mass"][: world.bodies] > 0)
     velocity = world.states[: world.bodies, VELOCITY] + world.fall
     push = np.zeros_like(velocity)
     if len(movable):
         prompts = write_prompts(world, find_contacts(world, neighbours), movable)
-        answers = apply_answers(prompts.axes, *answer(prompts), velocity[movable])
-        velocity[movable], push[movable] = answers
+        modes, speeds = answer(prompts)
+        velocity[movable], push[movable] = apply_answers(
+            prompts.axes, modes, speeds, velocity[movable]
+        )
     return velocity, push
 
 
 def _median(probabilities: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The level that holds each row's median, and the median interpolated within it."""
+    """Return the level that holds each row's median, and the median interpolated within it."""
     below = probabilities.cumsum(-1)
     word = (below < 0.5).sum(-1, keepdim=True)
     within = (below.gather(1, word) - 0.5) / probabilities.gather(1, word)

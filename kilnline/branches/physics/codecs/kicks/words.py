@@ -30,18 +30,22 @@ class Scale:
 
     def words(self, values: np.ndarray) -> np.ndarray:
         levels = np.rint(self.to_level(values)).astype(np.int64)
-        return self.first + (
-            levels % self.size if self.is_circular else levels.clip(0, self.size - 1)
-        )
+        if self.is_circular:
+            return self.first + levels % self.size
+        return self.first + levels.clip(0, self.size - 1)
 
 
 def _scale(capitals: str, size: int, to_level: Curve, is_circular: bool = False) -> Scale:
-    return Scale(VOCABULARY.add_run(capitals, size, is_circular).first, size, to_level, is_circular)
+    run = VOCABULARY.add_run(capitals, size, is_circular)
+    return Scale(run.first, size, to_level, is_circular)
 
 
 # Speeds are logarithmic beyond a few pixels a second. Axes are chosen so that the speeds that
 # matter most are positive, and that side gets the finer steps.
-_KNEE, _ZERO_LEVEL, _STEP_UP, _STEP_DOWN = 3.0, 39, 0.09, 0.2
+_KNEE = 3.0
+_ZERO_LEVEL = 39
+_STEP_UP = 0.09
+_STEP_DOWN = 0.2
 
 
 def _speed_level(speed: np.ndarray) -> np.ndarray:
@@ -59,4 +63,4 @@ ELASTICITY = _scale("E", 24, lambda product: product * 23)
 FRICTION = _scale("F", 11, lambda product: np.sqrt(product) * 10)
 MASS_SHARE = _scale("M", 25, lambda share: share * 24)
 LEVER = _scale("L", 19, lambda lever: 9 + lever * 5)
-FASTEST = float(-speed_at(np.array(-0.5)))  # pixels a second that both signs can spell
+FASTEST = float(-speed_at(np.array(-0.5)))  # pixels a second that both signs can reach

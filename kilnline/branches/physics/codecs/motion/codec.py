@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from kilnline.branches.physics.codecs.motion.continue_scene import (
     MOST_PAIRS,
     PIN,
     SPEED,
+    TOUCHING,
     Joint,
     Near,
     Rollout,
@@ -20,7 +22,7 @@ from kilnline.branches.physics.codecs.motion.continue_scene import (
     coast,
     find_near,
     per_frame,
-    spell,
+    phrase,
     to_amount,
     to_number,
     vector,
@@ -58,9 +60,9 @@ class MotionCodec:
         return cls.of(build(TokenizerSettings, values, str(folder / CODEC_FILE)))
 
     def document(self, scene: Scene) -> str:
-        """Where each body starts, and then a line for each body in each later frame."""
+        """Write where each body starts, and then a line for each body in each later frame."""
         starts = np.rint(scene.states[0, :, :2]).astype(int).tolist()
-        text = [spell("start", place) + "\n" for place in starts]
+        text = [phrase("start", place) + "\n" for place in starts]
         for steps in self._steps(scene):
             for line, window in enumerate(steps.windows(steps.lines)):
                 if line % len(steps.world.movable) == 0:
@@ -69,18 +71,18 @@ class MotionCodec:
         return "".join(text)
 
     def windows(self, scene: Scene, block_size: int, rng: np.random.Generator) -> list[Window]:
-        """Single lines, drawn mostly from where something may happen."""
+        """Return single lines to train on, drawn mostly from where something may happen."""
         drawn: list[tuple[float, Window]] = []
         for steps in self._steps(scene):
             # A line is kept if its draw is below 1, and a busy scene keeps its lowest draws.
-            draws = rng.random(len(steps.lines)) / _chances(steps)
+            draws = rng.random(len(steps.lines)) / _keep_probabilities(steps)
             kept = draws.argsort()[: self.steps_per_scene]
             kept = kept[: max(1, np.count_nonzero(draws < 1))]
             drawn += zip(draws[kept].tolist(), steps.windows(steps.lines[kept]), strict=True)
         return [window for _, window in sorted(drawn)[: self.steps_per_scene]]
 
     def _steps(self, scene: Scene) -> Iterator["_Steps"]:
-        """All of the scene's steps, some frames at a time to bound the memory."""
+        """Yield all of the scene's steps, some frames at a time to bound the memory."""
         with _refusing_crowds(0):
             world, states = world_of(scene)
         pairs = len(scene.bodies) * (len(scene.bodies) + len(scene.statics))
@@ -104,10 +106,11 @@ class MotionCodec:
             for number, rollout in enumerate(rollouts):
                 with _refusing_crowds(number):
                     prompts.append(rollout.prompts())
-            lines = [Line(prompt, ANSWER) for own in prompts for prompt in own]
-            written = iter(write([Passage("", "", (line,)) for line in lines]))
-            for rollout, own, states in zip(rollouts, prompts, predicted, strict=True):
-                states[frame] = rollout.advance([next(written)[0] for _ in own])
+            lines = [Line(prompt, ANSWER) for asked in prompts for prompt in asked]
+            written = write([Passage("", "", (line,)) for line in lines])
+            answers = (answer for (answer,) in written)
+            for rollout, asked, states in zip(rollouts, prompts, predicted, strict=True):
+                states[frame] = rollout.advance(list(islice(answers, len(asked))))
         return [
             states / per_frame(scene.timestep)
             for states, scene in zip(predicted, scenes, strict=True)
@@ -124,7 +127,7 @@ class _Steps(NamedTuple):
 
     @property
     def lines(self) -> np.ndarray:
-        """Each is frame * bodies + body, for the bodies that can be moved."""
+        """The index of each movable body in each frame, as frame * bodies + body."""
         frames = np.arange(len(self.coasted))[:, None]
         return (frames * self.world.bodies + self.world.movable).flatten()
 
@@ -135,7 +138,7 @@ class _Steps(NamedTuple):
 
 
 def world_of(scene: Scene) -> tuple[World, np.ndarray]:
-    """The scene and its states, as `continue_scene` holds them."""
+    """Convert a scene to `continue_scene`'s world, and its states to changes a frame."""
     states = scene.states * per_frame(scene.timestep)
     shapes = np.concatenate([scene.bodies, scene.statics]).astype(SHAPE).view("<f8").reshape(-1, 9)
     joints = [
@@ -149,7 +152,7 @@ def world_of(scene: Scene) -> tuple[World, np.ndarray]:
 def true_answers(
     world: World, coasted: np.ndarray, true: np.ndarray, lines: np.ndarray
 ) -> list[str]:
-    """What takes each of these bodies from where it coasted to its true state."""
+    """Return the answer that takes each of these bodies from where it coasted to its true state."""
     body = lines % world.bodies
     true = true.reshape(-1, 6)[lines]
     change = true - coasted.reshape(-1, 6)[lines]
@@ -163,13 +166,13 @@ def true_answers(
     kinds = np.select([is_free, is_at_rest], ["free", "rest"], "push").tolist()
     pushes = np.column_stack([to_number(kick, SPEED), shift]).tolist()
     return [
-        f" {spell(kind, push if kind == 'push' else [])}\n"
+        f" {phrase(kind, push if kind == 'push' else [])}\n"
         for kind, push in zip(kinds, pushes, strict=True)
     ]
 
 
-def _chances(steps: _Steps) -> np.ndarray:
-    """How likely each line is to be trained on. Most bodies are just falling or lying still.
+def _keep_probabilities(steps: _Steps) -> np.ndarray:
+    """Return how likely each line is to be trained on. Most bodies just fall or lie still.
 
     This never looks at an answer, or the model would learn to expect more hits than there are.
     """
@@ -178,12 +181,12 @@ def _chances(steps: _Steps) -> np.ndarray:
         return np.ones(len(steps.lines))
     speed = abs(vector(to_amount(near.numbers[:, -2:], SPEED)))
     # In pixels a frame: closing counts most, then overlap, sliding and hanging from a joint.
-    closing = near.closing * np.where(near.gap < 0.3, 1, 0.3)
+    closing = near.closing * np.where(near.gap < TOUCHING, 1, 0.3)
     activity = closing - 0.05 * near.gap.clip(max=0) + 0.02 * speed
-    activity += 0.3 * (near.numbers[:, 0] >= PIN)
-    chances = np.full(steps.coasted[..., 0].size, 0.01)
-    np.maximum.at(chances, near.line, 0.008 + activity / 8)
-    return chances[steps.lines]
+    activity += np.where(near.numbers[:, 0] >= PIN, 0.3, 0)
+    probabilities = np.full(steps.coasted[..., 0].size, 0.01)
+    np.maximum.at(probabilities, near.line, 0.008 + activity / 8)
+    return probabilities[steps.lines]
 
 
 @contextmanager

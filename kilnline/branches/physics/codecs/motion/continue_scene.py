@@ -8,7 +8,8 @@ near it, and the model ends that line with what happens to it:
     disc 33 wall 13 8 10 40 0 -34 0 47 moves 0 -13 0 -47 0 > push 0 50 0 0 0
 
 Every export carries this file, and kilnline itself writes and reads the text with it. Vectors are
-complex numbers, x + iy, so that a product turns one. Velocities are in pixels a frame.
+complex numbers, x + iy: a product with a unit vector turns one, and a quotient turns it back.
+Velocities are in pixels a frame.
 """
 
 import argparse
@@ -24,17 +25,24 @@ import numpy as np
 
 KINDS = ("disc", "box", "wall", "pin", "pivot")
 DISC, BOX, WALL, PIN, PIVOT = range(5)
-SPEED, LENGTH = 0.2, 1.5  # pixels a frame, and pixels: below these, numbers are evenly spaced
-LEVELS = 12  # above them, so many numbers span a factor of e
+# Numbers are evenly spaced below these two units. Above them, LEVELS numbers span a factor of e.
+SPEED = 0.2  # pixels a frame
+LENGTH = 1.5  # pixels
+LEVELS = 12
+FRICTION_LEVELS = 20  # the number that is written for a friction of 1
+SHARE_LEVELS = 40  # and for an elasticity of 1, or for all of a pair's mass
+TOUCHING = 0.3  # pixels; nearer things are ranked by how hard they press, and others by distance
 REACH = 4.0  # pixels; a thing further from a body's outline is not listed
 ANGLE_ARM = 60  # pixels; an angle is written as the length of its arc at this radius
 WALL_RADIUS = 2  # pixels, unless a segment gives its own
 MOST_PAIRS = 1_000_000
-_GUESSED_PIN = 150  # pixels
+_GUESSED_PIN = 150  # pixels; the length of a pin whose anchor the frames do not show
+_PIN_FRAMES = 64  # the most frames in which that anchor is looked for
+_JOINT_END = [("body", int), ("other", int), ("kind", int), ("size", float), ("at", complex)]
 
 
 def to_number(amount: np.ndarray, unit: float) -> np.ndarray:
-    """Small amounts are rounded finely, and large ones to within 4%."""
+    """Round an amount to the integer that is written: finely if small, else to within 4%."""
     return np.rint(LEVELS * np.arcsinh(amount / unit)).astype(int)
 
 
@@ -43,6 +51,7 @@ def to_amount(number: np.ndarray, unit: float) -> np.ndarray:
 
 
 def vector(columns: np.ndarray) -> np.ndarray:
+    """Read the first two columns as complex numbers. `xy` goes the other way."""
     return columns[..., 0] + 1j * columns[..., 1]
 
 
@@ -52,6 +61,11 @@ def xy(vectors: np.ndarray) -> np.ndarray:
 
 def direction(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(abs(vectors), 1e-9)
+
+
+def cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the cross product, which for unit vectors is the sine of the angle between them."""
+    return (first.conj() * second).imag
 
 
 class Joint(NamedTuple):
@@ -81,62 +95,99 @@ class World:
         self.movable = np.flatnonzero(self.mass[: self.bodies])  # the others only coast
         # A spin is written as the speed at the radius of gyration.
         self.arm = np.sqrt(abs(self.half) ** 2 / 3 + self.radius**2 / 2)[: self.bodies]
-        ends = [end for joint in joints for end in self._ends(joint, joints, states[:64])]
-        fields = [("body", int), ("other", int), ("kind", int), ("size", float), ("at", complex)]
-        self.joints = np.array(ends, fields)
+        ends = [end for joint in joints for end in self._ends(joint, joints, states[:_PIN_FRAMES])]
+        self.joints = np.array(ends, _JOINT_END)
 
     def _ends(self, joint: Joint, joints: Sequence[Joint], states: np.ndarray) -> Iterator[tuple]:
-        """The joint as each of its bodies sees it."""
+        """Yield the joint as each of its bodies sees it, with the fields of _JOINT_END."""
         for near, far in ((0, 1), (1, 0)):
-            body, other = joint.bodies[near], joint.bodies[far]
+            body = joint.bodies[near]
+            other = joint.bodies[far]
             if body < 0:
                 continue
             start = self.start[body] + joint.anchors[near]
             anchor = joint.anchors[far]
-            if other < 0 and anchor == 0 and joint.is_pivot:
-                anchor = start
-            elif other < 0 and anchor == 0:
-                anchor = self._pin_anchor(body, joint.anchors[near], joints, states)
+            is_missing = other < 0 and anchor == 0
             if joint.is_pivot:
-                yield body, other, PIVOT, 0, anchor
-            else:
-                yield body, other, PIN, abs(self.start[other] + anchor - start), anchor
+                yield body, other, PIVOT, 0, start if is_missing else anchor
+                continue
+            if is_missing:
+                anchor = self._pin_anchor(body, joint.anchors[near], joints, states)
+            yield body, other, PIN, abs(self.start[other] + anchor - start), anchor
 
     def _pin_anchor(
         self, body: int, offset: complex, joints: Sequence[Joint], states: np.ndarray
     ) -> complex:
-        """Files omit where a pin hangs from. It is where the lines of its pulls cross."""
-        pairs = [set(joint.bodies) for joint in joints if min(joint.bodies) >= 0]
-        hanging = {body}
-        while more := [pair for pair in pairs if len(pair & hanging) == 1]:
-            hanging = hanging.union(*more)
+        """Find where a pin hangs from, which files omit.
+
+        A pin pulls only along itself. So the momentum that its bodies gain beyond gravity points
+        at the anchor in every frame, and the anchor is where those lines cross.
+        """
+        hanging = joined_bodies(body, joints)
         gained = np.diff(vector(states[..., 3:]), axis=0) - self.fall
-        pulls = gained[:, list(hanging)] @ self.mass[list(hanging)]
+        pulls = gained[:, hanging] @ self.mass[hanging]
         ends = vector(states[1:, body]) + offset * np.exp(1j * states[1:, body, 2])
         is_pulled = abs(pulls) > 1e-3
-        is_alone = is_pulled.copy()  # a touch pushes too, so frames without one are tried first
-        frame, near, *_, gap = near_shapes(self, *poses(self, states[1:])[1:])
-        is_alone[frame[np.isin(near, list(hanging)) & (gap < 0.01)]] = False
-        for chosen in (is_alone, is_pulled):
+
+        # A touch pushes too, so the frames without one are tried first.
+        things = near_shapes(self, poses_of(self, states[1:]))
+        is_touch = np.isin(things.body, hanging) & (things.gap < 0.01)
+        is_only_pulled = is_pulled.copy()
+        is_only_pulled[things.frame[is_touch]] = False
+        for chosen in (is_only_pulled, is_pulled):
             anchor = crossing(ends[chosen], direction(pulls[chosen]))
             if anchor is not None:
                 return anchor
+
+        # It has not swung. Guess along its first pull, or else against gravity.
         upwards = direction(np.append(pulls[is_pulled], -self.fall))[0]
         return self.start[body] + offset + _GUESSED_PIN * upwards
 
 
+def joined_bodies(body: int, joints: Sequence[Joint]) -> list[int]:
+    """Return the body, and all that are joined to it directly or through other bodies."""
+    pairs = [set(joint.bodies) for joint in joints if min(joint.bodies) >= 0]
+    members = {body}
+    while True:
+        leading_out = [pair for pair in pairs if len(pair & members) == 1]
+        if not leading_out:
+            return list(members)
+        members = members.union(*leading_out)
+
+
 def crossing(points: np.ndarray, directions: np.ndarray) -> complex | None:
-    """The point that most of these lines pass through, if there is one."""
+    """Return the point that most of these lines pass within half a pixel of, if there is one."""
     first, second = np.triu_indices(len(points), 1)
-    turn = (directions[first].conj() * directions[second]).imag
-    apart = ((points[second] - points[first]).conj() * directions[second]).imag
-    is_clear = abs(turn) > 2e-4  # files round velocities
+    turn = cross(directions[first], directions[second])
+    apart = cross(points[second] - points[first], directions[second])
+    is_clear = abs(turn) > 2e-4  # files round velocities, which blurs nearly parallel lines
     if not is_clear.any():
         return None
     first = first[is_clear]
     candidates = points[first] + apart[is_clear] / turn[is_clear] * directions[first]
-    misses = np.median(abs(((candidates[:, None] - points) * directions.conj()).imag), axis=1)
+    in_line_axes = (candidates[:, None] - points) * directions.conj()
+    misses = np.median(abs(in_line_axes.imag), axis=1)
     return candidates[misses.argmin()] if misses.min() < 0.5 else None
+
+
+class Poses(NamedTuple):
+    """Every shape in some frames: the bodies, the static things, and last the world's origin."""
+
+    states: np.ndarray  # (frames, shapes, 6)
+    centre: np.ndarray  # (frames, shapes)
+    axis: np.ndarray  # (frames, shapes): the unit vector along the shape's width
+
+
+class Things(NamedTuple):
+    """Shapes or joints near bodies, with one entry for each thing, body and frame."""
+
+    frame: np.ndarray
+    body: np.ndarray
+    other: np.ndarray  # the shape, or the one at the joint's far end
+    kind: np.ndarray
+    size: np.ndarray  # a shape's radius, or a pin's length
+    offset: np.ndarray  # from the body's centre to the shape's nearest point, or to that far end
+    gap: np.ndarray  # between the outlines
 
 
 class Near(NamedTuple):
@@ -148,127 +199,191 @@ class Near(NamedTuple):
     closing: np.ndarray
 
 
-def poses(world: World, states: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By frame and shape, static ones too: its state, its place and the direction of its x axis."""
+def poses_of(world: World, states: np.ndarray) -> Poses:
+    """Add the static things to (frames, bodies, 6) states."""
     statics = np.broadcast_to(world.statics, (len(states), *world.statics.shape))
     states = np.concatenate([states, statics], axis=1)
-    return states, vector(states), np.exp(1j * states[..., 2])
+    return Poses(states, vector(states), np.exp(1j * states[..., 2]))
 
 
-def near_shapes(world: World, place: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
-    """For each thing within reach of a body: frame, body, thing, kind, size, offset and gap."""
+def nearest_point(
+    point: np.ndarray, centre: np.ndarray, axis: np.ndarray, half: np.ndarray
+) -> np.ndarray:
+    """Return the nearest point of a box, of a wall's centre line, or a disc's centre."""
+    local = xy((point - centre) / axis)
+    clipped = local.clip(-xy(half), xy(half))
+    return centre + axis * vector(clipped)
 
-    def nearest(point: np.ndarray, frame: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        """On a box, or else on the centre line of a wall or at the centre of a disc."""
-        local = xy((point - place[frame, shape]) / axis[frame, shape])
-        half = xy(world.half[shape])
-        return place[frame, shape] + axis[frame, shape] * vector(local.clip(-half, half))
 
-    def extent(towards: Any, frame: Any, shape: Any) -> np.ndarray:
-        local = direction(towards) / axis[frame, shape]
-        half = world.half[shape]
-        return abs(local.real) * half.real + abs(local.imag) * half.imag + world.radius[shape]
+def extent(towards: Any, axis: np.ndarray, half: np.ndarray, radius: np.ndarray) -> np.ndarray:
+    """Return how far a shape's outline reaches from its centre in this direction."""
+    local = direction(towards) / axis
+    return abs(local.real) * half.real + abs(local.imag) * half.imag + radius
 
-    may_meet = ~np.eye(world.bodies, place.shape[1] - 1, dtype=bool)
-    for towards, centre in ((1, place.real), (1j, place.imag)):
-        size = extent(towards, slice(None), slice(None)) + REACH / 2
-        low, high = centre - size, centre + size
+
+def candidate_pairs(world: World, poses: Poses) -> tuple[np.ndarray, ...]:
+    """Return the frames, bodies and other shapes whose bounding boxes are within REACH."""
+    frames, shapes = poses.centre.shape
+    may_meet = ~np.eye(world.bodies, shapes - 1, dtype=bool)  # neither itself nor the origin
+    for towards, centre in ((1, poses.centre.real), (1j, poses.centre.imag)):
+        size = extent(towards, poses.axis, world.half, world.radius) + REACH / 2
+        low = centre - size
+        high = centre + size
         may_meet = may_meet & (low[:, : world.bodies, None] < high[:, None, :-1])
         may_meet = may_meet & (high[:, : world.bodies, None] > low[:, None, :-1])
-    if np.count_nonzero(may_meet) > 2 * MOST_PAIRS * len(place):  # each pair counts twice
+    if np.count_nonzero(may_meet) > 2 * MOST_PAIRS * frames:  # each pair counts twice
         raise OverflowError(f"more than {MOST_PAIRS:,} pairs of shapes overlap or nearly touch")
-    frame, body, other = np.nonzero(may_meet)
-    offset = nearest(place[frame, body], frame, other) - place[frame, body]
-    back = nearest(place[frame, other], frame, body) - place[frame, other]
-    gap = np.maximum(
-        abs(offset) - extent(offset, frame, body) - world.radius[other],
-        abs(back) - extent(back, frame, other) - world.radius[body],
+    return np.nonzero(may_meet)
+
+
+def look_at(
+    world: World, poses: Poses, frame: np.ndarray, shape: np.ndarray, other: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the offset from a shape's centre to the other's nearest point, and the gap on it."""
+    centre = poses.centre[frame, shape]
+    point = nearest_point(
+        centre, poses.centre[frame, other], poses.axis[frame, other], world.half[other]
     )
+    offset = point - centre
+    inside = extent(offset, poses.axis[frame, shape], world.half[shape], world.radius[shape])
+    return offset, abs(offset) - inside - world.radius[other]
+
+
+def near_shapes(world: World, poses: Poses) -> Things:
+    """Return the shapes within REACH of each body's outline."""
+    frame, body, other = candidate_pairs(world, poses)
+    # For two boxes, either view can underestimate the gap, so the larger is taken.
+    offset, gap_from_body = look_at(world, poses, frame, body, other)
+    _, gap_from_other = look_at(world, poses, frame, other, body)
+    gap = np.maximum(gap_from_body, gap_from_other)
+
     # Most walls have one thickness, so any other is written as such a wall with the same surface.
     extra = np.where(world.kind[other] == WALL, world.radius[other] - WALL_RADIUS, 0)
     offset -= direction(offset) * np.minimum(extra, abs(offset))
-    columns = (frame, body, other, world.kind[other], world.radius[other] - extra, offset, gap)
-    return [column[gap < REACH] for column in columns]
+    size = world.radius[other] - extra
+    things = Things(frame, body, other, world.kind[other], size, offset, gap)
+    return Things(*(column[gap < REACH] for column in things))
 
 
-def joint_ends(world: World, place: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
-    """As `near_shapes`, for the far end of each joint."""
-    joints = np.tile(world.joints, len(place))
-    frame = np.arange(len(place)).repeat(len(world.joints))
-    body, other = joints["body"], joints["other"]
-    offset = place[frame, other] + axis[frame, other] * joints["at"] - place[frame, body]
-    return [frame, body, other, joints["kind"], joints["size"], offset, np.zeros(len(frame))]
+def joint_ends(world: World, poses: Poses) -> Things:
+    """Return the far end of each body's joints. They always count as touching."""
+    frames = len(poses.centre)
+    joints = np.tile(world.joints, frames)
+    frame = np.arange(frames).repeat(len(world.joints))
+    body = joints["body"]
+    other = joints["other"]
+    far_end = poses.centre[frame, other] + poses.axis[frame, other] * joints["at"]
+    offset = far_end - poses.centre[frame, body]
+    return Things(frame, body, other, joints["kind"], joints["size"], offset, np.zeros(len(frame)))
+
+
+def relative_velocity(poses: Poses, things: Things) -> np.ndarray:
+    """Return the velocity of the point that each offset leads to, less that of the body."""
+    body = poses.states[things.frame, things.body]
+    other = poses.states[things.frame, things.other]
+    lever = vector(body) + things.offset - vector(other)
+    spin = other[:, 5]
+    return vector(other[:, 3:] - body[:, 3:]) + 1j * spin * lever
+
+
+def describe(world: World, things: Things, velocity: np.ndarray) -> np.ndarray:
+    """Return the (things, 9) integers of `Near.numbers`."""
+    body = things.body
+    other = things.other
+    is_joint = things.kind >= PIN
+    friction = FRICTION_LEVELS * world.friction[body] * world.friction[other]
+    elasticity = SHARE_LEVELS * world.elasticity[body] * world.elasticity[other]
+    pair_mass = np.maximum(world.mass[other] + world.mass[body], 1e-12)
+    mass_share = np.where(world.mass[other] > 0, world.mass[other] / pair_mass, 1)
+    columns = [
+        things.kind,
+        to_number(things.size, LENGTH),
+        np.rint(np.where(is_joint, 0, friction)),
+        np.rint(np.where(is_joint, 0, elasticity)),
+        np.rint(SHARE_LEVELS * mass_share),
+        to_number(xy(things.offset), LENGTH),
+        to_number(xy(velocity), SPEED),
+    ]
+    return np.column_stack(columns).astype(int)
 
 
 def find_near(world: World, states: np.ndarray, most: int) -> Near:
-    """Up to `most` things and joints for each body, in states of the shape (frames, bodies, 6)."""
-    states, place, axis = poses(world, states)
-    columns = zip(near_shapes(world, place, axis), joint_ends(world, place, axis), strict=True)
-    frame, body, other, kind, size, offset, gap = map(np.concatenate, columns)
+    """List up to `most` shapes and joints for each body, in (frames, bodies, 6) states."""
+    poses = poses_of(world, states)
+    columns = zip(near_shapes(world, poses), joint_ends(world, poses), strict=True)
+    things = Things(*map(np.concatenate, columns))
+    velocity = relative_velocity(poses, things)
+    numbers = describe(world, things, velocity)
 
-    lever = place[frame, body] + offset - place[frame, other]
-    velocity = vector(states[frame, other, 3:] - states[frame, body, 3:])
-    velocity += 1j * states[frame, other, 5] * lever
-    is_joint = kind >= PIN
-    closing = -(velocity * direction(offset).conj()).real
+    # A joint resists motion both ways along it, and a shape only motion towards it.
+    is_joint = things.kind >= PIN
+    closing = -(velocity * direction(things.offset).conj()).real
     closing = np.where(is_joint, abs(closing), closing.clip(0))
-    both = np.maximum(world.mass[other] + world.mass[body], 1e-12)
-    materials = [
-        20 * world.friction[body] * world.friction[other] * ~is_joint,
-        40 * world.elasticity[body] * world.elasticity[other] * ~is_joint,
-        40 * np.where(world.mass[other] > 0, world.mass[other] / both, 1),
-    ]
-    rounded = (to_number(xy(offset), LENGTH), to_number(xy(velocity), SPEED))
-    numbers = np.column_stack([kind, to_number(size, LENGTH), *np.rint(materials), *rounded])
+    gap = things.gap
+    urgency = np.where(gap < TOUCHING, 3 * closing - gap / 10 + is_joint, -gap)
 
-    line = frame * world.bodies + body
-    urgency = np.where(gap < 0.3, 3 * closing - gap / 10 + is_joint, -gap)
+    line = things.frame * world.bodies + things.body
     order = np.lexsort((urgency, line))
-    later = line[order].searchsorted(line[order], "right") - np.arange(len(line)) - 1
-    kept = order[later < most]
-    return Near(line[kept], numbers[kept].astype(int), gap[kept], closing[kept])
+    line_ends = line[order].searchsorted(line[order], "right")
+    more_urgent = line_ends - np.arange(len(line)) - 1  # how many follow it in its line
+    kept = order[more_urgent < most]
+    return Near(line[kept], numbers[kept], gap[kept], closing[kept])
 
 
 def coast(states: np.ndarray) -> np.ndarray:
+    """Move each body on by one frame at its velocity."""
     return states + np.concatenate([states[..., 3:], np.zeros_like(states[..., 3:])], axis=-1)
 
 
 def write_prompts(
     world: World, coasted: np.ndarray, near: Near | None, lines: np.ndarray
 ) -> list[str]:
-    """These lines, up to the answer. Without `near`, they give positions instead."""
+    """Write these lines up to their answers. Without `near`, they give positions instead."""
     body = lines % world.bodies
     states = coasted.reshape(-1, 6)[lines]
-    # A box looks the same after a quarter turn that swaps its sides.
-    quarters = np.rint(states[:, 2] / (np.pi / 2))
-    half = np.where(quarters % 2, 1j * world.half[body].conj(), world.half[body])
-    tilt = states[:, 2] - quarters * np.pi / 2
-    sizes = np.column_stack([xy(half + world.radius[body]), ANGLE_ARM * tilt])
-    spin = states[:, 5] * world.arm[body]
-    speeds = np.column_stack([xy(np.full(len(lines), world.fall)), states[:, 3:5], spin])
+    shapes = shape_phrases(world, body, states[:, 2])
     if near is None:
-        places = [[spell("at", place)] for place in to_number(states[:, :2], LENGTH).tolist()]
+        places = [[phrase("at", place)] for place in to_number(states[:, :2], LENGTH).tolist()]
     else:
-        firsts = near.line.searchsorted(lines).tolist()
-        lasts = near.line.searchsorted(lines + 1).tolist()
-        places = [
-            [spell(KINDS[row[0]], row[1:]) for row in near.numbers[first:last].tolist()]
-            for first, last in zip(firsts, lasts, strict=True)
-        ]
-    prompts = []
-    rows = zip(to_number(sizes, LENGTH).tolist(), to_number(speeds, SPEED).tolist(), strict=True)
-    for kind, (size, speed), place in zip(world.kind[body].tolist(), rows, places, strict=True):
-        shape = spell("disc", size[:1]) if kind == DISC else spell("box", size)
-        prompts.append(" ".join([shape, *place, spell("moves", speed), ">"]))
-    return prompts
+        places = near_phrases(near, lines)
+    fall = xy(np.full(len(lines), world.fall))
+    spin = states[:, 5] * world.arm[body]
+    speeds = to_number(np.column_stack([fall, states[:, 3:5], spin]), SPEED).tolist()
+    return [
+        " ".join([shape, *place, phrase("moves", speed), ">"])
+        for shape, place, speed in zip(shapes, places, speeds, strict=True)
+    ]
 
 
-def spell(word: str, numbers: list[int]) -> str:
+def shape_phrases(world: World, body: np.ndarray, angle: np.ndarray) -> list[str]:
+    """Write each body as a disc with its radius, or as a box with its half sizes and tilt."""
+    # A box looks the same after a quarter turn that swaps its sides.
+    quarters = np.rint(angle / (np.pi / 2))
+    half = np.where(quarters % 2, 1j * world.half[body].conj(), world.half[body])
+    tilt = angle - quarters * np.pi / 2
+    sizes = to_number(np.column_stack([xy(half + world.radius[body]), ANGLE_ARM * tilt]), LENGTH)
+    return [
+        phrase("disc", size[:1]) if kind == DISC else phrase("box", size)
+        for kind, size in zip(world.kind[body].tolist(), sizes.tolist(), strict=True)
+    ]
+
+
+def near_phrases(near: Near, lines: np.ndarray) -> list[list[str]]:
+    """Write, for each line, a phrase for each thing that it lists."""
+    firsts = near.line.searchsorted(lines).tolist()
+    lasts = near.line.searchsorted(lines + 1).tolist()
+    return [
+        [phrase(KINDS[row[0]], row[1:]) for row in near.numbers[first:last].tolist()]
+        for first, last in zip(firsts, lasts, strict=True)
+    ]
+
+
+def phrase(word: str, numbers: list[int]) -> str:
     return " ".join([word, *map(str, numbers)])
 
 
 def next_states(world: World, states: np.ndarray, answers: Sequence[str]) -> np.ndarray:
-    """Each body of a frame that has coasted gets its own answer, exactly as it was written."""
+    """Apply each movable body's answer, exactly as written, to a frame that has coasted."""
     words = [answer.split() for answer in answers]
     kinds = np.array([line[0] for line in words], str)
     free, at_rest, pushed = (world.movable[kinds == kind] for kind in ("free", "rest", "push"))
@@ -302,7 +417,7 @@ class Rollout:
 
 
 def per_frame(timestep: float) -> np.ndarray:
-    """The factors from a state with rates a second to one with changes a frame."""
+    """Return the factors that turn a state's rates a second into changes a frame."""
     return np.array([1, 1, 1, timestep, timestep, timestep])
 
 
@@ -310,17 +425,21 @@ def per_frame(timestep: float) -> np.ndarray:
 
 
 def load_model(folder: Path, trust: bool) -> Callable[[str], str]:
-    """A function from a prompt to its answer, which keeps to the grammar and takes medians."""
+    """Return a function that answers a prompt, keeping to the grammar and taking medians."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, BatchEncoding
 
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trust)
     model.float().eval().requires_grad_(False)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+
+    # What each token adds to a text. After a newline, no tokenizer drops a leading space.
     newline = tokenizer.encode("\n", add_special_tokens=False)
     before = len(tokenizer.decode(newline))
     texts = [tokenizer.decode([*newline, token])[before:] for token in range(len(tokenizer))]
     numbers = [token for token, text in enumerate(texts) if re.fullmatch(r" (-|-?[0-9]+)", text)]
     numbers.sort(key=lambda token: -0.5 if texts[token] == " -" else int(texts[token]))
+
+    # The grammar: with every digit as 0, an answer must begin as one of these forms does.
     pushes = itertools.product([" push"], *[(" 0", " 00", " -0", " -00")] * 5, ["\n"])
     forms = [" free\n", " rest\n", *map("".join, pushes)]
     starts = {form[:size] for form in forms for size in range(1, len(form) + 1)}
@@ -338,17 +457,23 @@ def load_model(folder: Path, trust: bool) -> Callable[[str], str]:
             ids = BatchEncoding({"input_ids": [tokens]}, tensor_type="pt")
             logits = model(**ids)["logits"][0, -1, : len(texts)]
             logits = np.where(allowed(form_of(answer)), logits.numpy(), -np.inf)
-            chances = np.exp(logits - logits.max())
-            running = chances[numbers].cumsum()
-            chances[numbers] = 0
-            token = int(chances.argmax())
-            if running[-1] > chances[token]:
-                token = numbers[running.searchsorted(running[-1] / 2)]
+            token = choose_token(logits, numbers)
             tokens.append(token)
             answer += texts[token]
         return answer
 
     return answer_to
+
+
+def choose_token(logits: np.ndarray, numbers: list[int]) -> int:
+    """Take the likeliest token. All `numbers`, which are in order, count as one: their median."""
+    weights = np.exp(logits - logits.max())
+    cumulative = weights[numbers].cumsum()
+    weights[numbers] = 0
+    best_word = int(weights.argmax())
+    if cumulative[-1] > weights[best_word]:
+        return numbers[cumulative.searchsorted(cumulative[-1] / 2)]
+    return best_word
 
 
 def read_scene(header: dict[str, Any], frames: list[list[dict]]) -> tuple[World, np.ndarray]:
@@ -372,14 +497,18 @@ def read_scene(header: dict[str, Any], frames: list[list[dict]]) -> tuple[World,
         return [centre.real, centre.imag, *outline, mass, *surface]
 
     def state(body: dict[str, Any]) -> list[float]:
-        place, velocity = body["position"], body.get("velocity", {"x": 0, "y": 0})
-        angle, spin = body.get("angle", 0), body.get("angular_velocity", 0)
+        place = body["position"]
+        velocity = body.get("velocity", {"x": 0, "y": 0})
+        angle = body.get("angle", 0)
+        spin = body.get("angular_velocity", 0)
         return [place["x"], place["y"], angle, velocity["x"], velocity["y"], spin]
 
     def joint(link: dict[str, Any]) -> Joint:
         bodies = (index[link["body_a"]], index[link["body_b"]])
         anchors = (complex(*link.get("anchor_a", [0])), complex(*link.get("anchor_b", [0])))
-        return Joint({"PivotJoint": True, "PinJoint": False}[link["type"]], bodies, anchors)
+        if link["type"] not in ("PinJoint", "PivotJoint"):
+            raise ValueError(f"a joint has the type {link['type']}")
+        return Joint(link["type"] == "PivotJoint", bodies, anchors)
 
     index = {"static": -1} | {body["id"]: at for at, body in enumerate(header["objects"])}
     frames = [sorted(frame, key=lambda body: index[body["id"]]) for frame in frames]

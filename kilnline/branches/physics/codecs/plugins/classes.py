@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from kilnline.branches.physics.codecs.plugins.code import needed_by, warn_if_changed
+from kilnline.branches.physics.codecs.plugins.code import CODEC_KEY, needed_by, warn_if_changed
 from kilnline.branches.physics.data.scene import Scene
 from kilnline.branches.physics.data.settings import CODEC_FILE, TokenizerSettings
 from kilnline.branches.physics.data.store import SPLITS, SceneStore
@@ -24,11 +24,11 @@ from kilnline.tokens.bpe import (
 )
 from kilnline.tokens.packed import START, TARGET, Span, write_token_files
 
-PLUGIN_CODEC = Format("kilnline-plugin-codec", 1)
+CLASS_CODEC = Format("kilnline-plugin-codec", 1)
 
 
-class PluginCodec:
-    def __init__(self, name: str, key: str = "physics.tokenizer.codec") -> None:
+class ClassCodec:
+    def __init__(self, name: str, key: str = CODEC_KEY) -> None:
         self._plugin = load_plugin(name, key)
         self._codec = self._plugin()
         for method in ("documents", "predict"):
@@ -36,14 +36,21 @@ class PluginCodec:
                 raise self._plugin.error(f"has no method `{method}`. A codec needs it.")
 
     @classmethod
-    def load(cls, folder: Path) -> "PluginCodec":
-        stored = PLUGIN_CODEC.read(folder / CODEC_FILE)
+    def of(cls, settings: TokenizerSettings) -> "ClassCodec":
+        return cls(settings.codec)
+
+    def save(self, folder: Path) -> None:
+        CLASS_CODEC.write(folder / CODEC_FILE, {"name": self._plugin.name})
+
+    @classmethod
+    def load(cls, folder: Path) -> "ClassCodec":
+        stored = CLASS_CODEC.read(folder / CODEC_FILE)
         codec = cls(stored["name"], needed_by(folder))
         warn_if_changed(stored, folder)
         return codec
 
     def documents(self, scene: Scene) -> list[tuple[str, str]]:
-        """Prompts and their answers. Only answers are trained on."""
+        """Return the scene's (prompt, answer) pairs. Only the answers are trained on."""
         with pointing_into_plugins():
             pairs = list(self._codec.documents(scene) or ())
         for pair in pairs:
@@ -59,14 +66,14 @@ class PluginCodec:
         self, complete: Callable[[Sequence[str]], list[str]], scenes: Sequence[Scene], frames: int
     ) -> list[np.ndarray]:
         with pointing_into_plugins():
-            found = [
-                np.asarray(one, float) for one in self._codec.predict(complete, scenes, frames)
-            ]
-        if [one.shape for one in found] != [(frames, len(one.bodies), 6) for one in scenes]:
+            returned = self._codec.predict(complete, scenes, frames)
+            predictions = [np.asarray(states, float) for states in returned]
+        expected = [(frames, len(scene.bodies), 6) for scene in scenes]
+        if [states.shape for states in predictions] != expected:
             raise self._plugin.error(
                 "gave other shapes from `predict`. Give one (frames, bodies, 6) array a scene."
             )
-        return found
+        return predictions
 
 
 def write_tokenizer(
@@ -76,20 +83,21 @@ def write_tokenizer(
     folder: Path,
     given: Tokenizer | None = None,
 ) -> dict[str, int]:
-    """Train the BPE on the codec's text, or keep the given one. Return statistics."""
-    store, codec = SceneStore(dataset, "train"), PluginCodec(settings.codec)
-    span = range(min(len(store), settings.max_scenes or len(store)))
-    texts = (text for scene in store.read(span) for pair in codec.documents(scene) for text in pair)
+    """Train the BPE on the codec's text, or keep the given one. Return its statistics."""
+    store = SceneStore(dataset, "train")
+    codec = ClassCodec.of(settings)
+    span = store.first(settings.max_scenes)
     tokenizer = given
     if tokenizer is None:
-        tokenizer = train_bpe(texts, settings.vocab_size)
+        pairs = (pair for scene in store.read(span) for pair in codec.documents(scene))
+        tokenizer = train_bpe((text for pair in pairs for text in pair), settings.vocab_size)
         begin_with_bos(tokenizer)
     save_tokenizer(tokenizer, folder)
-    PLUGIN_CODEC.write(folder / CODEC_FILE, {"name": settings.codec})
-    lengths = (
-        sum(len(one.tokens) for one in _encoded(tokenizer, codec.documents(scene)))
-        for scene in store.read(span)
-    )
+    codec.save(folder)
+    lengths = []
+    for scene in store.read(span):
+        documents = _encoded(tokenizer, codec.documents(scene))
+        lengths.append(sum(len(document.tokens) for document in documents))
     return length_statistics(lengths, tokenizer.get_vocab_size(), "scene")
 
 
@@ -97,15 +105,17 @@ def write_tokens(
     dataset: Path, tokenizer_folder: Path, block_size: int, _: object, folder: Path
 ) -> dict[str, int]:
     """Write both splits, and return the training split's counts."""
-    tokenizer, codec = load_tokenizer(tokenizer_folder), PluginCodec.load(tokenizer_folder)
+    tokenizer = load_tokenizer(tokenizer_folder)
+    codec = ClassCodec.load(tokenizer_folder)
     pad = special_ids(tokenizer)[0]
 
     def rows(split: str) -> Iterator[Span]:
-        """No document crosses from one row into the next."""
+        """Yield the documents, with padding wherever one would cross into the next row."""
         used = 0
         for scene in SceneStore(dataset, split).read():
             for document in _encoded(tokenizer, codec.documents(scene)):
-                if (size := len(document.tokens)) > block_size:
+                size = len(document.tokens)
+                if size > block_size:
                     raise KilnlineError(
                         f"physics.tokenize.block_size: the codec wrote a document of {size} "
                         f"tokens for a {scene.type} scene. Set it to {size} or more."
@@ -125,9 +135,12 @@ def write_tokens(
 
 
 def _encoded(tokenizer: Tokenizer, pairs: list[tuple[str, str]]) -> Iterator[Span]:
+    """Yield each pair as <bos>, prompt, answer and <eos>, with a loss on the last two."""
     _, bos, eos = special_ids(tokenizer)
     texts = [text for pair in pairs for text in pair]
-    ids = [one.ids for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    ids = [
+        encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    ]
     for prompt, answer in zip(ids[::2], ids[1::2], strict=True):
         flags = [START] + [0] * len(prompt) + [TARGET] * (len(answer) + 1)
         yield Span(np.array([bos, *prompt, *answer, eos]), np.array(flags))

@@ -10,9 +10,14 @@ from kilnline.branches.physics.data.settings import CODEC_FILE
 from kilnline.core.code import is_ours, loaded_modules
 from kilnline.core.files import read_json, write_json
 
+CODEC_KEY = "physics.tokenizer.codec"
+
 
 def record_code(export: Path) -> None:
-    """Only an export holds the hash. In the tokenizer, an edit to the rollout would retrain."""
+    """Add a hash of the codec's code to the export's codec file.
+
+    The tokenizer's copy has none, or an edit to the codec's rollout would retrain the model.
+    """
     stored = read_json(export / CODEC_FILE)
     write_json(export / CODEC_FILE, stored | {"code": _code_hash(stored["name"])})
 
@@ -23,7 +28,7 @@ def warn_if_changed(stored: Mapping[str, Any], folder: Path) -> None:
 
 
 def needed_by(folder: Path) -> str:
-    """How an error about a missing codec begins."""
+    """Return the start of the error for a folder whose codec cannot be imported."""
     return f"{folder} needs the codec of the project that trained it"
 
 

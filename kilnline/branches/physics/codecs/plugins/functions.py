@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnline.branches.physics.codecs.plugins.code import needed_by, warn_if_changed
+from kilnline.branches.physics.codecs.plugins.code import CODEC_KEY, needed_by, warn_if_changed
 from kilnline.branches.physics.codecs.text.codec import Line, Passage, Window, Write, random_windows
 from kilnline.branches.physics.codecs.text.encoding import split_lines
 from kilnline.branches.physics.data.scene import Scene
@@ -18,7 +18,6 @@ from kilnline.core.formats import Format
 from kilnline.core.plugins import load_plugin
 
 FUNCTION_CODEC = Format("kilnline-function-codec", 1)
-CODEC_KEY = "physics.tokenizer.codec"
 
 
 class FunctionCodec:
@@ -54,7 +53,7 @@ class FunctionCodec:
         return codec
 
     def document(self, scene: Scene) -> str:
-        """The scene's text, once it is known to read back and to keep to the grammar."""
+        """Return the scene's text, after checking that it reads back and keeps to the grammar."""
         lines = self._lines(scene)
         found = self._states("".join(lines), scene)
         if len(found) != len(scene.states):
@@ -62,12 +61,16 @@ class FunctionCodec:
                 f"found {len(found)} frames in the text of a scene of {len(scene.states)}. "
                 "Return every frame."
             )
-        for line in lines[self._header_size(scene) :] if self._grammar else ():
+        if self._grammar:
+            self._require_grammar(lines[self._header_size(scene) :])
+        return "".join(lines)
+
+    def _require_grammar(self, lines: list[str]) -> None:
+        for line in lines:
             if not re.fullmatch(f"(?:{self._grammar})\n?", line):
                 raise self._write.error(
                     f"wrote the line {line!r:.80}, which LINE does not match. Correct one of them."
                 )
-        return "".join(lines)
 
     def windows(self, scene: Scene, block_size: int, rng: np.random.Generator) -> list[Window]:
         lines = self._lines(scene)
@@ -81,7 +84,8 @@ class FunctionCodec:
         for scene in scenes:
             lines = self._lines(scene)
             size = self._header_size(scene)
-            count = len(self._lines(_with_frames(scene, len(scene.states) + frames))) - len(lines)
+            longer = _with_frames(scene, len(scene.states) + frames)
+            count = len(self._lines(longer)) - len(lines)
             asked = (Line("", self._grammar),) * count
             passages.append(Passage("".join(lines[:size]), "".join(lines[size:]), asked))
         return [
@@ -90,7 +94,7 @@ class FunctionCodec:
         ]
 
     def _read_on(self, scene: Scene, given: str, answers: list[str], frames: int) -> np.ndarray:
-        """The states in the model's lines, as far as `read` can follow them."""
+        """Return the states in the model's lines as far as `read` can follow them, then NaN."""
         predicted = np.full((frames, len(scene.bodies), 6), np.nan)
         for count in range(frames, 0, -1):
             text = given + "".join(answers[: len(answers) * count // frames])
@@ -110,7 +114,7 @@ class FunctionCodec:
         return split_lines(text.removesuffix("\n") + "\n")
 
     def _header_size(self, scene: Scene) -> int:
-        """The lines that come before the first frame's."""
+        """Count the lines before the first frame's, from the texts of one frame and of two."""
         short = len(self._lines(_with_frames(scene, 1)))
         in_a_frame = len(self._lines(_with_frames(scene, 2))) - short
         if in_a_frame < 1:
@@ -130,5 +134,5 @@ class FunctionCodec:
 
 
 def _with_frames(scene: Scene, frames: int) -> Scene:
-    """Cut short, or lengthened by repeating its last frame."""
+    """Return the scene cut short, or lengthened by repeating its last frame."""
     return replace(scene, states=scene.states.take(np.arange(frames), axis=0, mode="clip"))

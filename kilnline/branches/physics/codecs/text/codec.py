@@ -47,13 +47,13 @@ class TextCodec(Protocol):
     def save(self, folder: Path) -> None: ...
 
     def document(self, scene: Scene) -> str:
-        """The whole scene."""
+        """Return the whole scene as text, from which the BPE is learnt."""
 
     def windows(self, scene: Scene, block_size: int, rng: np.random.Generator) -> Iterable[Window]:
-        """A sample of the document, for rows of so many tokens."""
+        """Return the stretches of the document to train on, for rows of `block_size` tokens."""
 
     def predict(self, write: Write, scenes: Sequence[Scene], frames: int) -> list[np.ndarray]:
-        """Each scene's next (frames, bodies, 6) states, with NaN for those that are unusable."""
+        """Return each scene's next (frames, bodies, 6) states, with NaN for unusable ones."""
 
 
 _LONGEST_TOKEN = 12  # characters; only so that a long scene is not tokenized for one short window
@@ -62,7 +62,7 @@ _LONGEST_TOKEN = 12  # characters; only so that a long scene is not tokenized fo
 def random_windows(
     header: str, lines: Sequence[str], count: int, block_size: int, rng: np.random.Generator
 ) -> list[Window]:
-    """For a document whose lines are all predicted: the header, then lines from a random place."""
+    """Cut windows from a document that is predicted whole: its header, then lines from anywhere."""
     windows = []
     for first in rng.integers(len(lines), size=count):
         text = "".join(lines[first : first + block_size])

@@ -1,5 +1,8 @@
 """A BPE that is learnt from whole scenes, and training rows that hold windows of them."""
 
+import gzip
+import json
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache, partial
@@ -8,7 +11,10 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from kilnline.branches.physics.codecs.registry import new_text_codec, stored_text_codec
+from kilnline.branches.physics.codecs.registry import (
+    load_codec,
+    new_codec,
+)
 from kilnline.branches.physics.codecs.rows import place_in_rows
 from kilnline.branches.physics.codecs.text.codec import TextCodec, Window
 from kilnline.branches.physics.codecs.text.encoding import encode, header_tokens
@@ -17,7 +23,7 @@ from kilnline.branches.physics.data.store import SPLITS, SceneStore
 from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
 from kilnline.core.hashes import file_hashes
-from kilnline.core.processes import parallel_map
+from kilnline.core.processes import batches_by_size
 from kilnline.shards.cache import Job, Shards
 from kilnline.tokens.bpe import (
     TOKENIZER_FILE,
@@ -32,6 +38,7 @@ from kilnline.tokens.bpe import (
 from kilnline.tokens.packed import START, TARGET, Span, write_token_files
 
 _SCENES_IN_A_SHARD = 64
+_CHARACTERS_AT_ONCE = 2**21
 _CUT_HEADER = "windows keep only a part of their header, which may fill a quarter of a row"
 _CUT_PROMPT = "windows lose the start of their prompt, which is too long for a row"
 
@@ -39,34 +46,34 @@ _CUT_PROMPT = "windows lose the start of their prompt, which is too long for a r
 def write_tokenizer(
     dataset: Path,
     settings: TokenizerSettings,
-    runtime: Runtime,
+    _: Runtime,
     folder: Path,
     given: Tokenizer | None = None,
 ) -> dict[str, int]:
-    """Train the BPE on whole scenes, or keep the given one. Return their statistics."""
+    """Train the BPE on whole scenes, or keep the given one. Return its statistics."""
     store = SceneStore(dataset, "train")
-    codec = new_text_codec(settings)
+    codec: TextCodec = new_codec(settings)
     codec.save(folder)
-    scenes = range(min(len(store), settings.max_scenes or len(store)))
-    tokenizer = given
-    if tokenizer is None:
-        documents = map(codec.document, store.read(scenes))
-        tokenizer = train_bpe(documents, settings.vocab_size, split_at_spaces())
-        begin_with_bos(tokenizer)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # The documents are read twice, are slow to build, and may not fit in memory.
+        spool = Path(scratch, "documents.jsonl.gz")
+        with gzip.open(spool, "wt", compresslevel=1) as file:
+            for scene in store.read(store.first(settings.max_scenes)):
+                print(json.dumps(codec.document(scene)), file=file)
+        tokenizer = given
+        if tokenizer is None:
+            tokenizer = train_bpe(_spooled(spool), settings.vocab_size, split_at_spaces())
+            begin_with_bos(tokenizer)
+        lengths = []
+        for batch in batches_by_size(_spooled(spool), len, _CHARACTERS_AT_ONCE):
+            lengths += [1 + len(tokens) for tokens in encode(tokenizer, batch)]  # with <bos>
     save_tokenizer(tokenizer, folder)
-    measure = partial(_scene_length, store, folder.absolute())
-    lengths = parallel_map(measure, scenes, runtime.workers)
     return length_statistics(lengths, tokenizer.get_vocab_size(), "scene")
 
 
-def _scene_length(store: SceneStore, folder: Path, number: int) -> int:
-    codec, tokenizer = _opened(folder)
-    (scene,) = store.read(range(number, number + 1))
-    return 1 + len(encode(tokenizer, [codec.document(scene)])[0])  # with <bos>
-
-
-def _opened(folder: Path) -> tuple[TextCodec, Tokenizer]:
-    return stored_text_codec(folder), load_tokenizer(folder)
+def _spooled(spool: Path) -> Iterator[str]:
+    with gzip.open(spool, "rt") as file:
+        yield from map(json.loads, file)
 
 
 def write_tokens(
@@ -109,9 +116,10 @@ def _rows(
 
 
 def store_rows(order: tuple[SceneStore, Path, int, range], folder: Path) -> dict[str, int]:
-    """Write tokens and then flags, in whole rows. Returns counts of what had to be cut."""
+    """Write a shard: its rows' tokens, then their flags. Return counts of what had to be cut."""
     store, tokenizer_folder, block_size, span = order
-    codec, tokenizer = _opened(tokenizer_folder)
+    codec: TextCodec = load_codec(tokenizer_folder)
+    tokenizer = load_tokenizer(tokenizer_folder)
     windows: list[Window] = []
     for scene in store.read(span):
         rng = np.random.default_rng(int(scene.motion_id(), 16))
@@ -119,21 +127,25 @@ def store_rows(order: tuple[SceneStore, Path, int, range], folder: Path) -> dict
     documents, notes = _fitted(tokenizer, windows, block_size)
     lengths = np.array([len(tokens) for tokens, _ in documents], int)
     starts, rows = place_in_rows(lengths, block_size, np.random.default_rng(span.start))
-    table = np.empty((2, rows * block_size), "<i4")
-    table[0] = special_ids(tokenizer)[0]
-    table[1] = START
+    pad = special_ids(tokenizer)[0]
+    row_tokens = np.full(rows * block_size, pad, "<i4")
+    flags = np.full(rows * block_size, START, "<i4")
     for start, (tokens, given) in zip(starts.tolist(), documents, strict=True):
-        table[0, start : start + len(tokens)] = tokens
-        table[1, start + 1 : start + given] = 0
-        table[1, start + given : start + len(tokens)] = TARGET
-    (folder / "rows").write_bytes(table.tobytes())
+        end = start + len(tokens)
+        row_tokens[start:end] = tokens
+        flags[start + 1 : start + given] = 0
+        flags[start + given : end] = TARGET
+    (folder / "rows").write_bytes(row_tokens.tobytes() + flags.tobytes())
     return notes
 
 
 def _fitted(
     tokenizer: Tokenizer, windows: list[Window], block_size: int
 ) -> tuple[list[tuple[list[int], int]], Counter[str]]:
-    """Each window's tokens, cut to a row, and how many of them come before the answer."""
+    """Return each window's tokens, cut to a row, with how many of them come before the answer.
+
+    Also return counts of the windows that lost some of their header or prompt.
+    """
     header_of = cache(partial(header_tokens, tokenizer, block_size=block_size))
     prompts = encode(tokenizer, (window.prompt for window in windows))
     answers = encode(tokenizer, (window.answer for window in windows))

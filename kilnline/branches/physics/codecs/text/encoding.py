@@ -1,4 +1,4 @@
-"""Pieces of a scene's document as tokens, for our own tokenizer or for anyone's."""
+"""Fragments of a scene's document as tokens, for our own tokenizer or for anyone's."""
 
 import re
 from collections.abc import Iterable
@@ -10,18 +10,21 @@ from kilnline.tokens.bpe import FOREIGN, options_of, special_ids
 HEADER_SHARE = 4  # a header takes at most one part in so many of a window
 
 
-def encode(tokenizer: Tokenizer, pieces: Iterable[str]) -> list[list[int]]:
-    """Each piece as it would be tokenized in the middle of a text."""
+def encode(tokenizer: Tokenizer, fragments: Iterable[str]) -> list[list[int]]:
+    """Tokenize each fragment as it would be in the middle of a text."""
     if not options_of(tokenizer).get(FOREIGN):
-        return _ids(tokenizer, pieces)
+        return _ids(tokenizer, fragments)
     # Some tokenizers put a space before a text. After a newline they do not.
-    pieces = list(pieces)
+    fragments = list(fragments)
     (newline,) = _ids(tokenizer, ["\n"])
-    found = _ids(tokenizer, (f"\n{piece}" for piece in pieces))
-    return [
-        tokens[len(newline) :] if tokens[: len(newline)] == newline else _ids(tokenizer, [piece])[0]
-        for piece, tokens in zip(pieces, found, strict=True)
-    ]
+    after_newline = _ids(tokenizer, (f"\n{fragment}" for fragment in fragments))
+    encoded = []
+    for fragment, tokens in zip(fragments, after_newline, strict=True):
+        if tokens[: len(newline)] == newline:
+            encoded.append(tokens[len(newline) :])
+        else:  # the newline merged with the fragment's start
+            encoded += _ids(tokenizer, [fragment])
+    return encoded
 
 
 def _ids(tokenizer: Tokenizer, texts: Iterable[str]) -> list[list[int]]:
@@ -30,12 +33,12 @@ def _ids(tokenizer: Tokenizer, texts: Iterable[str]) -> list[list[int]]:
 
 
 def split_lines(text: str) -> list[str]:
-    """With their newlines. Unlike `str.splitlines`, nothing else ends a line."""
+    """Split at newlines and keep them. Unlike in `str.splitlines`, nothing else ends a line."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
 def header_tokens(tokenizer: Tokenizer, header: str, block_size: int) -> tuple[list[int], bool]:
-    """<bos> and as many of the header's lines as have room, and whether that is all of them."""
+    """Return <bos> and as many of the header's lines as have room, and whether that is all."""
     tokens = [special_ids(tokenizer)[1]]
     for line in encode(tokenizer, split_lines(header)):
         if len(tokens) + len(line) > block_size // HEADER_SHARE:
@@ -45,7 +48,7 @@ def header_tokens(tokenizer: Tokenizer, header: str, block_size: int) -> tuple[l
 
 
 def token_texts(tokenizer: Tokenizer) -> list[str]:
-    """What each token adds to a text. A special token adds nothing."""
+    """Return what each token adds to a text. A special token adds nothing."""
     (newline,) = _ids(tokenizer, ["\n"])
     before = len(tokenizer.decode(newline))
     texts = tokenizer.decode_batch([[*newline, at] for at in range(tokenizer.get_vocab_size())])
@@ -53,7 +56,7 @@ def token_texts(tokenizer: Tokenizer) -> list[str]:
 
 
 def number_tokens(texts: list[str]) -> dict[int, float]:
-    """The value of each token that is a whole number after a space, from the least upwards.
+    """Map each token that is a whole number after a space to its value, from the least upwards.
 
     Where a tokenizer keeps the minus sign apart, that sign stands for all negative numbers.
     """

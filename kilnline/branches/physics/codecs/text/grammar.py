@@ -19,7 +19,7 @@ class Grammars:
         self.allowed = torch.tensor([[bool(text) for text in texts]], device=device)
 
     def start(self, pattern: str | None) -> int:
-        """The first state of a line that matches `pattern` and then ends."""
+        """Return the first state of a line that matches `pattern` and then ends."""
         if pattern not in self._starts:
             self._starts[pattern] = self._add(str(pattern))
         return self._starts[pattern]
@@ -28,6 +28,7 @@ class Grammars:
         return self._steps[state].get(token, FREE)
 
     def _add(self, pattern: str) -> int:
+        """Append the pattern's states to the machine, and return the number of its first."""
         first, steps = compile_grammar(pattern, self._texts)
         numbers = {state: len(self._steps) + at for at, state in enumerate(steps)}
         allowed = torch.zeros(len(steps), len(self._texts), dtype=torch.bool)
@@ -39,7 +40,7 @@ class Grammars:
 
 
 def compile_grammar(pattern: str, texts: list[str]) -> tuple[int, dict[int, dict[int, int]]]:
-    """The first state, and for each state the tokens that it allows and where they lead."""
+    """Return the first state, and for each state the tokens that it allows and where they lead."""
     import outlines_core
 
     tokens = defaultdict(list)
@@ -57,7 +58,6 @@ def compile_grammar(pattern: str, texts: list[str]) -> tuple[int, dict[int, dict
             "Write it without anchors, look-arounds or back-references, and use a tokenizer that "
             "has a token for a newline and for each of its characters."
         ) from None
-    steps = index.get_transitions()
-    return index.get_initial_state(), {
-        state: targets for state, targets in steps.items() if end not in targets
-    }
+    transitions = index.get_transitions()
+    unfinished = {state: targets for state, targets in transitions.items() if end not in targets}
+    return index.get_initial_state(), unfinished

@@ -3,13 +3,14 @@
 import itertools
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
+from kilnline.branches.physics.codecs.decoding import decoder_factory
 from kilnline.branches.physics.codecs.text.codec import Passage
 from kilnline.branches.physics.codecs.text.encoding import (
     encode,
@@ -20,14 +21,14 @@ from kilnline.branches.physics.codecs.text.encoding import (
 )
 from kilnline.branches.physics.codecs.text.grammar import FREE, Grammars
 from kilnline.engine.memory import in_batches
-from kilnline.lm.decoding import decoder_for
-from kilnline.lm.llama_decoding import FoldedLlama, LlamaDecoder, can_fold
 from kilnline.tokens.bpe import special_ids
 
 _WRITTEN_SHARE = 4  # a full window slides on by one part in so many
 _USUAL_ANSWER = 8  # tokens; a window leaves this room for each line, and slides if it needs more
 _LONGEST_ANSWER = 256  # tokens; an untrained model may never end a line
-_TOKENS_AT_ONCE = 16_384  # on a CPU
+_TOKENS_ON_A_CPU = 16_384  # in one batch
+_TOKENS_ON_A_GPU = 262_144
+_FEWEST_ROWS = 16
 _MOST_REMEMBERED = 300_000  # passages
 
 
@@ -58,7 +59,10 @@ class _Draft:
             self.line_starts.append(len(self.tokens))
 
     def window(self, size: int) -> list[int]:
-        """The header and the last whole lines that fit, or else the end of the current line."""
+        """Take in the line's prompt, and return at most `size` tokens for the model to read.
+
+        They are the header and the last whole lines that fit, or else the current line's end.
+        """
         self.tokens += self.prompt
         self.prompt.clear()
         first = max(0, len(self.tokens) - (size - len(self.header)))
@@ -68,7 +72,10 @@ class _Draft:
 
 
 class Writer:
-    """`limit` is the most tokens that the model sees. `medians` is for text of whole numbers."""
+    """A model as the `Write` function that a text codec's `predict` calls.
+
+    `limit` is the most tokens that the model sees. `medians` is for text of whole numbers.
+    """
 
     def __init__(self, model: Any, tokenizer: Tokenizer, limit: int, medians: bool) -> None:
         self._tokenizer = tokenizer
@@ -80,7 +87,7 @@ class Writer:
         self._grammars = Grammars(self._texts, model.device)
         numbers = list(number_tokens(self._texts)) if medians else []
         self._numbers = torch.tensor(numbers, dtype=torch.long, device=model.device)
-        self._start = _decoding(model)
+        self._start = decoder_factory(model)
         self._written: dict[Passage, list[str]] = {}
 
     def __call__(self, passages: Sequence[Passage]) -> list[list[str]]:
@@ -95,8 +102,8 @@ class Writer:
         drafts = self._drafts(passages)
         most_lines = max((len(passage.lines) for passage in passages), default=1)
         room = max(1, min(self._limit // _WRITTEN_SHARE, _USUAL_ANSWER * most_lines))
-        tokens = _TOKENS_AT_ONCE if self._device.type == "cpu" else 16 * _TOKENS_AT_ONCE
-        rows = max(16, tokens // self._limit)
+        tokens = _TOKENS_ON_A_CPU if self._device.type == "cpu" else _TOKENS_ON_A_GPU
+        rows = max(_FEWEST_ROWS, tokens // self._limit)
         while going := [draft for draft in drafts if not draft.is_done]:
             # Like lengths share a batch, so that little of it is padding.
             windows = [(draft, draft.window(self._limit - room)) for draft in going]
@@ -134,7 +141,9 @@ class Writer:
         """Add up to `room` tokens to each draft."""
         for step in range(room):
             chosen = self._choose(decoder.logits, [draft.state for draft in drafts])
-            tokens = [self._add(*pair) for pair in zip(drafts, chosen, strict=True)]
+            tokens = []
+            for draft, token in zip(drafts, chosen, strict=True):
+                tokens.append(self._add(draft, token))
             going = [row for row, draft in enumerate(drafts) if not draft.is_done]
             if not going or step == room - 1:
                 return
@@ -145,20 +154,20 @@ class Writer:
             decoder.advance(torch.tensor(tokens, device=self._device))
 
     def _choose(self, logits: torch.Tensor, states: list[int]) -> list[int]:
-        """The likeliest allowed token, where all numbers count as one and give their median.
+        """Pick each row's likeliest allowed token. All numbers count as one, their median.
 
-        Chances spread over many near numbers, so the likeliest single one is a noisy guess.
+        Probabilities spread over many near numbers, so the likeliest single one is a noisy guess.
         """
         allowed = self._grammars.allowed[states]
         logits = logits[:, : allowed.shape[1]].nan_to_num()
-        chances = logits.masked_fill(~allowed, -torch.inf).softmax(-1)
+        probabilities = logits.masked_fill(~allowed, -torch.inf).softmax(-1)
         if not len(self._numbers):
-            return chances.argmax(-1).tolist()
-        running = chances[:, self._numbers].cumsum(-1)
-        total = running[:, -1]
-        median = self._numbers[(running < total[:, None] / 2).sum(-1)]
-        chance, other = chances.index_fill(1, self._numbers, 0).max(-1)
-        return torch.where(total > chance, median, other).tolist()
+            return probabilities.argmax(-1).tolist()
+        cumulative = probabilities[:, self._numbers].cumsum(-1)
+        of_any_number = cumulative[:, -1]
+        median = self._numbers[(cumulative < of_any_number[:, None] / 2).sum(-1)]
+        of_best_word, best_word = probabilities.index_fill(1, self._numbers, 0).max(-1)
+        return torch.where(of_any_number > of_best_word, median, best_word).tolist()
 
     def _add(self, draft: _Draft, chosen: int) -> int:
         """Put the next token into the draft: the prompt's if it has one left, else the model's."""
@@ -182,11 +191,3 @@ class Writer:
         if "\ufffd" in text:  # a character may span several tokens
             return self._tokenizer.decode(self._newline + tokens).partition("\n")[2]
         return text
-
-
-def _decoding(model: Any) -> Callable[[torch.Tensor, torch.Tensor, int], Any]:
-    """What starts to decode, given left-padded tokens, their mask and the most tokens to add."""
-    if can_fold(model):
-        return partial(LlamaDecoder, FoldedLlama(model))
-    start = decoder_for(model)
-    return lambda tokens, mask, _: start(tokens, mask)

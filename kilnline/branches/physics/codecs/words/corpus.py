@@ -9,7 +9,11 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from kilnline.branches.physics.codecs.registry import WORD_CODECS, WordCodec, stored_codec
+from kilnline.branches.physics.codecs.registry import (
+    WordCodec,
+    load_codec,
+    new_codec,
+)
 from kilnline.branches.physics.codecs.rows import place_in_rows
 from kilnline.branches.physics.codecs.words.vocabulary import NO_WORD, Documents
 from kilnline.branches.physics.data.scene import Scene
@@ -32,18 +36,20 @@ from kilnline.tokens.packed import START, TARGET, Span, write_token_files
 _SCENES_IN_A_JOB = 16
 _SPANS_IN_A_SHARD = 4
 _BODY_FRAMES_AT_ONCE = 32_000
-END, _PADDING = -2, -1  # as words; their tokens follow the vocabulary's
+# As words. They index from the end, where their tokens follow the vocabulary's.
+END = -2
+_PADDING = -1
 
 
 def in_groups(scenes: Iterable[Scene]) -> Iterator[list[Scene]]:
-    """To encode together: small scenes then share the cost of each call to numpy."""
+    """Group scenes to encode together, so that small ones share the cost of each call to numpy."""
     return batches_by_size(
-        scenes, lambda one: len(one.states) * len(one.bodies), _BODY_FRAMES_AT_ONCE
+        scenes, lambda scene: len(scene.states) * len(scene.bodies), _BODY_FRAMES_AT_ONCE
     )
 
 
-def _spans(count: int) -> Iterator[range]:
-    return (range(count)[at : at + _SCENES_IN_A_JOB] for at in range(0, count, _SCENES_IN_A_JOB))
+def _spans(scenes: range) -> list[range]:
+    return [scenes[at : at + _SCENES_IN_A_JOB] for at in range(0, len(scenes), _SCENES_IN_A_JOB)]
 
 
 def write_tokenizer(
@@ -54,8 +60,10 @@ def write_tokenizer(
     given: Tokenizer | None = None,
 ) -> dict[str, int]:
     """Train the BPE on the training scenes as text, or keep the given one. Return statistics."""
-    store, codec = SceneStore(dataset, "train"), WORD_CODECS[settings.codec].of(settings)
-    spans, lengths = _spans(min(len(store), settings.max_scenes or len(store))), []
+    store = SceneStore(dataset, "train")
+    codec: WordCodec = new_codec(settings)
+    spans = _spans(store.first(settings.max_scenes))
+    lengths = []  # filled as the texts are read
 
     def texts() -> Iterator[str]:
         yield "".join(codec.vocabulary.words)  # so that a value these scenes lack gets a token
@@ -73,11 +81,12 @@ def write_tokenizer(
 
 
 def _texts(store: SceneStore, codec: WordCodec, span: range) -> list[tuple[str, int]]:
-    """Each scene's text, and its length in tokens with an <eos> for each document."""
+    """Return each scene's text, and its length in tokens with an <eos> for each document."""
     texts = []
     for documents in map(codec.documents, store.read(span)):
         table = np.column_stack([documents.prompts, documents.answers])
-        texts.append((codec.vocabulary.spell(table), int((table != NO_WORD).sum()) + len(table)))
+        length = int((table != NO_WORD).sum()) + len(table)
+        texts.append((codec.vocabulary.text(table), length))
     return texts
 
 
@@ -86,13 +95,13 @@ def write_tokens(
 ) -> dict[str, int]:
     """Write both splits, and return the training split's counts."""
     tokenizer = load_tokenizer(tokenizer_folder)
-    codec = WORD_CODECS[stored_codec(tokenizer_folder)].load(tokenizer_folder)
+    codec: WordCodec = load_codec(tokenizer_folder)
     splits = {
         split: _packed_rows(dataset, split, codec, tokenizer, block_size, shards)
         for split in SPLITS
     }
-    size, pad = tokenizer.get_vocab_size(), special_ids(tokenizer)[0]
-    counts = write_token_files(folder, splits, block_size, size, pad)
+    pad = special_ids(tokenizer)[0]
+    counts = write_token_files(folder, splits, block_size, tokenizer.get_vocab_size(), pad)
     for split in SPLITS:
         if not counts[split]["documents"]:
             raise KilnlineError(
@@ -114,44 +123,48 @@ def _packed_rows(
     pad, _, eos = special_ids(tokenizer)
     tokens = np.append(codec.vocabulary.tokens(tokenizer), [eos, pad])
     source = file_hashes([dataset / f"{split}.{kind}" for kind in ("scenes", "index")], linked=True)
-    spans, jobs = list(_spans(len(store))), []
+    spans = _spans(range(len(store)))
+    jobs = []
     for at in range(0, len(spans), _SPANS_IN_A_SHARD):
-        own = spans[at : at + _SPANS_IN_A_SHARD]
-        key = [source, asdict(codec), block_size, own[0].start, own[-1].stop]
-        jobs.append(Job((store, codec, block_size, own), key, sum(map(len, own))))
+        shard_spans = spans[at : at + _SPANS_IN_A_SHARD]
+        key = [source, asdict(codec), block_size, shard_spans[0].start, shard_spans[-1].stop]
+        jobs.append(Job((store, codec, block_size, shard_spans), key, sum(map(len, shard_spans))))
     too_fast = 0
     for shard in shards.map(store_rows, jobs, f"tokenize {split}", "scene"):
         too_fast += shard.result
         words, flags = np.fromfile(shard.folder / "rows", "<i2").reshape(2, -1)
         yield Span(tokens[words], flags)
     if too_fast:
-        print(f"{too_fast} {split} steps have a speed beyond the scale, spelt as its last word")
+        print(f"{too_fast} {split} steps have a speed beyond the scale, written as its last word")
 
 
 def store_rows(order: tuple[SceneStore, WordCodec, int, list[range]], folder: Path) -> int:
-    """Words, then flags. Returns the number of steps that were too fast to spell."""
+    """Write a shard: all its words, then all their flags. Return how many steps were too fast."""
     store, codec, block_size, spans = order
-    words, flags, too_fast = zip(
-        *(_rows(store, codec, block_size, one) for one in spans), strict=True
-    )
+    words = []
+    flags = []
+    too_fast = 0
+    for span in spans:
+        documents = _documents(store, codec, span)
+        span_words, span_flags = pack(documents, block_size, np.random.default_rng(span.start))
+        words.append(span_words)
+        flags.append(span_flags)
+        too_fast += documents.too_fast
     (folder / "rows").write_bytes(np.concatenate([*words, *flags]).astype("<i2").tobytes())
-    return sum(too_fast)
+    return too_fast
 
 
-def _rows(
-    store: SceneStore, codec: WordCodec, block_size: int, span: range
-) -> tuple[np.ndarray, np.ndarray, int]:
+def _documents(store: SceneStore, codec: WordCodec, span: range) -> Documents:
     parts = [codec.documents(*group) for group in in_groups(store.read(span))]
     prompts = np.concatenate([part.prompts for part in parts])
     answers = np.concatenate([part.answers for part in parts])
-    documents = Documents(prompts, answers, sum(part.too_fast for part in parts))
-    return *pack(documents, block_size, np.random.default_rng(span.start)), documents.too_fast
+    return Documents(prompts, answers, sum(part.too_fast for part in parts))
 
 
 def pack(
     documents: Documents, block_size: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Flat words and flags in which no document crosses a multiple of `block_size`."""
+    """Return flat words and flags in which no document crosses a multiple of `block_size`."""
     table = np.column_stack(
         [documents.prompts, documents.answers, np.full(len(documents.prompts), END)]
     )
@@ -162,6 +175,7 @@ def pack(
     words = np.full(rows * block_size, _PADDING, np.int16)
     flags = np.full(rows * block_size, START, np.uint8)
     words[places] = table[is_used]
-    flags[places] = np.where(np.nonzero(is_used)[1] >= documents.prompts.shape[1], TARGET, 0)
+    is_answer = np.nonzero(is_used)[1] >= documents.prompts.shape[1]
+    flags[places] = np.where(is_answer, TARGET, 0)
     flags[starts] = START
     return words, flags

@@ -30,7 +30,7 @@ class Documents(NamedTuple):
 
     prompts: np.ndarray
     answers: np.ndarray
-    too_fast: int  # documents with a speed beyond the scale, spelt as its last word
+    too_fast: int  # documents with a speed beyond the scale, written as its last word
 
 
 @dataclass
@@ -39,20 +39,25 @@ class Vocabulary:
     runs: list[Run] = field(default_factory=list)
 
     def add_marker(self, letter: str) -> int:
+        """Add a word that is no number, and return its index."""
         self.words.append(f" {letter}")
         return len(self.words) - 1
 
     def add_run(self, capitals: str, size: int, is_circular: bool = False) -> Run:
-        smalls = ("", *string.ascii_lowercase)
-        self.runs.append(Run(len(self.words), size, is_circular))
-        self.words.extend([f" {one}{small}" for one in capitals for small in smalls][:size])
-        return self.runs[-1]
+        """Add `size` words for the levels of a number: " A", " Aa", " Ab" and so on."""
+        run = Run(len(self.words), size, is_circular)
+        endings = ("", *string.ascii_lowercase)
+        words = [f" {capital}{ending}" for capital in capitals for ending in endings]
+        self.runs.append(run)
+        self.words.extend(words[:size])
+        return run
 
-    def spell(self, words: np.ndarray) -> str:
+    def text(self, words: np.ndarray) -> str:
+        """Join the words with these indices, skipping NO_WORD."""
         return "".join([self.words[word] for word in words[words != NO_WORD].tolist()])
 
     def tokens(self, tokenizer: Tokenizer) -> np.ndarray:
-        """Each word's token. Looking words up here gives what encoding their text would."""
+        """Return each word's token, so that a lookup can stand in for encoding a text."""
         encodings = tokenizer.encode_batch(self.words, add_special_tokens=False)
         if any(len(encoding.ids) != 1 for encoding in encodings):
             raise KilnlineError(
