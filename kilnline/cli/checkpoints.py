@@ -44,10 +44,12 @@ def _print_table(found: list["Leftover"]) -> None:
 
 
 def _clear(found: list["Leftover"], names: list[str]) -> None:
+    """Remove what is named, or else all that no run needs. Say why anything is kept."""
     from kilnline.project.checkpoints import remove
 
     known = {name for entry in found for name in (entry.name, *entry.runs)}
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         raise KilnlineError(
             f"no checkpoint, or run that has one, is named {unknown[0]}. "
             "See `kilnline checkpoints`."
@@ -57,8 +59,13 @@ def _clear(found: list["Leftover"], names: list[str]) -> None:
         if names and not {entry.name, *entry.runs} & set(names):
             continue
         others = [run for run in entry.runs if run not in names]
-        is_chosen = (entry.name in names or not others) if names else not entry.is_needed
-        if is_chosen and remove(entry.training):
+        is_chosen = not entry.is_needed
+        if names:  # a run's name does not remove what other runs share
+            is_chosen = entry.name in names or not others
+        was_removed = False
+        if is_chosen:
+            was_removed = remove(entry.training)
+        if was_removed:
             freed.append(entry.megabytes)
         else:
             whose = f" and belongs to {listed(others)}" if others else ""

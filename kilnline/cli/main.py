@@ -10,7 +10,7 @@ from kilnline.core.packages import switch_off_telemetry
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Each module here but `options` is a subcommand: a docstring, `add_arguments` and `run`."""
+    """Make a subcommand of each module here, from its docstring, `add_arguments` and `run`."""
     parser = argparse.ArgumentParser(prog="kilnline", description=kilnline.__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(kilnline.cli.__path__):

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """Those that a sweep has too."""
+    """Add the flags that `sweep` has too."""
     parser.add_argument(
         "--set",
         action="append",
@@ -29,7 +29,11 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="rerun cached stages too")
     parser.add_argument("--name", help="default: the time")
     parser.add_argument(
-        "--seeds", type=int, default=1, metavar="N", help="train with N seeds, to measure luck"
+        "--seeds",
+        type=int,
+        default=1,
+        metavar="N",
+        help="train with N seeds, to see their variance",
     )
 
 
@@ -57,12 +61,14 @@ def run(arguments: argparse.Namespace) -> None:
         paths = Layout(kept, branch)
         if paths.evaluation.is_dir():
             print(closing_words(branch, paths.evaluation, paths.model))
-        if (report := paths.reports / "index.html").is_file():
+        report = paths.reports / "index.html"
+        if report.is_file():
             print(f"report: {report.relative_to(root)}")
     print(f"run {request.name} is in {kept.relative_to(root)}")
 
 
 def run_several(arguments: argparse.Namespace, points: list[dict[str, str]], form: str) -> None:
+    """Run each point of a grid with each seed, and print the ranking in the given form."""
     from kilnline.compare.ranking import print_ranking, rank
     from kilnline.compare.sweep_page import keep_page
     from kilnline.core.locations import origin
@@ -70,13 +76,15 @@ def run_several(arguments: argparse.Namespace, points: list[dict[str, str]], for
     from kilnline.runs.sweep import require_success, run_sweep, unfinished_name
 
     root = origin()
-    base, scheduler = _request(root, arguments), in_threads(log)
+    base = _request(root, arguments)
+    scheduler = in_threads(log)
     if arguments.name is None:
         base = replace(base, name=unfinished_name(root, base, points, arguments.seeds) or base.name)
-    sweep = run_sweep(root, base, points, arguments.seeds, lambda one: one.execute(scheduler), log)
+    sweep = run_sweep(root, base, points, arguments.seeds, lambda run: run.execute(scheduler), log)
     ranking = rank(root, sweep)
     print_ranking(ranking, form)
-    log(f"the page of {sweep.name} is {keep_page(root, ranking).relative_to(root)}")
+    page = keep_page(root, ranking)
+    log(f"the page of {sweep.name} is {page.relative_to(root)}")
     require_success(sweep.results)
 
 
@@ -87,7 +95,8 @@ def _request(root: Path, arguments: argparse.Namespace) -> "Request":
 
     name = free_name(root) if arguments.name is None else arguments.name
     request = Request(name, tuple(arguments.set), arguments.target, arguments.force)
-    if (minutes := getattr(arguments, "minutes", None)) is None:
+    minutes = getattr(arguments, "minutes", None)  # a sweep has no such flag
+    if minutes is None:
         return request
     from kilnline.runs.plan import with_plan
 

@@ -34,7 +34,10 @@ class Executor:
         self.ran: list[str] = []
         self.stopped = False
         self.successor: Executor | None = None  # the next run's, in a sweep
-        self._root, self._folder, self._name, self._force = root, folder, name, force
+        self._root = root
+        self._folder = folder
+        self._name = name
+        self._force = force
         self._cached: set[str] = set()
         self._linked: set[str] = set()  # link stages that ran without a worker
         self._workers: set[subprocess.Popen[str]] = set()
@@ -55,10 +58,12 @@ class Executor:
             suppress(LockError),
         ):
             due = {name for name, node in self.graph.items() if node.always_runs}
-            self._linked.update(record_links(repo, [name for name in links if name not in due]))
+            recorded = record_links(repo, [name for name in links if name not in due])
+            self._linked.update(recorded)
             left = (node for node in self.graph.values() if node.name not in self._linked | due)
             waits = {node.name: node.upstream for node in left}
-            self._cached.update(reuse(repo, waits, done=self._linked))
+            reused = reuse(repo, waits, done=self._linked)
+            self._cached.update(reused)
 
     def run_stage(self, name: str, log: Log, *, bars: bool = False) -> bool:
         """Return whether the stage ran, rather than came from the cache.
@@ -66,16 +71,20 @@ class Executor:
         With `bars`, its progress is drawn on this process's terminal instead of being logged.
         """
         if name not in self._cached | self._linked:
-            self._cached.update(self._work(name, log, bars))
+            reused = self._work(name, log, bars)
+            self._cached.update(reused)
         if name in self._cached:
             return False
         self.ran.append(name)
         return True
 
     def stop(self) -> None:
+        """End every worker and wait for it. A worker ends when its stdin closes."""
         with self._guard:
             self.stopped = True
-            workers, spare, self._spare = list(self._workers), self._spare, None
+            workers = list(self._workers)
+            spare = self._spare
+            self._spare = None
             for worker in workers:
                 assert worker.stdin
                 worker.stdin.close()
@@ -85,8 +94,12 @@ class Executor:
         for worker in workers:
             worker.wait()
 
+    def _done(self) -> set[str]:
+        return {*self._cached, *self._linked, *self.ran}
+
     def _followers(self, name: str) -> dict[str, list[str]]:
-        done = {*self._cached, *self._linked, *self.ran}
+        """Return the stages downstream of this one, each with those that it still waits for."""
+        done = self._done()
         followers: dict[str, list[str]] = {}
         for node in self.graph.values():
             if node.always_runs:
@@ -96,6 +109,7 @@ class Executor:
         return followers
 
     def _work(self, name: str, log: Log, bars: bool) -> list[str]:
+        """Have a worker bring the stage up to date. Return the stages that came from the cache."""
         with (
             tempfile.NamedTemporaryFile("r") as result,
             self._start(name, result.name, bars) as worker,
@@ -106,10 +120,13 @@ class Executor:
             reason = ""  # the stage's own error, or else the last line
             try:
                 assert worker.stdout
-                for line in worker.stdout:
-                    if line := draw(line).rstrip():
-                        log(line)
-                        reason = reason if reason.startswith("error: ") else line
+                for output in worker.stdout:
+                    line = draw(output).rstrip()
+                    if not line:
+                        continue
+                    log(line)
+                    if not reason.startswith("error: "):
+                        reason = line
                 worker.wait()
             finally:
                 with self._guard:
@@ -128,9 +145,9 @@ class Executor:
         with self._guard:
             if self.stopped:
                 raise KilnlineError(f"{name} did not start, since the run was stopped.")
-            left = self.graph.keys() - self._cached - self._linked - set(self.ran)
+            left = self.graph.keys() - self._done()
             variables = {RELAY_VARIABLE: "1" if bars else ""}
-            if any(one.partition("@")[0] in WARM_STAGES for one in left):
+            if any(stage.partition("@")[0] in WARM_STAGES for stage in left):
                 variables |= warm_up()
             node = self.graph[name]
             order = StageOrder(
@@ -142,18 +159,26 @@ class Executor:
                 result_file=result_file,
                 always_runs=node.always_runs,
             )
-            worker, self._spare = self._spare or self._worker(), None
-            if worker.poll() is not None:  # something ended it while it waited
-                with worker:
-                    worker = self._worker()
+            worker = self._take_worker()
             print(json.dumps(asdict(order)), file=worker.stdin, flush=True)
             self._workers.add(worker)
+            # A spare for the next stage of this run, or else for the next run of a sweep.
             following = self if len(left) > len(self._workers) else self.successor
             if following and not following._spare:
-                following._spare = following._worker()
+                following._spare = following._new_worker()
         return worker
 
-    def _worker(self) -> subprocess.Popen[str]:
+    def _take_worker(self) -> subprocess.Popen[str]:
+        spare = self._spare
+        self._spare = None
+        if spare is None:
+            return self._new_worker()
+        if spare.poll() is None:
+            return spare
+        with spare:  # something ended it while it waited, so close its pipes
+            return self._new_worker()
+
+    def _new_worker(self) -> subprocess.Popen[str]:
         return subprocess.Popen(
             [sys.executable, "-m", "kilnline.runs.worker"],
             cwd=self._folder,
@@ -175,7 +200,7 @@ def _end_group_after(worker: subprocess.Popen[str]) -> None:
 
 
 def active_environment() -> dict[str, str]:
-    """The variables under which `python` in a command is this Python, activated or not."""
+    """Return the variables under which `python` in a command is this Python, activated or not."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     return {**os.environ, "PATH": path}
 
@@ -189,7 +214,7 @@ Scheduler = Callable[[Executor], None]
 
 
 def in_threads(log: Log) -> Scheduler:
-    """The scheduler that needs no server. Stages that do not depend on a failed one finish."""
+    """Return the scheduler that needs no server. A failed stage stops only those that need it."""
 
     def schedule(executor: Executor) -> None:
         def run_stage(name: str, upstream: list[Future[None]]) -> None:
@@ -209,7 +234,8 @@ def in_threads(log: Log) -> Scheduler:
                 errors = [future.exception() for future in futures.values()]
             finally:
                 executor.stop()
-        if error := next(filter(None, errors), None):
-            raise error
+        for error in errors:
+            if error:
+                raise error
 
     return schedule

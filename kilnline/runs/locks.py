@@ -11,6 +11,7 @@ from kilnline.core.locations import STATE
 
 
 def is_held(root: Path, resource: str) -> bool:
+    """Whether some run of the project holds `resource` at this moment."""
     try:
         with _lock(root, resource).acquire(timeout=0):
             return False

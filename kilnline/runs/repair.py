@@ -12,7 +12,10 @@ from kilnline.runs.repository import open_repository
 
 
 def repair_records(root: Path) -> None:
-    """DVC rewrites two files in place, so a kill or a full disk can cut them short."""
+    """Clear dvc.lock and DVC's list of busy paths, if they are damaged.
+
+    DVC rewrites both in place, so a kill or a full disk can cut them short.
+    """
     from dvc.schema import COMPILED_LOCKFILE_SCHEMA
     from voluptuous import Invalid
 
@@ -24,7 +27,8 @@ def repair_records(root: Path) -> None:
             pass
         except ValueError:
             busy_paths.unlink()
-        lock, kept = root / "dvc.lock", STATE / "damaged.dvc.lock"
+        lock = root / "dvc.lock"
+        kept = STATE / "damaged.dvc.lock"
         try:
             if lock.exists():
                 COMPILED_LOCKFILE_SCHEMA(read_yaml(lock))
@@ -35,6 +39,7 @@ def repair_records(root: Path) -> None:
 
 
 def repair(root: Path) -> None:
+    """Repair DVC's records, and check every cached object that dvc.lock names."""
     repair_records(root)
     cache = cache_folder(root)
     with open_repository(root):

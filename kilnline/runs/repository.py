@@ -13,7 +13,7 @@ from kilnline.core.errors import KilnlineError
 
 @functools.cache
 def _parse_yaml_once() -> None:
-    """DVC parses the same files again whenever a stage has changed."""
+    """Give DVC's YAML parser a cache, since DVC parses the same files again after each change."""
     from dvc.utils import strictyaml
     from dvc.utils.serialize import YAMLFileCorruptedError, _yaml
 
@@ -40,7 +40,7 @@ def preload(folder: Path) -> None:
 
 @contextmanager
 def open_repository(folder: Path) -> Iterator[Any]:
-    """DVC's `Repo`, under its lock, with DVC's errors turned into ours."""
+    """Yield DVC's `Repo`, under its lock, with DVC's errors turned into ours."""
     from dvc.exceptions import DvcException
     from dvc.repo import Repo, lock_repo
 
@@ -59,5 +59,5 @@ def open_repository(folder: Path) -> Iterator[Any]:
 
 
 def pipeline_stages(repo: Any) -> dict[str, Any]:
-    """The stages of the top dvc.yaml, by name."""
+    """Return the stages of the top dvc.yaml, by name."""
     return {stage.name: stage for stage in repo.index.stages if stage.path_in_repo == "dvc.yaml"}

@@ -52,9 +52,12 @@ class Group:
 
     @property
     def scored(self) -> list[Result]:
-        """A run for each seed that has a score. A repeated seed is no further evidence."""
-        scored = (one for one in self.results if one.value is not None)
-        return list({one.run if one.seed is None else one.seed: one for one in scored}.values())
+        """One run for each seed that has a score. A repeated seed is no further evidence."""
+        by_seed: dict[int | str, Result] = {}
+        for result in self.results:
+            if result.value is not None:
+                by_seed[result.run if result.seed is None else result.seed] = result
+        return list(by_seed.values())
 
     @property
     def held_out(self) -> str | None:
@@ -62,16 +65,16 @@ class Group:
 
     @property
     def sd(self) -> float | None:
-        scores = [one.value for one in self.scored if one.value is not None]
+        scores = [result.value for result in self.scored if result.value is not None]
         return statistics.stdev(scores) if len(scores) > 1 else None
 
     def mean(self, name: str) -> Any:
-        """Of a field of `Result`."""
-        return mean_of(getattr(one, name) for one in self.scored or self.results)
+        """Return the mean of a field of `Result`, over the scored runs if there are any."""
+        return mean_of(getattr(result, name) for result in self.scored or self.results)
 
 
 def mean_of(values: Iterable[Any]) -> Any:
-    """Of those that are known. A mean of whole numbers is rounded to one."""
+    """Return the mean of the values that are not None. A mean of whole numbers is rounded."""
     known = [value for value in values if value is not None]
     if not known:
         return None
@@ -87,9 +90,14 @@ def without_seeds(values: dict[str, str]) -> dict[str, str]:
 
 
 def varied_settings(groups: Sequence[Group]) -> list[dict[str, str]]:
-    """Each group's values. A whole section, such as {hidden: 64, heads: 2}, gives what varies."""
+    """Return each group's values by dotted key.
+
+    A value that is a whole section, such as {hidden: 64, heads: 2}, gives only its keys that vary.
+    """
+    if not groups:
+        return []
     found: list[dict[str, str]] = [{} for _ in groups]
-    for axis in groups[0].values if groups else ():
+    for axis in groups[0].values:
         typed = [group.values[axis] for group in groups]
         sections = [
             dotted(parse_yaml(text, axis), axis) if text.startswith("{") else {axis: text}
@@ -104,23 +112,27 @@ def varied_settings(groups: Sequence[Group]) -> list[dict[str, str]]:
 
 
 def measured(result: Result, kept: Path) -> Result:
-    """With all that the run's folder tells of its branch."""
+    """Return the result, filled in with all that the run's folder tells of its branch."""
     paths = Layout(kept, result.branch)
     found: dict[str, Any] = {"finished": read_record(kept).finished}
     if (paths.evaluation / EVALUATION_FILE).exists():
         evaluation = read_evaluation(paths.evaluation)
         headline = evaluation.headline
-        found |= {"metric": headline.name, "value": headline.value, "extra": evaluation.extra}
+        found["metric"] = headline.name
+        found["value"] = headline.value
+        found["extra"] = evaluation.extra
         found["lower_is_better"] = headline.lower_is_better
         found["held_out"] = held_out_id(evaluation)
     if (paths.model / TRAINING_FILE).exists():
         training = TRAINING.read(paths.model / TRAINING_FILE)
-        found |= {"weights": training["weights"], "tokens": training["tokens"]}
+        found["weights"] = training["weights"]
+        found["tokens"] = training["tokens"]
         found["seed"] = training["params"]["train"].get("seed")
         found["flops"] = float(training.get("flops") or 0) or None
     if (paths.reports / "speed.json").exists():
         speed = read_json(paths.reports / "speed.json")
-        found |= {"tokens_per_second": speed["tokens_per_second"], "device": speed.get("device")}
+        found["tokens_per_second"] = speed["tokens_per_second"]
+        found["device"] = speed.get("device")
         found["train_seconds"] = speed["seconds"]
     return replace(result, **found)
 
@@ -130,7 +142,7 @@ def run_results(kept: Path) -> list[Result]:
 
 
 def kept_folder(root: Path, result: Result) -> Path | None:
-    """None if the run failed or was deleted."""
+    """Return the run's folder, or None if the run failed, was deleted or was replaced."""
     folder = root / RUNS / result.run
     if result.error or not (folder / RUN_FILE).is_file():
         return None
@@ -138,7 +150,7 @@ def kept_folder(root: Path, result: Result) -> Path | None:
 
 
 def grouped(results: Sequence[Result]) -> list[Group]:
-    """Of one branch, in the order of their scores, whether or not those compare."""
+    """Group one branch's results across seeds, best group first, even if they do not compare."""
     members: dict[str, list[Result]] = {}
     for result in results:
         members.setdefault(result.group or result.run, []).append(result)
@@ -151,19 +163,21 @@ def grouped(results: Sequence[Result]) -> list[Group]:
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
-    """Runs that were scored on different held-out data get no rank."""
+    """Rank each branch's results, unless they were scored on different held-out data."""
     found = []
     for branch in dict.fromkeys(result.branch for result in results):
         own = [result for result in results if result.branch == branch]
         if len({result.held_out for result in own if result.held_out}) > 1:
             found += [replace(result, rank=None) for result in own]
             continue
-        for rank, result in enumerate(sorted(own, key=lambda one: _badness(one.value, [one])), 1):
+        own.sort(key=lambda result: _badness(result.value, [result]))
+        for rank, result in enumerate(own, 1):
             found.append(result if result.value is None else replace(result, rank=rank))
     return found
 
 
 def _badness(score: float | None, results: Sequence[Result]) -> float:
+    """Return a key that sorts the best score first, and a missing one last."""
     if score is None:
         return float("inf")
     return score if any(result.lower_is_better for result in results) else -score

@@ -11,15 +11,20 @@ from kilnline.runs.repository import pipeline_stages
 
 def reuse(repo: Any, waits: Mapping[str, Iterable[str]], done: Iterable[str] = ()) -> list[str]:
     """Return the stages that need no work. `waits` gives each, in order, with its upstream."""
-    stages, settled = pipeline_stages(repo), set(done)
-    reused, restored = [], []
+    stages = pipeline_stages(repo)
+    settled = set(done)
+    reused = []
+    restored = []
     for name, upstream in waits.items():
         if name not in stages or not settled.issuperset(upstream):
             continue
-        if not _is_current(stages[name]):
-            if not _restore(stages[name]):
+        stage = stages[name]
+        is_current = _check_out(stage)
+        if not is_current:
+            was_restored = _restore(stage)
+            if not was_restored:
                 continue
-            restored.append(stages[name])
+            restored.append(stage)
         settled.add(name)
         reused.append(name)
     if restored:
@@ -28,14 +33,16 @@ def reuse(repo: Any, waits: Mapping[str, Iterable[str]], done: Iterable[str] = (
 
 
 def record_links(repo: Any, names: Iterable[str]) -> list[str]:
-    """A run has just done these stages' work. Record and return those whose result is new."""
+    """Record link stages whose work the run has just done. Return those whose result is new."""
     stages = pipeline_stages(repo)
-    new = [
-        stages[name]
-        for name in names
-        if stages[name].cmd == f"python -m kilnline.project.link {name.partition('@')[2]}"
-        and not _is_current(stages[name])
-    ]
+    new = []
+    for name in names:
+        branch = name.partition("@")[2]
+        if stages[name].cmd != f"python -m kilnline.project.link {branch}":
+            continue  # the user's command may do more
+        is_current = _check_out(stages[name])
+        if not is_current:
+            new.append(stages[name])
     for stage in new:
         stage.save()
     if new:
@@ -43,8 +50,8 @@ def record_links(repo: Any, names: Iterable[str]) -> list[str]:
     return [stage.name for stage in new]
 
 
-def _is_current(stage: Any) -> bool:
-    """Whether dvc.lock's result still holds. Outputs that are only absent are checked out."""
+def _check_out(stage: Any) -> bool:
+    """Check out absent outputs if dvc.lock's result still holds, and return whether it does."""
     # A run has just written the fingerprints, so `link` is current if it recorded those.
     is_link = stage.name.partition("@")[0] == "link"
     is_due = any(dep.status() for dep in stage.deps) if is_link else stage.changed_deps()
@@ -59,7 +66,10 @@ def _is_current(stage: Any) -> bool:
 
 
 def _restore(stage: Any) -> bool:
-    """Take the stage's outputs from DVC's run cache, as `dvc repro` does before it runs one."""
+    """Take the stage's outputs from DVC's run cache, and return whether that worked.
+
+    `dvc repro` tries the same before it runs a stage.
+    """
     from dvc.stage.cache import RunCacheNotFoundError
 
     if stage.frozen or stage.always_changed or not all(dep.exists for dep in stage.deps):
@@ -70,7 +80,8 @@ def _restore(stage: Any) -> bool:
     except RunCacheNotFoundError:
         return False
     stage.save_outs()
-    return not _repair(stage.repo, stage.outs)
+    damaged = _repair(stage.repo, stage.outs)
+    return not damaged
 
 
 def _repair(repo: Any, outs: Iterable[Any]) -> list[Path]:
@@ -81,13 +92,14 @@ def _repair(repo: Any, outs: Iterable[Any]) -> list[Path]:
 
 
 def write_lock_file(repo: Any, stages: Iterable[Any]) -> None:
-    """DVC rewrites dvc.lock in place, so a cancel at that moment would cut it short."""
+    """Record the stages in dvc.lock, atomically. A cancel could cut DVC's own write short."""
     from dvc.stage.serialize import to_lockfile
     from dvc.utils.serialize import dump_yaml, load_yaml
 
     path = Path(repo.root_dir, "dvc.lock")
     content: dict[str, Any] = {"schema": "2.0", "stages": {}}
-    content |= load_yaml(path) if path.exists() else {}
+    if path.exists():
+        content |= load_yaml(path)
     for stage in stages:
         content["stages"].update(to_lockfile(stage))
     with atomic_file(path) as scratch:

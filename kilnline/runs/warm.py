@@ -20,7 +20,7 @@ import struct
 import subprocess
 import sys
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 WARM_VARIABLE = "KILNLINE_WARM"  # the socket's name; if empty, every stage starts afresh
 WARM_STAGES = ("train", "evaluate", "export")  # the others need no torch
@@ -31,25 +31,30 @@ _RELAYED = (signal.SIGINT, signal.SIGTERM)
 _FREE_PREFIXES = ("DVC_", "KILNLINE_", "PYTEST_")
 _FREE = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "PYTHONUNBUFFERED")
 _STATUS = struct.Struct("i")
-_started: list[tuple[str, subprocess.Popen[bytes]]] = []
+_STREAMS = (0, 1, 2)  # stdin, stdout and stderr
+_CREDENTIALS = struct.Struct("iII")  # a peer's process, user and group
+_started: dict[str, subprocess.Popen[bytes]] = {}  # at most one, by the name of its socket
 
 
 def warm_variables(environment: dict[str, str]) -> dict[str, str]:
-    """The way to a warm process, which the first call starts and which ends with this one."""
+    """Return the variables that lead a stage to a warm process.
+
+    The first call starts that process, and it ends with this one.
+    """
     # macOS's own libraries do not survive a fork.
     if WARM_VARIABLE in environment or sys.platform != "linux":
         return {}
     if not _started:
-        _started.append(_start(environment))
-    return {WARM_VARIABLE: _started[0][0]}
+        name = f"kilnline-{secrets.token_hex(16)}"
+        _started[name] = _start(name, environment)
+    return {WARM_VARIABLE: next(iter(_started))}
 
 
-def _start(environment: dict[str, str]) -> tuple[str, subprocess.Popen[bytes]]:
-    name = f"kilnline-{secrets.token_hex(16)}"
+def _start(name: str, environment: dict[str, str]) -> subprocess.Popen[bytes]:
     with socket.socket(socket.AF_UNIX) as listener:  # stages wait in its queue during the imports
         listener.bind(f"\0{name}")
         listener.listen()
-        return name, subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-P", "-u", __file__, str(listener.fileno())],
             env={"HF_HUB_DISABLE_PROGRESS_BARS": "1", **environment},
             pass_fds=[listener.fileno()],
@@ -61,7 +66,7 @@ def _start(environment: dict[str, str]) -> tuple[str, subprocess.Popen[bytes]]:
 
 
 def run_in_fork(stage: str) -> None:
-    """Never returns, unless there is no warm process that suits this stage."""
+    """Have a fork run this stage, and exit as it does. Return if no warm process suits it."""
     if stage not in WARM_STAGES:
         return
     job = {"argv": sys.argv, "path": sys.path, "cwd": os.getcwd(), "variables": dict(os.environ)}
@@ -70,9 +75,10 @@ def run_in_fork(stage: str) -> None:
             server.connect(f"\0{os.environ[WARM_VARIABLE]}")
             if not _is_own(server):
                 return
-            socket.send_fds(server, [b"."], [0, 1, 2])
+            socket.send_fds(server, [b"."], _STREAMS)
             server.sendall(json.dumps(job | {"setup": _setup()}).encode() + b"\n")
-            if not server.recv(1):
+            accepted = server.recv(1)
+            if not accepted:
                 return
         except ConnectionError:
             return
@@ -89,7 +95,7 @@ def run_in_fork(stage: str) -> None:
 
 
 def _setup() -> list[Any]:
-    """What must be the same on both sides for a fork to behave as a new process would."""
+    """Return what must be the same on both sides for a fork to behave as a new process would."""
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -99,14 +105,32 @@ def _setup() -> list[Any]:
 
 
 def _is_own(peer: socket.socket) -> bool:
-    """A socket without a file has no permissions, so both ends check the other's user."""
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return struct.unpack("iII", credentials)[1] == os.geteuid()
+    """Whether the peer is this user's. A socket without a file has no permissions of its own."""
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
+    return user == os.geteuid()
 
 
 def _serve(listener: socket.socket) -> dict[str, Any]:
-    """Returns only in a fork, with its job."""
+    """Fork a watcher for each client, until stdin closes. Only a stage returns, with its job."""
     setup = _setup()
+    _import_libraries()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the watchers leave no zombies
+    while True:
+        ready, _, _ = select.select([sys.stdin, listener], [], [])
+        if sys.stdin in ready:
+            os._exit(0)
+        client, _ = listener.accept()
+        with client:
+            if not _is_own(client):
+                continue
+            watcher = _fork()
+            if watcher == 0:
+                listener.close()
+                return _fork_stage(client, setup)
+
+
+def _import_libraries() -> None:
     gc.disable()  # the imports make very many lasting objects
     import torch
 
@@ -122,13 +146,6 @@ def _serve(listener: socket.socket) -> dict[str, Any]:
         importlib.import_module(f"dvc.{name}")
     gc.freeze()
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the watchers leave no zombies
-    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
-        with listener.accept()[0] as client:
-            if _is_own(client) and not _fork():
-                listener.close()
-                return _watch(client, setup)
-    os._exit(0)
 
 
 def _fork() -> int:
@@ -136,56 +153,74 @@ def _fork() -> int:
         return os.fork()
 
 
-def _watch(client: socket.socket, setup: list[Any]) -> dict[str, Any]:
-    """Fork the stage, in which this returns. End all that it started when either side ends."""
+def _fork_stage(client: socket.socket, setup: list[Any]) -> dict[str, Any]:
+    """Take the client's job, and return it in a fork. This process stays to watch that fork."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    streams = socket.recv_fds(client, 1, 3)[1]
+    _, streams, _, _ = socket.recv_fds(client, 1, len(_STREAMS))
     with client.makefile("rb") as lines:
         job = json.loads(lines.readline())
     if job["setup"] != setup:
         os._exit(0)
     client.sendall(b".")
+    # Through this pair, the stage's end wakes a `select` that also waits for the client.
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    if not (stage := _fork()):
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.setpgid(0, 0)
-        for number, stream in enumerate(streams):
-            os.dup2(stream, number)
-            os.close(stream)
-        woken.close()
-        wake.close()
-        return job
+    stage = _fork()
+    if stage != 0:
+        _watch(stage, client, woken)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setpgid(0, 0)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    woken.close()
+    wake.close()
+    return job
+
+
+def _watch(stage: int, client: socket.socket, woken: socket.socket) -> NoReturn:
+    """Pass on the client's signals, and end all that the stage started when either side ends."""
     with contextlib.suppress(OSError):
         os.setpgid(stage, stage)  # on both sides, since either may be first
-        while not os.waitid(os.P_PID, stage, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if woken in select.select([woken, client], [], [])[0]:
+        while not _has_exited(stage):
+            ready, _, _ = select.select([woken, client], [], [])
+            if woken in ready:
                 woken.recv(1)
             else:
-                os.killpg(stage, (client.recv(1) or [signal.SIGKILL])[0])
+                relayed = client.recv(1)  # a signal's number, or nothing if the client has gone
+                os.killpg(stage, relayed[0] if relayed else signal.SIGKILL)
     with contextlib.suppress(OSError):
         os.killpg(stage, signal.SIGKILL)
     with contextlib.suppress(OSError):
-        client.sendall(_STATUS.pack(os.waitstatus_to_exitcode(os.waitpid(stage, 0)[1])))
+        _, status = os.waitpid(stage, 0)
+        client.sendall(_STATUS.pack(os.waitstatus_to_exitcode(status)))
     os._exit(0)
 
 
+def _has_exited(child: int) -> bool:
+    """Ask without reaping the child, so that no other process can take its group's number."""
+    return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+
 def _become(job: dict[str, Any]) -> None:
+    """Run the stage as the process that sent the job would have."""
     os.chdir(job["cwd"])
     os.environ.clear()
     os.environ.update(job["variables"] | {WARM_VARIABLE: ""})
-    sys.argv[:], sys.path[:] = job["argv"], job["path"]
+    sys.argv[:] = job["argv"]
+    sys.path[:] = job["path"]
     signal.signal(signal.SIGINT, signal.default_int_handler)
     runpy.run_module("tasks", run_name="__main__", alter_sys=True)
 
 
 def _skip_teardown(statuses: list[int]) -> None:
-    """Freeing torch's objects takes long, and matters only to a file that was left open."""
-    descriptors = set(os.listdir("/proc/self/fd")) - {"0", "1", "2"}
-    if statuses and not any(os.path.isfile(f"/proc/self/fd/{one}") for one in descriptors):
+    """Exit at once, unless a file is open that may need flushing. Freeing torch takes long."""
+    descriptors = [number for number in os.listdir("/proc/self/fd") if int(number) not in _STREAMS]
+    has_open_file = any(os.path.isfile(f"/proc/self/fd/{number}") for number in descriptors)
+    if statuses and not has_open_file:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(statuses[0])
@@ -195,9 +230,11 @@ def main() -> None:
     statuses: list[int] = []
     atexit.register(_skip_teardown, statuses)  # the first to be registered runs last
     try:
-        _become(_serve(socket.socket(fileno=int(sys.argv[1]))))
+        job = _serve(socket.socket(fileno=int(sys.argv[1])))
+        _become(job)
     except SystemExit as stop:
-        statuses += [stop.code] if isinstance(stop.code, int) else []
+        if isinstance(stop.code, int):
+            statuses.append(stop.code)
         raise
 
 

@@ -47,12 +47,14 @@ class StageOrder:
 
 
 def do(order: StageOrder) -> list[str]:
-    """Return the stages that came from the cache."""
+    """Bring the ordered stage up to date, and return the stages that came from the cache."""
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     # Two runs that need the same stage take turns too, so that the second finds it cached.
     resource = f"the device {devices}".strip() if order.uses_device else order.stage
-    if is_held(origin(), resource) and (reused := _when_free(lambda repo: _reuse(repo, order))):
-        return reused
+    if is_held(origin(), resource):  # a cached stage need not wait for its turn
+        reused = _when_free(lambda repo: _reuse(repo, order))
+        if reused:
+            return reused
     with project_lock(origin(), resource, print):
         return _when_free(lambda repo: _bring_up_to_date(repo, order))
 
@@ -80,15 +82,17 @@ def _reuse(repo: Any, order: StageOrder) -> list[str]:
 
 
 def _bring_up_to_date(repo: Any, order: StageOrder) -> list[str]:
-    if reused := _reuse(repo, order):
+    reused = _reuse(repo, order)
+    if reused:
         return reused
     os.environ[FORCE_VARIABLE] = "1" if order.force else ""
     if order.force and "@" in order.stage:
-        shutil.rmtree(
-            origin().joinpath(SHARDS, *reversed(order.stage.split("@", 1))), ignore_errors=True
-        )
+        stage, _, branch = order.stage.partition("@")
+        shutil.rmtree(origin() / SHARDS / branch / stage, ignore_errors=True)
     _execute(repo, order.stage)
-    return [] if order.force else reuse(repo, order.followers, done=[order.stage])
+    if order.force:
+        return []
+    return reuse(repo, order.followers, done=[order.stage])
 
 
 def _execute(repo: Any, name: str) -> None:
@@ -111,8 +115,12 @@ def _execute(repo: Any, name: str) -> None:
 
 
 def _inputs(repo: Any, name: str) -> dict[str, Any]:
-    """From dvc.yaml as it is now: a change of params can change which inputs it declares."""
-    if (stage := pipeline_stages(repo).get(name)) is None:
+    """Return the stage's command and the hashes of its inputs.
+
+    They come from dvc.yaml as it is now, since a change of params can change what it declares.
+    """
+    stage = pipeline_stages(repo).get(name)
+    if stage is None:
         return {}
     stage.save_deps()
     hashes = {dep.def_path: copy.deepcopy(dep.hash_info.value) for dep in stage.deps}
@@ -120,6 +128,7 @@ def _inputs(repo: Any, name: str) -> dict[str, Any]:
 
 
 def _end_with_stdin() -> None:
+    """End this process group when stdin closes. The stage itself gets an empty stdin."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -136,13 +145,15 @@ def _end_with_stdin() -> None:
 
 def main() -> None:
     preload(Path.cwd())
-    if not (line := sys.stdin.readline()):
+    line = sys.stdin.readline()
+    if not line:  # a spare that was not needed
         return
     order = StageOrder(**json.loads(line))
     os.environ.update(order.variables)
     _end_with_stdin()
     try:
-        Path(order.result_file).write_text(json.dumps(do(order)))
+        reused = do(order)
+        Path(order.result_file).write_text(json.dumps(reused))
     except KeyboardInterrupt:
         os.killpg(os.getpid(), signal.SIGKILL)  # whatever ignored SIGTERM
 
