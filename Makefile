@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PYTEST := "$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder -rfEs
+PYTEST := "$(BIN)/python" -m pytest --dist loadfile --no-loadscope-reorder -rfEs
 export PATH := $(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
 
@@ -15,10 +15,11 @@ run: .venv/installed
 	@"$(BIN)/kilnline" summary
 
 test: .venv/installed-dev
-	$(PYTEST) -m 'not slow and not exhaustive' $(TESTS)
+	$(PYTEST) -n 2 -m 'not slow' $(TESTS)
 
+# Three workers for two cores, since many slow tests spend part of their time waiting for a server.
 test-all: .venv/installed-dev
-	$(PYTEST) --durations 15 $(TESTS)
+	$(PYTEST) -n 3 --durations 15 $(TESTS)
 
 lint: .venv/installed-dev
 	"$(BIN)/ruff" check .

@@ -14,6 +14,8 @@ import pytest
 import yaml
 
 from kilnline.config.layers import with_overrides
+from kilnline.core.code import PACKAGES, loaded_modules
+from kilnline.core.locations import ORIGIN_VARIABLE, STATE
 from kilnline.project.params import load_params
 from kilnline.runs.warm import warm_variables
 
@@ -34,6 +36,17 @@ ENVIRONMENT = {
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",  # 20 is too few on a busy machine
     "SHELL": "/bin/sh",  # as under cron and in containers; unlike bash, it outlives a killed DVC
 }
+_HASHED = ROOT / ".pytest_cache" / "hashed"  # stands in for a project that has hashed our code
+
+
+def hash_our_code():
+    """Once for all projects, each of which would otherwise spend a second on it."""
+    files = [file for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
+    names = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
+    _HASHED.mkdir(parents=True, exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ORIGIN_VARIABLE, str(_HASHED))
+        loaded_modules(ROOT, [name.removesuffix(".__init__") for name in names])
 
 
 class Project:
@@ -51,6 +64,8 @@ class Project:
                 shutil.copytree(source, root / name)
             elif source.exists():
                 shutil.copy(source, root / name)
+        if (_HASHED / STATE).is_dir():
+            shutil.copytree(_HASHED / STATE, root / STATE, dirs_exist_ok=True)
         self.set("preset=smoke", "runtime.workers=1", *overrides)
         self.run("git", "init", "-q", "-b", "main")
         self.run("git", "config", "user.name", "kilnline tests")

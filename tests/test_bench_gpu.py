@@ -23,7 +23,6 @@ pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 
 
-@pytest.mark.exhaustive
 def test_it_proves_every_branch_on_a_bare_machine(tmp_path):
     # Every Python that starts loads this, and so does the training that gets killed.
     (tmp_path / "sitecustomize.py").write_text(

@@ -97,7 +97,6 @@ def test_data_is_hashed_as_ingest_lists_it(tmp_path):
     assert ingested("other")
 
 
-@pytest.mark.exhaustive
 def test_a_source_in_a_preset_is_tracked(tmp_path):
     project = Project(tmp_path, *TINY, "text.source=auto")
     for seed, name in enumerate("ab"):
@@ -111,7 +110,6 @@ def test_a_source_in_a_preset_is_tracked(tmp_path):
     assert project.json("data/text/dataset/dataset.json")["source"] == "b.txt"
 
 
-@pytest.mark.exhaustive
 def test_named_runs_do_not_read_an_unchanged_source_again(project, tmp_path):
     project.repro("link")
     # Every Python process then notes the files that it opens in the corpus.
@@ -152,7 +150,6 @@ def test_results_record_the_versions_that_made_them(finished):
         assert f"kilnline {release}, torch" in (finished.root / page).read_text()
 
 
-@pytest.mark.exhaustive
 def test_a_clone_without_the_source_trains_and_deletes_nothing(finished, tmp_path):
     finished.run("git", "clone", "-q", ".", tmp_path / "clone")
     clone, absent = finished.at(tmp_path / "clone"), "text.source: corpus is absent here"

@@ -83,7 +83,6 @@ def test_forcing_trains_again_but_a_model_that_was_never_cached_is_recovered(pro
     assert trained_with(project) == "2" and len(folders(project)) == 2
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("branch", ["physics", "mae", "agent"])
 def test_forcing_trains_again_in_the_other_branches(tmp_path, branch):
     project = Project(tmp_path, f"branches=[{branch}]", *BRANCHES[branch][0])

@@ -80,7 +80,6 @@ def test_a_dead_rank_fails_the_run_and_one_process_resumes_it(alone, tmp_path):
     torch.testing.assert_close(weights(project), weights(alone), atol=2e-4, rtol=0)
 
 
-@pytest.mark.exhaustive
 def test_two_nodes_resume_one_process_and_match_it(alone, tmp_path):
     address = f"runtime.rendezvous=127.0.0.1:{free_port()}"
     nodes = [untrained_copy(alone, tmp_path / str(rank)) for rank in (0, 1)]
@@ -102,7 +101,6 @@ def test_two_nodes_resume_one_process_and_match_it(alone, tmp_path):
     torch.testing.assert_close(weights(nodes[0]), weights(alone), atol=2e-4, rtol=0)
 
 
-@pytest.mark.exhaustive
 def test_the_trainer_engine_runs_on_two_processes(alone, tmp_path):
     changes = ("text.train.engine=hf", "text.train.batch_size=4", "text.train.steps=10")
     one = untrained_copy(alone, tmp_path / "one", *changes[1:])
@@ -152,7 +150,6 @@ def build(model, lr):
 """
 
 
-@pytest.mark.exhaustive
 def test_ranks_start_again_with_smaller_micro_batches_and_outlive_a_shell_under_nohup(
     alone, tmp_path
 ):
@@ -199,7 +196,6 @@ SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
 """
 
 
-@pytest.mark.exhaustive
 def test_the_sbatch_script_trains_on_its_tasks_and_only_once(tmp_path):
     project = Project(tmp_path, *TINY_TEXT)
     project.append("bin/srun", SRUN)

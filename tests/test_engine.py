@@ -254,7 +254,7 @@ def test_without_a_compiler_training_is_not_compiled(tmp_path, monkeypatch, caps
     assert "training without it" in capsys.readouterr().err
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("is_banded", [False, True])
 def test_compiled_runs_on_two_threads_repeat_their_bits_and_match_eager(tokens, request, is_banded):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))

@@ -308,7 +308,6 @@ def test_a_misnamed_llama_server_is_refused(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ATTENTION)
-@pytest.mark.exhaustive
 def test_onnx_and_gguf_follow_the_options_that_they_accept(architecture, tmp_path):
     options = {"num_key_value_heads": 2, "tie_word_embeddings": True, "rope_theta": 50}
     ExportSettings(("onnx", "gguf")).require_support(LmSettings(architecture, options=options))

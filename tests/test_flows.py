@@ -394,7 +394,7 @@ def test_a_cancelled_run_leaves_no_process_and_the_next_resumes(served, project)
         wait_for(lambda: is_gone(training))  # noqa: B023
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_process_worker_runs_prefect_yaml_and_takes_its_stage_along(served, project):
     environment = served.client | {"PREFECT_API_URL": served.url}
     environment["PREFECT_API_AUTH_STRING"] = served.secret
@@ -418,7 +418,7 @@ def test_a_process_worker_runs_prefect_yaml_and_takes_its_stage_along(served, pr
     assert project.started() == []
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_nightly_is_paused_until_switched_on_and_then_fires(served):
     nightly = served.api("/deployments/name/pipeline/nightly")
     assert nightly["paused"]
@@ -436,7 +436,7 @@ def test_nightly_is_paused_until_switched_on_and_then_fires(served):
     assert set(states(tasks).values()) == {"Cached"}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_serve_uses_a_profiles_server_and_ctrl_c_ends_its_stages(own_server, tmp_path):
     """Both serve the same deployments, so the first is stopped while the second has its run."""
     served, other = own_server, ToyProject(tmp_path / "other", YEARLY)
@@ -465,7 +465,7 @@ def test_serve_uses_a_profiles_server_and_ctrl_c_ends_its_stages(own_server, tmp
         served.process.send_signal(signal.SIGCONT)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_killing_serve_ends_its_server_and_stages_and_a_restart_catches_up_once(own_server):
     served, project = own_server, own_server.project
     nightly = served.api("/deployments/name/pipeline/nightly")["id"]
@@ -496,7 +496,7 @@ def test_killing_serve_ends_its_server_and_stages_and_a_restart_catches_up_once(
         assert again.final_state(run)["type"] == "CRASHED"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_restart_keeps_what_was_saved_in_the_ui_and_takes_a_new_cron_from_params(tmp_path):
     project = ToyProject(tmp_path, YEARLY)
     names = ("pipeline/default", "pipeline/nightly", "sweep/default")

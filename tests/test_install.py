@@ -54,7 +54,6 @@ def test_a_project_holds_no_link_and_pins_its_version(finished):
     assert re.search(rf"^kilnline @ file://.*\.whl\nkilnline=={own_version()}$", pins, re.MULTILINE)
 
 
-@pytest.mark.exhaustive
 def test_the_docs_architecture_and_optimiser_run_as_written(project):
     assert all(len(FILES[name].splitlines()) < 20 for name in ("ungated.py", "signum.py"))
 
@@ -69,7 +68,6 @@ def test_the_docs_architecture_and_optimiser_run_as_written(project):
     assert "signum:build" in sweep and re.search(r"^signum\.py +code", diff, re.MULTILINE)
 
 
-@pytest.mark.exhaustive
 def test_prefect_runs_a_plugin_but_no_installed_function(project):
     with Served(project, ["kilnline"]) as served:
         own = ["text.evaluate.metrics=[probes:first_word]"]
@@ -83,7 +81,6 @@ def test_prefect_runs_a_plugin_but_no_installed_function(project):
     assert "Nothing differs" in project.run("kilnline", "diff").stdout
 
 
-@pytest.mark.exhaustive
 def test_dvcs_temporary_and_queued_experiments_need_no_options(project, tmp_path):
     # DVC cannot make its copy of a project whose path is not ASCII.
     project = project.at(shutil.copytree(project.root, tmp_path / "plain"))

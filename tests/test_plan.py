@@ -68,7 +68,7 @@ def test_a_plan_that_cannot_be_made_is_refused(tmp_path, monkeypatch, capsys, ar
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_plan_is_ordinary_overrides_and_is_made_once(tmp_path):
     project = Project(tmp_path, *TEXT, "preset=laptop", "text.tokenizer.vocab_size=300")
     command = ("run", "--target", "train")

@@ -231,7 +231,7 @@ def test_an_export_carries_its_class_and_runs_only_where_trusted(
     assert capsys.readouterr().out == f"edited\n{written}"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_plugins_train_on_two_processes_as_on_one(root):
     (root / "lab/nets.py").write_text(OWN.replace("0.001 * self.training", "0"))
     (root / "plain.py").write_text(

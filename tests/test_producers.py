@@ -74,7 +74,6 @@ def test_dvc_repro_makes_the_source_first_and_once(tmp_path):
     assert "clean left no file" in project.run("dvc", "repro", "ingest", check=False).stdout
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_stage_that_link_lists_runs_once_although_dvc_cannot_cache_it(tmp_path):
     project = project_with(tmp_path, {"clean": STAGE | {"always_changed": True}})
@@ -120,7 +119,6 @@ def test_a_flow_reads_a_folder_of_outputs_and_the_users_own_files(tmp_path):
     assert words_in(project, "flowed") == {"hot", "warm"}
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_pipeline_in_a_subfolder_and_a_dvc_experiment(tmp_path):
     project = project_with(tmp_path, {"clean": STAGE})

@@ -98,7 +98,6 @@ def test_a_new_file_redoes_only_its_own_shards_and_a_damaged_one_is_made_again(l
     assert len(made(project, "ingest")) == FILES, "what no run needs is removed"
 
 
-@pytest.mark.exhaustive
 def test_a_cluster_that_loses_a_worker_gives_a_local_runs_bytes(local, project, tmp_path):
     address = f"tcp://127.0.0.1:{free_port()}"
     project.set(f"runtime.cluster={address}", "runtime.server_seconds=1")
