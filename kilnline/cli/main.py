@@ -1,6 +1,8 @@
 """Parses the command line and runs one subcommand."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import pkgutil
 
@@ -24,6 +26,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command in `argv`, or else this process's own. Return its exit status."""
+    if argv is None:
+        # Importing DVC or torch makes very many lasting objects, which take seconds to scan for
+        # garbage, also at exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     arguments = build_parser().parse_args(argv)
     switch_off_telemetry()
     return run_reporting_errors(lambda: arguments.run(arguments))

@@ -95,7 +95,10 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
             if graph[f"link@{branch.name}"].always_runs:  # what it must hash has yet to be made
                 continue
             has_changed = write_fingerprints(branch)
-            for note in absence_notes([branch]) + (branch.left_out_notes() if has_changed else []):
+            notes = absence_notes([branch])
+            if has_changed:
+                notes += branch.left_out_notes()
+            for note in notes:
                 log(note)
         executor = Executor(root, folder, graph, request.name, force=request.force)
         stack.callback(executor.stop)
@@ -103,7 +106,10 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
 
 
 def _with_producers(graph: Graph, root: Path, folder: Path, params: Params) -> Graph:
-    """A snapshot holds only the top dvc.yaml. `link` has DVC run the stages of any other."""
+    """Put the user's stages that make a branch's inputs before that branch's `link`.
+
+    A snapshot holds only the top dvc.yaml. `link` has DVC run the stages of any other.
+    """
     for name, branch in params.branches.items():
         if f"link@{name}" not in graph:
             continue

@@ -26,6 +26,7 @@ _IN_USE = "in-use"
 
 @contextmanager
 def snapshot(root: Path, raw_params: Any) -> Iterator[Path]:
+    """Yield a copy of the project's pipeline and code with these params, and remove it after."""
     parent = root / STATE / "snapshots"
     parent.mkdir(parents=True, exist_ok=True)
     with project_lock(root, "the snapshots", lambda _: None):
@@ -37,7 +38,8 @@ def snapshot(root: Path, raw_params: Any) -> Iterator[Path]:
         with open_repository(root) as repo:  # whose lock keeps dvc.lock whole
             for name in _ALWAYS_COPIED:
                 _copy(root / name, folder / name)
-            # So that no edit or upgrade reaches the run. A checkout has its version in the last.
+            # The code too, so that no edit or upgrade reaches the run. A checkout has its version
+            # in pyproject.toml.
             for name in ("kilnline", "tasks", "pyproject.toml"):
                 _copy(code_folder(root) / name, folder / name)
             _write_dvc_config(folder, repo.cache.local_cache_dir, repo.config["cache"])
@@ -61,7 +63,7 @@ def copy_inputs(root: Path, folder: Path, graph: Graph) -> None:
 
 
 def copy_plugins(root: Path, folder: Path, params: Params) -> None:
-    """The project's own files that the stages load."""
+    """Add the project's own modules that the stages load, and the files that those declare."""
     named = [name for branch in params.branches.values() for name in plugin_names(branch)]
     own = [name.partition(":")[0] for name in named]
     for module in loaded_modules(root, own).values():
@@ -87,7 +89,7 @@ def _copy(source: Path, target: Path, *, link_large: bool = False) -> None:
 
 
 def _write_dvc_config(folder: Path, cache: str, cache_settings: dict[str, Any]) -> None:
-    """Written by hand, since DVC's own writer refuses paths that are not ASCII."""
+    """Point the snapshot at the project's cache. DVC's own writer refuses non-ASCII paths."""
     lines = [
         "[core]",
         "no_scm = true",
@@ -102,6 +104,7 @@ def _write_dvc_config(folder: Path, cache: str, cache_settings: dict[str, Any]) 
 
 
 def _remove_abandoned(parent: Path) -> None:
+    """Remove the snapshots of runs that were killed, whose locks are therefore free."""
     for folder in filter(Path.is_dir, parent.iterdir()):
         with suppress(Timeout):
             with FileLock(folder / _IN_USE, timeout=0):
