@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kilnline.branches.mae.sources.products import _stated_offsets
+from kilnline.branches.mae.sources.offsets import metadata_offsets
 from kilnline.cli.main import main
 from kilnline.compare.revisions import read_at
 from kilnline.core.errors import KilnlineError
@@ -98,8 +98,8 @@ def test_damaged_sentinel_metadata_gives_no_other_offset(tmp_path):
     )
     file = tmp_path / "MTD_MSIL2A.xml"
     file.write_bytes(whole)
-    assert list(_stated_offsets(file).values())[:2] == [0, -0.1]
+    assert list(metadata_offsets(file).values())[:2] == [0, -0.1]
     for damaged in (whole.replace(b"-1000", b"-1\xff00"), whole.partition(b"<BOA_ADD")[0]):
         file.write_bytes(damaged)
         with pytest.raises(KilnlineError, match="is damaged"):
-            _stated_offsets(file)
+            metadata_offsets(file)

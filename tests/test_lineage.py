@@ -13,7 +13,7 @@ from kilnline.branches.agent.audit.prompts import describe
 from kilnline.branches.agent.data.store import read_cases
 from kilnline.branches.mae.data.chips import Chips
 from kilnline.branches.mae.data.places import record_places, unseen_places
-from kilnline.branches.mae.sources.rasters import Area
+from kilnline.branches.mae.sources.grids import Area
 from kilnline.branches.text.data.corpus import Conversation, read_documents
 from kilnline.branches.text.data.unseen import as_document
 from kilnline.cli.main import main

@@ -12,8 +12,8 @@ from kilnline.branches.mae.data.chips import SPLITS, Chips
 from kilnline.branches.mae.features import chip_features
 from kilnline.branches.mae.inference import maps
 from kilnline.branches.mae.inference.inputs import load_export
+from kilnline.branches.mae.sources.grids import Grid
 from kilnline.branches.mae.sources.labels import NO_LABEL, label_files, read_labels
-from kilnline.branches.mae.sources.rasters import Grid
 from kilnline.core.errors import KilnlineError
 from kilnline.scoring.evaluation import read_evaluation
 from tests.imagery import DATES, TINY, kilnline, read_tiff, write_tiff

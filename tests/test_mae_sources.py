@@ -164,10 +164,16 @@ def test_a_bad_manifest_names_its_line(images, text, message):
         find_acquisitions(images)
 
 
-def test_images_that_dvc_would_not_watch_are_refused(images, tmp_path):
-    (images / "list.csv").write_text(f"path,date\na/{DATES[0]}.tif,2020-01-01")
+def test_listed_images_outside_the_source_are_read_unless_dvc_would_miss_them(images, tmp_path):
+    manifest = tmp_path / "lists" / "list.csv"
+    manifest.parent.mkdir()
+    manifest.write_text(f"path,date\n../{images.name}/a/{DATES[1]}.tif,2020-01-01")
+    assert ingested(manifest, tmp_path / "out")["train"] == 3
+    assert not all(chip.usable.all() for chip in all_chips(tmp_path / "out"))  # it has its mask
+    (images / f"a/{DATES[0]}.tif").rename(images / "a/.hidden.tif")
+    manifest.write_text(f"path,date\n../{images.name}/a/.hidden.tif,2020-01-01")
     with pytest.raises(KilnlineError, match="DVC would miss"):
-        ingested(images / "list.csv", tmp_path / "out")
+        ingested(manifest, tmp_path / "hidden")
 
 
 def test_a_mangled_manifest_gives_scenes_or_our_error(images):

@@ -21,7 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     from kilnline.branches.mae.probe import read_probes
     from kilnline.engine.devices import pick_device
 
-    folder, out = model_path(arguments.model), arguments.out
+    folder = model_path(arguments.model)
+    out = arguments.out
     model, bands = load_export(folder, pick_device(arguments.device, "--device"))
     probes = read_probes(folder, model.config.embed_dim)
     images = site_to_map(arguments.images, bands, image_options(arguments), out)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_and_images(parser: argparse.ArgumentParser, images: str) -> None:
-    """What `classify` and `reconstruct` take too."""
+    """Add the arguments that `classify` and `reconstruct` take too."""
     parser.add_argument(
         "model", help="an export such as data/mae/export, a run, or a Prithvi folder or Hub name"
     )
@@ -28,6 +28,12 @@ def add_model_and_images(parser: argparse.ArgumentParser, images: str) -> None:
     )
     parser.add_argument("--bands-per-date", type=int, help="for files that stack dates as bands")
     parser.add_argument("--nodata", type=float, help="a missing pixel's value, if undeclared")
+    parser.add_argument(
+        "--sentinel-offset",
+        type=int,
+        choices=(0, 1000),
+        help="what was added to Sentinel-2 scenes that neither show nor state it",
+    )
     parser.add_argument(
         "--trust-units", action="store_true", help="take images far from the model's statistics"
     )
@@ -53,9 +59,11 @@ def run(arguments: argparse.Namespace) -> None:
     from kilnline.branches.mae.sources.rasters import TIFF_SUFFIXES
     from kilnline.engine.devices import pick_device
 
-    device, out = pick_device(arguments.device, "--device"), arguments.out
+    device = pick_device(arguments.device, "--device")
+    out = arguments.out
     model, bands = load_export(model_path(arguments.model), device)
-    options, width = image_options(arguments), model.config.embed_dim
+    options = image_options(arguments)
+    width = model.config.embed_dim
     if out.suffix.lower() in TIFF_SUFFIXES:
         images = site_to_map(arguments.images, bands, options, out)
         grid, blank = write_feature_map(model, bands, images, out)
@@ -65,5 +73,6 @@ def run(arguments: argparse.Namespace) -> None:
         return
     rows = embed_to_file(model, bands, arguments.images, out, options)
     print(f"{out}: {len(rows):,} embeddings of width {width}")
-    if blank := sum(row.usable_share == 0 for row in rows):
+    blank = sum(row.usable_share == 0 for row in rows)
+    if blank:
         print(f"{blank:,} of them show only cloud or nodata; their usable_share is 0")

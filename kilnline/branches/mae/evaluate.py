@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kilnline.branches.mae.data.bands import read_bands
+from kilnline.branches.mae.data.bands import Bands, read_bands
 from kilnline.branches.mae.data.chips import DATASET, Chip, Chips
 from kilnline.branches.mae.data.places import inherited_lineage, unseen_places
 from kilnline.branches.mae.evaluation.clouds import score_clouds
@@ -24,8 +24,8 @@ from kilnline.branches.mae.evaluation.patches import (
     chip_errors,
     draw_place,
 )
-from kilnline.branches.mae.evaluation.section import TINY, interval_text, ratio_interval
-from kilnline.branches.mae.masking import fixed_batch, windows_at_once
+from kilnline.branches.mae.evaluation.section import TINY, Section, interval_text, ratio_interval
+from kilnline.branches.mae.masking import fixed_batch, on_device, windows_at_once
 from kilnline.branches.mae.prithvi import PrithviMAE
 from kilnline.branches.mae.settings import EvaluateSettings
 from kilnline.branches.mae.windows import Windows
@@ -55,74 +55,35 @@ _MOST_SITES_LISTED = 30
 def evaluate(
     model: PrithviMAE, data: Path, settings: EvaluateSettings, folder: Path
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """`data` is laid out as data/mae. Pictures and probes are written to `folder`."""
-    bands, windows = read_bands(data / "tokenizer"), Windows(Chips(data / "tokens", "val"))
-    sums, counts = chip_errors(model, windows, bands, settings.masks)
-    scored = np.flatnonzero(counts)
-    if not len(scored):
-        raise KilnlineError(
-            "no usable pixel of the validation chips is hidden. Raise mae.model.mask_ratio, or "
-            "lower mae.data.frames or mae.data.image_size to what the images hold."
-        )
-    scores = {name: _scores(one.sum(0) / counts.sum(), settings.peak) for name, one in sums.items()}
-    require_finite_scores(scores)
-    best = min(sorted(_BASELINE_KEYS), key=lambda name: scores[name][MSE])
-    weights = counts[scored]
-    by_chip = {name: one[scored, SQUARED] / weights for name, one in sums.items()}
-    metrics = {
-        **scores[MODEL],
-        "synthetic": DATASET.read(data / "dataset" / MANIFEST_FILE)["synthetic"],
-        "best_baseline": _METRIC_KEYS[best],
-        **ratio_interval(by_chip[MODEL], by_chip[best], weights),
-        **{key: scores[name] for name, key in _METRIC_KEYS.items() if name in scores},
-    }
-    label = " (synthetic data)" if metrics["synthetic"] else ""
-    lineage = inherited_lineage(data)
-    is_unseen = unseen_places(data / "dataset", lineage)
-    dropped = int(np.count_nonzero(~is_unseen))
-    metrics |= lineage.metrics(dropped)
-    raw = list(itertools.compress(Chips(data / "dataset", "val"), is_unseen))
-    items = _items(raw, scored, sums[MODEL], counts)
-    pictures: list[Picture] = []
-    for rank, at in _spread_over_ranks(by_chip[MODEL], settings.pictures):
-        file = folder / f"place-{len(pictures) + 1}.png"
-        colours = settings.true_colour
-        draw_place(model, windows, scored[at], bands, baseline=best, colours=colours, file=file)
-        title = (
-            f"{items[at].group}, place {rank + 1} of {len(items)} from the best: masked MSE "
-            f"{items[at].value:.3f}. Violet is cloud or nodata."
-        )
-        pictures.append(Picture(title, file.name))
-    summary = Table(
-        f"Hidden pixels of {len(items)} held-out places{label}",
-        ["method", "masked MSE", "PSNR (dB)", "spectral angle (degrees)"],
-        [[name, *values.values()] for name, values in scores.items()],
-    )
+    """Score the model. `data` is laid out as data/mae; pictures and probes go to `folder`."""
+    bands = read_bands(data / "tokenizer")
+    windows = Windows(Chips(data / "tokens", "val"))
+    label = " (synthetic data)" if _is_synthetic(data) else ""
+
+    patches, items, errors = _score_patches(model, data, windows, bands, settings, folder, label)
     sections = {
         "cloud_filling": score_clouds(model, data / "tokens", bands, settings, folder, label)
     }
-    if labels := local_path(settings.labels):
+    labels = local_path(settings.labels)
+    if labels:
         sections["land_cover"] = score_land_cover(model, data, bands, labels, settings, folder)
-    verdict, tables = (
-        _verdict(metrics, best, model.config.norm_pix_loss),
-        [summary, *_by_site(items, by_chip, weights)],
-    )
-    verdict = " ".join([verdict, *lineage.sentences(dropped, len(is_unseen), "places")])
+
+    metrics, verdict, tables, pictures = patches
     for key, section in sections.items():
         if section:
             metrics[key] = section.metrics
             verdict += f" {section.verdict}"
             tables += section.tables
             pictures += section.pictures
-    errors = [values[MSE] for values in scores.values()]
+    series = {MSE: list(errors.values())}
+    charts = [Chart(f"Error by method{label}", "method", "masked MSE", list(errors), series)]
+    if (data / "model").is_dir():
+        charts.append(_by_epoch(data, label))
     evaluation = Evaluation(
         headline=Headline(f"masked MSE{label}", metrics[MSE], lower_is_better=True),
         verdict=verdict,
         tables=tables,
-        charts=[
-            Chart(f"Error by method{label}", "method", "masked MSE", [*scores], {MSE: errors}),
-            *([_by_epoch(data, label)] if (data / "model").is_dir() else []),
-        ],
+        charts=charts,
         item_metric="masked MSE",
         items=items,
         pictures=pictures,
@@ -138,12 +99,79 @@ def evaluate(
     )
 
 
+def _score_patches(
+    model: PrithviMAE,
+    data: Path,
+    windows: Windows,
+    bands: Bands,
+    settings: EvaluateSettings,
+    folder: Path,
+    label: str,
+) -> tuple[Section, list[Item], dict[str, float]]:
+    """Score the hidden patches. Returns that section, an item a place, and each method's MSE."""
+    sums, counts = chip_errors(model, windows, bands, settings.masks)
+    scored = np.flatnonzero(counts)
+    if not len(scored):
+        raise KilnlineError(
+            "no usable pixel of the validation chips is hidden. Raise mae.model.mask_ratio, or "
+            "lower mae.data.frames or mae.data.image_size to what the images hold."
+        )
+    weights = counts[scored]
+    scores = {}
+    by_chip = {}
+    for method, totals in sums.items():
+        scores[method] = _scores(totals.sum(0) / counts.sum(), settings.peak)
+        by_chip[method] = totals[scored, SQUARED] / weights
+    require_finite_scores(scores)
+    best = min(sorted(_BASELINE_KEYS), key=lambda method: scores[method][MSE])
+
+    lineage = inherited_lineage(data)
+    is_unseen = unseen_places(data / "dataset", lineage)
+    dropped = int(np.count_nonzero(~is_unseen))
+    metrics = {
+        **scores[MODEL],
+        "synthetic": _is_synthetic(data),
+        "best_baseline": _METRIC_KEYS[best],
+        **ratio_interval(by_chip[MODEL], by_chip[best], weights),
+        **{key: scores[method] for method, key in _METRIC_KEYS.items() if method in scores},
+        **lineage.metrics(dropped),
+    }
+    sentences = [_verdict(metrics, best, model.config.norm_pix_loss)]
+    sentences += lineage.sentences(dropped, len(is_unseen), "places")
+
+    raw = list(itertools.compress(Chips(data / "dataset", "val"), is_unseen))
+    items = _items(raw, scored, sums[MODEL], counts)
+    summary = Table(
+        f"Hidden pixels of {len(items)} held-out places{label}",
+        ["method", "masked MSE", "PSNR (dB)", "spectral angle (degrees)"],
+        [[method, *values.values()] for method, values in scores.items()],
+    )
+    tables = [summary, *_by_site(items, by_chip, weights)]
+
+    pictures: list[Picture] = []
+    for rank, index in _spread_over_ranks(by_chip[MODEL], settings.pictures):
+        file = folder / f"place-{len(pictures) + 1}.png"
+        colours = settings.true_colour
+        draw_place(model, windows, scored[index], bands, baseline=best, colours=colours, file=file)
+        title = (
+            f"{items[index].group}, place {rank + 1} of {len(items)} from the best: masked MSE "
+            f"{items[index].value:.3f}. Violet is cloud or nodata."
+        )
+        pictures.append(Picture(title, file.name))
+    errors = {method: values[MSE] for method, values in scores.items()}
+    return Section(metrics, " ".join(sentences), tables, pictures), items, errors
+
+
+def _is_synthetic(data: Path) -> bool:
+    return DATASET.read(data / "dataset" / MANIFEST_FILE)["synthetic"]
+
+
 def _batches(model: PrithviMAE, windows: Windows) -> Iterator[Batch]:
-    """The validation windows under their fixed masks, as the model takes them."""
-    numbers, size = range(len(windows)), windows_at_once(model)
+    """Yield the validation windows under their fixed masks, as the model takes them."""
+    numbers = range(len(windows))
+    size = windows_at_once(model)
     for start in numbers[::size]:
-        batch = fixed_batch(model, windows, numbers[start : start + size])
-        yield {name: value.to(model.encoder.cls_token.device) for name, value in batch.items()}
+        yield on_device(fixed_batch(model, windows, numbers[start : start + size]), model)
 
 
 def _scores(means: np.ndarray, peak: float) -> dict[str, float]:
@@ -156,10 +184,9 @@ def _scores(means: np.ndarray, peak: float) -> dict[str, float]:
 
 def _by_epoch(data: Path, label: str) -> Chart:
     training = TRAINING.read(data / "model" / TRAINING_FILE)
-    steps = (
-        len(Windows(Chips(data / "tokens", "train"))) / training["params"]["train"]["batch_size"]
-    )
-    epochs = [round(entry["step"] / steps, 2) for entry in training["validation"]]
+    windows = Windows(Chips(data / "tokens", "train"))
+    steps_an_epoch = len(windows) / training["params"]["train"]["batch_size"]
+    epochs = [round(entry["step"] / steps_an_epoch, 2) for entry in training["validation"]]
     errors = {MSE: [entry[MSE] for entry in training["validation"]]}
     return Chart(f"Validation error by epoch{label}", "epoch", "masked MSE", epochs, errors)
 
@@ -173,14 +200,18 @@ def _verdict(metrics: dict[str, Any], best: str, norm_pix_loss: bool) -> str:
         f"{interval_text(metrics['ratio_low'], metrics['ratio_high'])}. Without time and location "
         f"it is {metrics['without_coordinates'][MSE]:.4f}."
     )
-    if alone := metrics.get("without_refiner"):
+    alone = metrics.get("without_refiner")
+    if alone:
         verdict += f" The autoencoder alone, without its refiner, has {alone[MSE]:.4f}."
-    note = " With norm_pix_loss it predicts no brightness, so that comes from the visible patches."
-    return verdict + note * norm_pix_loss
+    if norm_pix_loss:
+        verdict += (
+            " With norm_pix_loss it predicts no brightness, so that comes from the visible patches."
+        )
+    return verdict
 
 
 def _conditions(model: PrithviMAE) -> dict[str, Cell]:
-    """What decides how much of the ground around a hidden pixel is shown."""
+    """Return what decides how much of the ground around a hidden pixel is shown."""
     config = model.config
     return {
         "mask ratio": config.mask_ratio,
@@ -192,7 +223,7 @@ def _conditions(model: PrithviMAE) -> dict[str, Cell]:
 def _items(
     raw: list[Chip], numbers: np.ndarray, sums: np.ndarray, counts: np.ndarray
 ) -> list[Item]:
-    """Of the chips in `numbers`. `sums` and `counts` have a row for every chip."""
+    """Make an item of each chip in `numbers`, named by its content so that runs can be paired."""
     items = []
     for number in numbers:
         chip = raw[number]
@@ -211,13 +242,13 @@ def _by_site(items: list[Item], by_chip: dict[str, np.ndarray], weights: np.ndar
     rows: list[list[Any]] = []
     for site in sites:
         own = groups == site
-        errors = [float(np.average(one[own], weights=weights[own])) for one in by_chip.values()]
+        errors = [float(np.average(mse[own], weights=weights[own])) for mse in by_chip.values()]
         rows.append([site, int(own.sum()), *errors])
     return [Table("Masked MSE by site", ["site", "places", *by_chip], rows)]
 
 
 def _spread_over_ranks(errors: np.ndarray, count: int) -> list[tuple[int, int]]:
-    """(rank, index) pairs, evenly from the best to the worst. One alone is the median."""
+    """Choose (rank, index) pairs, evenly from the best to the worst. One alone is the median."""
     order = errors.argsort(kind="stable")
     shares = np.linspace(0, 1, count) if count != 1 else [0.5]
     ranks = sorted({round(share * (len(errors) - 1)) for share in shares})

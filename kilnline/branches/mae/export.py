@@ -16,6 +16,8 @@ from kilnline.export.folder import copy_files, describe_export
 from kilnline.export.onnx_tracing import open_session, trace_to_file
 from kilnline.export.settings import ExportSettings
 
+ONNX_FILE = "encoder.onnx"
+_LIMIT = 1e-3  # on the difference between ONNX and torch, as a share of the largest feature
 _ABOUT = (
     "A masked autoencoder for dated satellite images, with the architecture and state-dict keys of "
     "Prithvi-EO-2.0. prithvi.py is its whole source, and needs only torch and safetensors."
@@ -50,7 +52,7 @@ import onnxruntime
 
 inputs = {"pixels": (images - mean) / std, "time": time, "location": location}
 session = onnxruntime.InferenceSession("encoder.onnx")
-(same,) = session.run(None, {one.name: inputs[one.name].numpy() for one in session.get_inputs()})
+(same,) = session.run(None, {arg.name: inputs[arg.name].numpy() for arg in session.get_inputs()})
 print(abs(same - features.numpy()).max())
 """
 
@@ -60,11 +62,13 @@ def export_mae(folder: Path, data: Path, settings: ExportSettings) -> None:
     copy_files(data / "tokenizer", folder)
     shutil.copyfile(prithvi.__file__, folder / "prithvi.py")
     inherited_lineage(data).then(record_places(data / "dataset")).write(folder)
-    about, usage = _ABOUT, _USAGE
+    about = _ABOUT
+    usage = _USAGE
     if (folder / REFINER_FILE).exists():
         shutil.copyfile(refiner.__file__, folder / "refiner.py")
         about += _ABOUT_REFINER
-    if (probes := data / "evaluation" / PROBES_FILE).exists():
+    probes = data / "evaluation" / PROBES_FILE
+    if probes.exists():
         shutil.copyfile(probes, folder / PROBES_FILE)
     if "onnx" in settings.formats:
         export_encoder(load_model(folder).encoder, folder)
@@ -72,12 +76,8 @@ def export_mae(folder: Path, data: Path, settings: ExportSettings) -> None:
     describe_export(folder, "mae", data, about=about, usage=usage, task="image-feature-extraction")
 
 
-ONNX_FILE = "encoder.onnx"
-_LIMIT = 1e-3
-
-
 def export_encoder(encoder: Encoder, folder: Path) -> None:
-    """The batch size is free. Frames and image size are those of training."""
+    """Write the encoder as ONNX. Its batch size is free, but its window is that of training."""
     inputs = _inputs(encoder.config, 2)
     batch = torch.export.Dim("batch")
     trace_to_file(
@@ -104,12 +104,16 @@ def check_encoder(encoder: Encoder, file: Path) -> Check:
 
 
 def _inputs(config: Config, rows: int) -> dict[str, torch.Tensor]:
-    """Seeded, and the rows after the first have no coordinates in turn."""
-    rng, frames = np.random.default_rng(rows), config.num_frames
+    """Draw seeded inputs. The second row has no time, and the third has no location."""
+    rng = np.random.default_rng(rows)
+    frames = config.num_frames
     time = rng.integers((2015, 1), (2026, 366), (rows, frames, 2)).astype(float)
     location = rng.uniform((-90, -180), (90, 180), (rows, 2))
-    time[1:2], location[2:3] = np.nan, np.nan
-    coordinates = {"time": time, "location": location}
+    time[1:2] = np.nan
+    location[2:3] = np.nan
     arrays = {"pixels": rng.standard_normal((rows, config.in_chans, frames, *config.img_size))}
-    arrays |= {name: one for name, one in coordinates.items() if name in config.coords_encoding}
+    if "time" in config.coords_encoding:
+        arrays["time"] = time
+    if "location" in config.coords_encoding:
+        arrays["location"] = location
     return {name: torch.from_numpy(array).float() for name, array in arrays.items()}

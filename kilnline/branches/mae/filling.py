@@ -1,6 +1,7 @@
 """The model's estimate of one date's cloudy and missing pixels."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,55 +23,78 @@ from kilnline.engine.objective import Batch
 _CANDIDATES_A_FRAME = 4
 
 
+class _Job(NamedTuple):
+    """A window with a gap to fill."""
+
+    window: Window
+    visible: Tensor  # the patches to show
+    frame: int  # which of its dates has the gap
+    top: int
+    left: int
+
+
 def candidate_dates(model: PrithviMAE) -> int:
-    """How many dates are worth reading, to find the few that each window takes."""
+    """Return how many dates are worth reading, to find the few that each window takes."""
     return _CANDIDATES_A_FRAME * model.config.num_frames
 
 
 def predicted_gaps(model: PrithviMAE, chip: Chip) -> tuple[np.ndarray, np.ndarray]:
-    """The prediction for the chip's first date, and where it fills a gap.
+    """Return the prediction for the chip's first date, and where it fills a gap.
 
     The chip is standardised, and its other dates are ordered from the nearest in time.
     """
-    size, frames = model.config.img_size[0], model.config.num_frames
+    size = model.config.img_size[0]
     _, bands, height, width = chip.pixels.shape
-    is_refined = isinstance(model, RefinedMAE)
     # Windows overlap by half and fade towards their edges, so that no seam shows.
     ramp = np.minimum(np.arange(size), np.arange(size)[::-1]) + 1.0
     fade = np.outer(ramp, ramp)
-    total, weight = (
-        np.zeros((bands, height + size, width + size)),
-        np.zeros((height + size, width + size)),
-    )
-    # Windows in one batch must show equally many patches.
-    by_count: dict[int, list[tuple[Window, Tensor, int, int, int]]] = defaultdict(list)
+    total = np.zeros((bands, height + size, width + size))
+    weight = np.zeros((height + size, width + size))
+    for jobs in _batches_of_jobs(model, chip):
+        batch: Batch = stacked([job.window for job in jobs])
+        batch["visible"] = torch.stack([job.visible for job in jobs])
+        if isinstance(model, RefinedMAE):
+            batch["known"] = batch["usable"]
+        predicted, _ = predict(model, batch)
+        for job, pixels in zip(jobs, predicted.numpy(), strict=True):
+            rows = slice(job.top, job.top + size)
+            columns = slice(job.left, job.left + size)
+            total[:, rows, columns] += pixels[:, job.frame] * fade
+            weight[rows, columns] += fade
+    total = total[:, :height, :width]
+    weight = weight[:height, :width]
+    return total / np.maximum(weight, 1), (weight > 0) & ~chip.usable[0]
+
+
+def _batches_of_jobs(model: PrithviMAE, chip: Chip) -> list[list[_Job]]:
+    """Cut the windows that have a gap. Those in one batch show equally many patches."""
+    size = model.config.img_size[0]
+    frames = model.config.num_frames
+    _, height, width = chip.usable.shape
+    by_count = defaultdict(list)
     for top in overlapping_starts(height, size):
         for left in overlapping_starts(width, size):
             usable = chip.usable[:, top : top + size, left : left + size]
             if usable[0].all():
                 continue
-            dates = _dates(usable, chip.time, frames, is_refined)
+            dates = _dates(usable, chip.time, frames, isinstance(model, RefinedMAE))
             window = cut(chip, dates, top, left, frames, size)
-            if len(visible := _visible(model, window)):
-                by_count[len(visible)].append((window, visible, dates.index(0), top, left))
+            visible = _visible(model, window)
+            if len(visible):
+                by_count[len(visible)].append(_Job(window, visible, dates.index(0), top, left))
     step = windows_at_once(model)
-    for jobs in by_count.values():
-        for start in range(0, len(jobs), step):
-            windows, shown, *places = zip(*jobs[start : start + step], strict=True)
-            batch: Batch = stacked(windows) | {"visible": torch.stack(shown)}
-            predicted, _ = predict(
-                model, batch | {"known": batch["usable"]} if is_refined else batch
-            )
-            for pixels, frame, top, left in zip(predicted.numpy(), *places, strict=True):
-                total[:, top : top + size, left : left + size] += pixels[:, frame] * fade
-                weight[top : top + size, left : left + size] += fade
-    total, weight = total[:, :height, :width], weight[:height, :width]
-    return total / np.maximum(weight, 1), (weight > 0) & ~chip.usable[0]
+    return [
+        jobs[start : start + step]
+        for jobs in by_count.values()
+        for start in range(0, len(jobs), step)
+    ]
 
 
 def _visible(model: PrithviMAE, window: Window) -> Tensor:
-    """Every clear patch. A refiner reads all pixels itself, so its encoder sees as many as in
-    training, and only the refiner is asked to make use of the rest."""
+    """Return the numbers of the patches to show: all that are clear.
+
+    A refiner reads every pixel itself, so its encoder is shown only as many as in training.
+    """
     usable = torch.from_numpy(window.usable)[None]
     share = usable_share(model, usable)
     if not isinstance(model, RefinedMAE) or not usable.any():
@@ -80,14 +104,17 @@ def _visible(model: PrithviMAE, window: Window) -> Tensor:
 
 
 def _dates(usable: np.ndarray, time: np.ndarray, frames: int, is_refined: bool) -> list[int]:
-    """The first date and its best companions, in order of time as in training."""
+    """Return the first date and its best companions, in order of time as in training."""
     when = [tuple(pair) for pair in np.nan_to_num(time)]
     clear = usable.mean((1, 2))
-    others = np.flatnonzero(clear[1:]) + 1
-    if is_refined:  # it copies from under the gap, and is surest between two dates
+    others = [date for date in range(1, len(clear)) if clear[date]]
+    if is_refined:
+        # It copies from under the gap, and is surest with the nearest clear date on each side.
         clear = usable[:, ~usable[0]].mean(1)
-        good = [at for at in others if clear[at] >= ENOUGH_CLEAR]
-        around = {when[at] < when[0]: at for at in reversed(good)}.values()
-        others = np.array(sorted(others, key=lambda at: at not in around), int)
-    ranked = sorted(others.tolist(), key=lambda at: clear[at] < ENOUGH_CLEAR)
-    return sorted([0, *ranked[: frames - 1]], key=when.__getitem__)
+        good = [date for date in others if clear[date] >= ENOUGH_CLEAR]
+        earlier = [date for date in good if when[date] < when[0]]
+        later = [date for date in good if when[date] >= when[0]]
+        neighbours = earlier[:1] + later[:1]
+        others.sort(key=lambda date: date not in neighbours)
+    others.sort(key=lambda date: clear[date] < ENOUGH_CLEAR)
+    return sorted([0, *others[: frames - 1]], key=lambda date: when[date])

@@ -18,7 +18,7 @@ _PATCHES_AT_ONCE = 8192
 
 
 def windows_at_once(model: PrithviMAE) -> int:
-    """A batch size for work without gradients."""
+    """Return a batch size for work without gradients."""
     return max(1, _PATCHES_AT_ONCE // math.prod(model.config.grid()))
 
 
@@ -27,32 +27,44 @@ def stacked(windows: Sequence[Window]) -> Batch:
     return {name: torch.from_numpy(np.stack(values)) for name, values in columns}
 
 
+def on_device(batch: Batch, model: PrithviMAE) -> Batch:
+    device = model.encoder.cls_token.device
+    return {name: value.to(device) for name, value in batch.items()}
+
+
 def usable_share(model: PrithviMAE, usable: Tensor) -> Tensor:
-    """Of each patch: (batch, patches)."""
+    """Return the usable share of each patch's pixels, as (batch, patches)."""
     return patchify(usable[:, None], model.config.patch_size).float().mean(-1)
 
 
 def shown_patches(model: PrithviMAE, usable: Tensor, noise: Tensor) -> Tensor:
-    """Whole patches are shown first, then partly usable ones: a cloud tells the model nothing."""
+    """Choose the visible patches: clear ones first, since a cloud tells the model nothing."""
     share = usable_share(model, usable)
     return model.visible_patches(noise + (share < 1) + (share == 0))
 
 
 def fixed_batch(model: PrithviMAE, windows: Windows, numbers: range, draw: int = 0) -> Batch:
-    """The same masks in every run."""
-    batch, patches = stacked([windows.fixed(at) for at in numbers]), math.prod(model.config.grid())
-    noise = [np.random.default_rng([_FIXED_SEED, draw, at]).random(patches) for at in numbers]
+    """Return the numbered windows under masks that are the same in every run."""
+    batch = stacked([windows.fixed(number) for number in numbers])
+    patches = math.prod(model.config.grid())
+    noise = [
+        np.random.default_rng([_FIXED_SEED, draw, number]).random(patches) for number in numbers
+    ]
     visible = shown_patches(model, batch["usable"], torch.from_numpy(np.stack(noise)))
     return batch | {"pixels": batch["pixels"].float(), "visible": visible}
 
 
 @torch.no_grad()
 def predict(model: PrithviMAE, batch: Batch, refine: bool = True) -> tuple[Tensor, Tensor]:
-    """Standardised pixels, and which were hidden: (batch, frames, height, width). On the CPU."""
-    config, device = model.config, model.encoder.cls_token.device
+    """Return the predicted standardised pixels and which of them were hidden, on the CPU.
+
+    The shapes are (batch, bands, frames, height, width) and (batch, frames, height, width).
+    """
+    config = model.config
     forward = model if refine else partial(PrithviMAE.forward, model)
-    output = forward(**{name: value.to(device) for name, value in batch.items()})
-    patches, hidden = output.patches.cpu(), output.hidden.cpu()
+    output = forward(**on_device(batch, model))
+    patches = output.patches.cpu()
+    hidden = output.hidden.cpu()
     if config.norm_pix_loss:
         # Such a model predicts no brightness or contrast, and the hidden patch's own would leak
         # the answer. The visible patches' stand in.

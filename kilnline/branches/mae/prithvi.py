@@ -47,16 +47,18 @@ class Config:
     norm_pix_loss: bool = False
 
     def grid(self, shape: Sequence[int] | None = None) -> Grid:
-        """For pixels whose shape ends in (frames, height, width); by default, the configured."""
+        """Count the patches of a `shape` that ends in (frames, height, width), or of a window."""
         sizes = (self.num_frames, *self.img_size) if shape is None else shape[-3:]
         if any(size % side for size, side in zip(sizes, self.patch_size, strict=True)):
             raise ValueError(f"{tuple(sizes)} is no multiple of the patch {self.patch_size}")
-        frames, rows, columns = (a // b for a, b in zip(sizes, self.patch_size, strict=True))
+        frames, rows, columns = (
+            size // side for size, side in zip(sizes, self.patch_size, strict=True)
+        )
         return frames, rows, columns
 
 
 def patchify(pixels: Tensor, patch: Sequence[int]) -> Tensor:
-    """(batch, patches, values), with values ordered by frame, row, column, then band."""
+    """Cut pixels into (batch, patches, values). Values go by frame, row, column, then band."""
     for axis, side in zip((4, 3, 2), reversed(patch), strict=True):
         pixels = pixels.unflatten(axis, (-1, side))
     return pixels.permute(0, 2, 4, 6, 3, 5, 7, 1).flatten(4).flatten(1, 3)
@@ -74,16 +76,16 @@ def sine_cosine(values: Tensor, width: int) -> Tensor:
 
 
 def position_table(grid: Grid, width: int) -> Tensor:
-    """(1, 1 + patches, width). Row 0 belongs to the class token and is zero."""
+    """Return fixed position codes (1, 1 + patches, width). Row 0, the class token's, is zero."""
     axes = [torch.arange(size, dtype=torch.float64) for size in grid]
     frame, row, column = (axis.flatten() for axis in torch.meshgrid(*axes, indexing="ij"))
-    parts = zip((column, row, frame), (6, 6, 4), strict=True)
+    parts = ((column, 6), (row, 6), (frame, 4))  # sixteenths of the width
     table = torch.cat([sine_cosine(axis, width * share // 16) for axis, share in parts], -1)
     return F.pad(table, (0, 0, 1, 0)).float()[None]
 
 
 def _positions(stored: Tensor, config: Config, grid: Grid) -> Tensor:
-    """(patches, width): rebuilt for other frame counts, and resized for other image sizes."""
+    """Return (patches, width), rebuilt for another frame count and resized for another size."""
     frames, *plane = config.grid()
     if grid[0] != frames:
         stored = position_table((grid[0], plane[0], plane[1]), stored.shape[-1]).to(stored.device)
@@ -118,7 +120,10 @@ def _with_coordinates(
     time: tuple[nn.Module | None, Tensor | None],
     location: tuple[nn.Module | None, Tensor | None],
 ) -> Tensor:
-    """(batch or 1, patches, width). Each pair is an encoding and its input."""
+    """Add time and place to the positions, which gives (batch or 1, patches, width).
+
+    `time` and `location` are each an encoding and its input.
+    """
     by_frame = positions.new_zeros(1, frames, positions.shape[-1])
     for encoding, pairs in (time, location):
         if encoding is not None and pairs is not None:
@@ -127,12 +132,13 @@ def _with_coordinates(
 
 
 def _rows(tokens: Tensor, indices: Tensor) -> Tensor:
+    """Pick (batch, count) indices from (batch or 1, tokens, width)."""
     tokens = tokens.expand(indices.shape[0], -1, -1)
     return tokens.gather(1, indices[..., None].expand(-1, -1, tokens.shape[-1]))
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Fused, but for short rows in bfloat16 on a CPU: there that kernel's backward pass is slow."""
+    # For short rows in bfloat16 on a CPU, the fused kernel's backward pass is slow.
     if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[-2] <= 256:
         return ((query * query.shape[-1] ** -0.5) @ key.mT).softmax(-1) @ value
     return F.scaled_dot_product_attention(query, key, value)
@@ -141,18 +147,21 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, mlp_ratio: float) -> None:
         super().__init__()
-        self.heads, inner = heads, int(width * mlp_ratio)
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.heads = heads
+        inner = int(width * mlp_ratio)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
         self.attn = nn.ModuleDict(
             {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
         )
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
 
     def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
-        """Outputs for the tokens numbered in `wanted`; by default, for all."""
+        """Return the outputs of the tokens numbered in `wanted`, or by default of all."""
         query, key, value = self.attn["qkv"](self.norm1(x)).chunk(3, dim=-1)
         if wanted is not None:
-            x, query = _rows(x, wanted), _rows(query, wanted)
+            x = _rows(x, wanted)
+            query = _rows(query, wanted)
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (query, key, value)
         )
@@ -166,12 +175,12 @@ class Blocks(nn.ModuleList):
 
     def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
         for number, block in enumerate(self, 1):
-            inputs = (x, wanted if number == len(self) else None)
-            x = (
-                checkpoint(block, *inputs, use_reentrant=False)
-                if self.recompute
-                else block(*inputs)
-            )
+            # Every block but the last must give all tokens, since the next attends to them.
+            outputs = wanted if number == len(self) else None
+            if self.recompute:
+                x = checkpoint(block, x, outputs, use_reentrant=False)
+            else:
+                x = block(x, outputs)
         return x
 
 
@@ -180,7 +189,8 @@ class Encoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, width = config, config.embed_dim
+        self.config = config
+        width = config.embed_dim
         patch: Any = tuple(config.patch_size)
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.register_buffer("pos_embed", position_table(config.grid(), width))
@@ -197,7 +207,7 @@ class Encoder(nn.Module):
     def forward(
         self, pixels: Tensor, time: Tensor | None = None, location: Tensor | None = None
     ) -> Tensor:
-        """Features (batch, 1 + patches, width), with nothing hidden. The class token is first."""
+        """Return features (batch, 1 + patches, width), the class token first. None is hidden."""
         grid = self.config.grid(pixels.shape)
         return self.encode(patchify(pixels, self.config.patch_size), grid, None, time, location)
 
@@ -216,7 +226,8 @@ class Encoder(nn.Module):
             (self.location_embed_enc, location),
         )
         if visible is not None:
-            patches, added = _rows(patches, visible), _rows(added, visible)
+            patches = _rows(patches, visible)
+            added = _rows(added, visible)
         # The convolution as a matrix product, so that hidden patches cost nothing.
         proj = self.patch_embed.proj
         x = F.linear(patches, proj.weight.movedim(1, -1).flatten(1), proj.bias) + added
@@ -229,7 +240,8 @@ class Decoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, width = config, config.decoder_embed_dim
+        self.config = config
+        width = config.decoder_embed_dim
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.register_buffer("decoder_pos_embed", position_table(config.grid(), width))
         self.decoder_embed = nn.Linear(config.embed_dim, width)
@@ -251,7 +263,7 @@ class Decoder(nn.Module):
         location: Tensor | None,
         wanted: Tensor | None = None,
     ) -> Tensor:
-        """The values of the `wanted` patches, or of all. `visible` numbers each latent's patch."""
+        """Predict the `wanted` patches, or all. `visible` gives each latent's patch number."""
         seen = self.decoder_embed(latent).to(self.mask_token.dtype)
         x = self.mask_token.expand(seen.shape[0], math.prod(grid), -1)
         x = x.scatter(1, visible[..., None].expand(-1, -1, x.shape[-1]), seen[:, 1:])
@@ -262,6 +274,7 @@ class Decoder(nn.Module):
             (self.location_embed_dec, location),
         )
         x = torch.cat([seen[:, :1], x], 1)
+        # The class token is first, and is not predicted.
         x = self.decoder_blocks(x)[:, 1:] if wanted is None else self.decoder_blocks(x, wanted + 1)
         return self.decoder_pred(self.decoder_norm(x))
 
@@ -282,14 +295,15 @@ class PrithviMAE(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.encoder, self.decoder = Encoder(config), Decoder(config)
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.xavier_uniform_(module.weight)
                 nn.init.zeros_(module.bias)
 
     def visible_patches(self, noise: Tensor) -> Tensor:
-        """The patches with the least noise, in ascending order of it."""
+        """Choose the patches with the least `noise` (batch, patches), in ascending order of it."""
         kept = int(noise.shape[1] * (1 - self.config.mask_ratio))
         return noise.argsort(dim=1, stable=True)[:, :kept]
 
@@ -308,7 +322,8 @@ class PrithviMAE(nn.Module):
         With `hidden_only` the loss is the same and costs less, but `patches` lacks the visible.
         """
         config = self.config
-        grid, patches = config.grid(pixels.shape), patchify(pixels, config.patch_size)
+        grid = config.grid(pixels.shape)
+        patches = patchify(pixels, config.patch_size)
         if visible is None:
             visible = self.visible_patches(torch.rand(patches.shape[:2], device=pixels.device))
         latent = self.encoder.encode(patches, grid, visible, time, location)
@@ -319,9 +334,11 @@ class PrithviMAE(nn.Module):
         wanted = None
         if hidden_only:
             wanted = hidden.argsort(dim=1, stable=True)[:, visible.shape[1] :]
-            patches, weights = _rows(patches, wanted), _rows(weights, wanted)
+            patches = _rows(patches, wanted)
+            weights = _rows(weights, wanted)
         predicted = self.decoder(latent, grid, visible, time, location, wanted).float()
-        target, weights = patches.unflatten(2, (-1, config.in_chans)), weights[..., None]
+        target = patches.unflatten(2, (-1, config.in_chans))
+        weights = weights[..., None]
         if config.norm_pix_loss:
             target = _normalised(target, weights)
         error = ((predicted.view_as(target) - target).square() * weights).sum() / config.in_chans
@@ -329,7 +346,7 @@ class PrithviMAE(nn.Module):
 
 
 def _normalised(target: Tensor, weights: Tensor) -> Tensor:
-    """By the mean and unbiased variance of each patch's scored values."""
+    """Normalise each patch by the mean and the unbiased variance of its scored values."""
     count = weights.sum((2, 3), keepdim=True) * target.shape[3]
     centred = target - (target * weights).sum((2, 3), keepdim=True) / count.clamp_min(1)
     variance = (centred.square() * weights).sum((2, 3), keepdim=True) / (count - 1).clamp_min(1)
@@ -337,8 +354,9 @@ def _normalised(target: Tensor, weights: Tensor) -> Tensor:
 
 
 def load(folder: str | Path) -> PrithviMAE:
-    """From a folder with config.json and model.safetensors."""
+    """Load a model from a folder with config.json and model.safetensors."""
     stored = json.loads(Path(folder, "config.json").read_text())
-    model = PrithviMAE(Config(**{one.name: stored[one.name] for one in fields(Config)}))
+    config = Config(**{field.name: stored[field.name] for field in fields(Config)})
+    model = PrithviMAE(config)
     model.load_state_dict(load_file(Path(folder, "model.safetensors")))
     return model.eval()

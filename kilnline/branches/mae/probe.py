@@ -14,7 +14,8 @@ PROBES = Format("kilnline-probes", 1)
 PROBES_FILE = "probes.json"
 EVERY_SITE = "all sites"  # the one probe of a shared legend
 _PENALTIES = (0.3, 0.03, 0.003)  # on the squared weights, beside the mean loss
-_FOLDS, _ITERATIONS = 3, 50
+_FOLDS = 3
+_ITERATIONS = 50
 
 
 class Probe(NamedTuple):
@@ -23,7 +24,7 @@ class Probe(NamedTuple):
     bias: Tensor
 
     def logits(self, features: Tensor) -> Tensor:
-        """From (features, ...) to (classes, ...)."""
+        """Map (features, ...) to (classes, ...)."""
         return (features.movedim(0, -1) @ self.weight + self.bias).movedim(-1, 0)
 
     def classify(self, features: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ class Probe(NamedTuple):
 
 
 def fit_probe(features: Tensor, labels: Tensor, penalty: float) -> Probe:
-    """`features` is (features, pixels). They are standardised, to be penalised alike."""
+    """Fit on (features, pixels). The features are standardised, to be penalised alike."""
     classes, targets = labels.unique(return_inverse=True)
     spread, mean = torch.std_mean(features, 1, correction=0)
     spread = spread.clamp_min(1e-4)
@@ -51,20 +52,24 @@ def fit_probe(features: Tensor, labels: Tensor, penalty: float) -> Probe:
         return value.detach()
 
     optimizer.step(loss)
+    # The standardisation is folded into the weights, so the probe takes features as they come.
     scaled = weight.detach() / spread[:, None]
     return Probe(classes, scaled, bias.detach() - mean @ scaled)
 
 
 def best_penalty(features: Tensor, labels: Tensor, places: Tensor) -> float:
-    """By cross-validation over whole places, since neighbouring pixels are near copies."""
+    """Cross-validate the penalties over whole places, since neighbouring pixels are near copies."""
     folds = places.unique(return_inverse=True)[1] % _FOLDS
     if not folds.any():
         return _PENALTIES[1]
 
     def correct(penalty: float) -> int:
-        parts = (folds == fold for fold in folds.unique())
-        fits = ((fit_probe(features[:, ~out], labels[~out], penalty), out) for out in parts)
-        return sum(int((one.classify(features[:, out]) == labels[out]).sum()) for one, out in fits)
+        count = 0
+        for fold in folds.unique():
+            held_out = folds == fold
+            probe = fit_probe(features[:, ~held_out], labels[~held_out], penalty)
+            count += int((probe.classify(features[:, held_out]) == labels[held_out]).sum())
+        return count
 
     return max(_PENALTIES, key=correct)
 
@@ -78,7 +83,7 @@ def write_probes(probes: dict[str, Probe], folder: Path) -> None:
 
 
 def read_probes(folder: Path, width: int) -> dict[str, Probe]:
-    """By site. `width` is the encoder's."""
+    """Read an export's probes by site, and check that they fit an encoder of this `width`."""
     file = folder / PROBES_FILE
     if not file.is_file():
         raise KilnlineError(

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_STAGES, _HEADS = 2, 2
+_STAGES = 2
+_HEADS = 2
 _CANDIDATES = 2 * _HEADS + 1  # each head's mean, plain and shifted, and the transformer's guess
-_USUAL_GAP = 30.0  # days
+_USUAL_GAP = 30.0  # days, assumed where a date is unknown
 
 
 def spread(values: Tensor, known: Tensor, power: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -24,8 +25,8 @@ def spread(values: Tensor, known: Tensor, power: Tensor | float) -> tuple[Tensor
     """
 
     def weights(side: int) -> Tensor:
-        at = torch.arange(side, device=values.device)
-        return (1 + (at[:, None] - at).square() / 2) ** -power
+        positions = torch.arange(side, device=values.device)
+        return (1 + (positions[:, None] - positions).square() / 2) ** -power
 
     down, across = map(weights, values.shape[-2:])
     sums = down @ (torch.cat([values * known, known], -3) @ across)
@@ -34,7 +35,10 @@ def spread(values: Tensor, known: Tensor, power: Tensor | float) -> tuple[Tensor
 
 
 class Stage(nn.Module):
-    """Images are (batch, frames, bands, height, width), and the state has its channels last."""
+    """One round of corrections to the unknown pixels.
+
+    Images are (batch, frames, bands, height, width), and the state has its channels last.
+    """
 
     def __init__(self, bands: int, width: int) -> None:
         super().__init__()
@@ -60,32 +64,41 @@ class Stage(nn.Module):
         guess: Tensor,
     ) -> tuple[Tensor, Tensor]:
         bands = images.shape[2]
+        # Each head proposes its mean of the other dates, as it is and shifted to fit known pixels.
         by_date = self._date_weights(images, known.amax((-1, -2)), pairs)
         by_pixel = self.by_pixel(state).movedim(-1, 2).clamp(-10, 10).exp() * (0.1 + 0.9 * known)
         sources = torch.cat([images, support, torch.ones_like(known)], 2)
-        changes, supports = [], []
+        changes = []
+        supports = []
         for head in range(_HEADS):
             sums = by_date[..., head] @ (sources * by_pixel[:, :, head, None]).flatten(2)
             sums, weight = sums.view_as(sources).split([bands + 1, 1], 2)
             mean, its_support = (sums / (weight + 1e-12)).split([bands, 1], 2)
             change = mean - images
-            changes += [change, change - spread(change, known, self.log_powers[head].exp())[0]]
+            misfit, _ = spread(change, known, self.log_powers[head].exp())
+            changes += [change, change - misfit]
             supports.append(its_support)
         changes.append(guess - images)
-        state = state + self.read(
-            torch.cat([*changes, *supports, support, known], 2).movedim(2, -1)
-        )
+
+        # A small convolutional network reads the proposals, and gives each a gate.
+        evidence = torch.cat([*changes, *supports, support, known], 2)
+        state = state + self.read(evidence.movedim(2, -1))
         around = self.local(state.flatten(0, 1).movedim(-1, 1)).movedim(1, -1).reshape_as(state)
         state = state + F.relu(self.mix(F.relu(around)))
-        gates, own = self.out(state).movedim(-1, 2).contiguous().split([_CANDIDATES, bands], 2)
-        step = 0.3 * own
+        outputs = self.out(state).movedim(-1, 2).contiguous()
+        gates, correction = outputs.split([_CANDIDATES, bands], 2)
+        step = 0.3 * correction
         for gate, change in zip(gates.split(1, 2), changes, strict=True):
             step = step + gate * change
         return images + step * (1 - known), state
 
     def _date_weights(self, images: Tensor, seen: Tensor, pairs: Tensor) -> Tensor:
-        """(batch, frames, source frames, heads), by how near, alike and hazy a source is."""
-        frames, mean = images.shape[1], images.mean((-1, -2))
+        """Weigh each other date as a source, by how near, alike and hazy it is.
+
+        The shape is (batch, frames, source frames, heads).
+        """
+        frames = images.shape[1]
+        mean = images.mean((-1, -2))
         centred = (images - mean[..., None, None]).flatten(2)
         covariance = centred @ centred.mT / centred.shape[-1]
         deviation = (covariance.diagonal(dim1=1, dim2=2) + 1e-3).sqrt()
@@ -117,37 +130,37 @@ class Refiner(nn.Module):
         are in order of `time` (batch, frames, 2), which is NaN where it is unknown.
         """
         known = known[:, :, None].float()
-        images, guess = pixels.transpose(1, 2) * known, guess.transpose(1, 2)
+        images = pixels.transpose(1, 2) * known
+        guess = guess.transpose(1, 2)
         seen = known.amax((-1, -2))
-        (near, weight), (far, _) = spread(images, known, 3.0), spread(images, known, 1.0)
+        near, weight = spread(images, known, 3.0)
+        far, _ = spread(images, known, 1.0)
         pairs = _pairs(time, known)
         # A date that shows nothing starts from the others.
         shares = (-2 * pairs[..., 0]).exp() * seen.mT
         shares = shares / (shares.sum(-1, True) + 1e-9)
-        near, far = (
-            torch.where(seen[..., None, None] > 0, one, (shares @ one.flatten(2)).view_as(one))
-            for one in (near, far)
-        )
+        shows_ground = seen[..., None, None] > 0
+        near = torch.where(shows_ground, near, (shares @ near.flatten(2)).view_as(near))
+        far = torch.where(shows_ground, far, (shares @ far.flatten(2)).view_as(far))
         images = torch.where(known > 0, images, near)
         support = (weight + 1e-6).log() / 7 + 1  # from -1, far from all known pixels, to about 1
-        state = self.read(
-            torch.cat([images.asinh(), images - far, support, known], 2).movedim(2, -1)
-        )
+        evidence = torch.cat([images.asinh(), images - far, support, known], 2)
+        state = self.read(evidence.movedim(2, -1))
         for stage in self.stages:
             images, state = stage(images, state, known, support, pairs, guess)
         return images.transpose(1, 2)
 
 
 def _pairs(time: Tensor, known: Tensor) -> Tensor:
-    """(batch, frames, source frames, 5): how two dates relate. The first is their gap."""
+    """Describe how each two dates relate, as (batch, frames, source frames, 5)."""
     apart = time[:, None] - time[:, :, None]
     days = (365.25 * apart[..., 0] + apart[..., 1]).abs()
-    at = torch.arange(time.shape[1], device=time.device)
+    frame = torch.arange(time.shape[1], device=time.device)
     described = (
-        ((days.nan_to_num(_USUAL_GAP) + 1) / _USUAL_GAP).log() / 2,
-        (~days.isnan()).float(),
-        ((at[:, None] - at).abs() == 1).float(),
-        known.amax((-1, -2)),
-        known.mean((-1, -2)).mT,
+        ((days.nan_to_num(_USUAL_GAP) + 1) / _USUAL_GAP).log() / 2,  # their gap
+        (~days.isnan()).float(),  # whether that is known
+        ((frame[:, None] - frame).abs() == 1).float(),  # whether they are neighbours
+        known.amax((-1, -2)),  # whether the date shows any ground
+        known.mean((-1, -2)).mT,  # how much the source shows
     )
     return torch.stack(torch.broadcast_tensors(*described), -1)

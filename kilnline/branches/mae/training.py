@@ -35,9 +35,15 @@ _LEAST_STEPS_BETWEEN_VALIDATIONS = 5
 _MOST_VALIDATIONS = 20
 _CLOUD_LEVEL = (0.7, 1.5)  # mean and spread: from wisps to, in about a third, the whole window
 _ROOT_FLOOR = 0.01  # keeps the root's slope finite
-_NARROW, _NARROW_SHARE = 128, 0.25  # a checkpoint of this width takes this share of the usual rate
+_NARROW = 128
+_NARROW_SHARE = 0.25  # of the usual rate, for a checkpoint no wider than _NARROW
 _OWN_KEYS = ("checkpoint", "mask_ratio", "norm_pix_loss", "refiner")  # beside a published shape
-_HEADS = ("decoder_pred", "by_date.2", "by_pixel", ".out")
+_HEADS = (
+    "decoder_pred",
+    "by_date.2",
+    "by_pixel",
+    ".out",
+)  # output layers, which are no hidden matrices
 
 
 class MaskedObjective(Objective):
@@ -45,7 +51,8 @@ class MaskedObjective(Objective):
 
     def __init__(self, model: PrithviMAE, tokens: Path, settings: MaeTrainSettings) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
         self.train_windows = Windows(Chips(tokens, "train"))
         self.val_windows = Windows(Chips(tokens, "val"))
         self.rows_per_epoch = len(self.train_windows)
@@ -54,26 +61,32 @@ class MaskedObjective(Objective):
             blocks.recompute = settings.activation_checkpointing
 
     def batch(self, step: int, rows: range) -> Batch:
-        """Crops as they are stored, and the random numbers with which `forward` varies them."""
-        settings, windows, own = self.settings, self.train_windows, np.asarray(rows)
+        """Return crops as they are stored, and the random numbers with which `forward` varies them.
+
+        The numbers are drawn for the whole step, so that a row's do not depend on its micro-batch.
+        """
+        settings = self.settings
         size = settings.batch_size
+        own = np.asarray(rows)
         numbers = shuffled_rows(settings.seed, step, rows, size, self.rows_per_epoch)
-        # Drawn for the whole step, so that a row's numbers do not depend on the split.
         rng = np.random.default_rng([settings.seed, step, 1])
-        arrays = windows.drawn(numbers, rng.random((size, windows.draws_per_row))[own])
+        uniform = rng.random((size, self.train_windows.draws_per_row))
+        arrays = self.train_windows.drawn(numbers, uniform[own])
         for name in ("time", "location"):
-            arrays[name][rng.random(size)[own] < settings.coordinate_dropout] = np.nan
+            is_dropped = rng.random(size)[own] < settings.coordinate_dropout
+            arrays[name][is_dropped] = np.nan
         arrays["flips"] = (rng.random((size, 3))[own] < 0.5) & settings.flips
         jitter = rng.standard_normal((size, 2, self.model.config.in_chans, 1, 1, 1), np.float32)
         arrays["jitter"] = settings.jitter * jitter[own]
         arrays["noise"] = rng.random((size, self.tokens_per_row), np.float32)[own]
         if isinstance(self.model, RefinedMAE):
-            arrays |= {name: one[own] for name, one in self._cloud_draws(rng).items()}
+            arrays |= {name: draws[own] for name, draws in self._cloud_draws(rng).items()}
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _cloud_draws(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """A coarse field that is cloud where it is negative, and noise that picks its date."""
-        size, frames = self.settings.batch_size, self.model.config.num_frames
+        """Draw a coarse field that is cloud where it is negative, and noise that picks its date."""
+        size = self.settings.batch_size
+        frames = self.model.config.num_frames
         field = rng.standard_normal((size, 1, 3, 3)) - rng.normal(*_CLOUD_LEVEL, (size, 1, 1, 1))
         return {
             "cloud": field.astype(np.float32),
@@ -82,8 +95,9 @@ class MaskedObjective(Objective):
         }
 
     def inputs(self, batch: Batch) -> Batch:
-        """What the model is given. Pixels reach the device as float16, and are widened there."""
-        pixels, usable = (_flipped(batch[name], batch["flips"]) for name in ("pixels", "usable"))
+        """Flip, jitter and mask a batch. Pixels reach the device as float16, and widen here."""
+        pixels = _flipped(batch["pixels"], batch["flips"])
+        usable = _flipped(batch["usable"], batch["flips"])
         gain, offset = batch["jitter"].unbind(1)
         return {
             "pixels": (pixels.transpose(1, 2).float() * gain.exp() + offset) * usable[:, None],
@@ -94,9 +108,12 @@ class MaskedObjective(Objective):
         }
 
     def forward(self, batch: Batch) -> Loss:
-        model, inputs = self.model, self.inputs(batch)
-        pixels, usable = inputs["pixels"], inputs["usable"]
-        if is_refined := isinstance(model, RefinedMAE):
+        model = self.model
+        inputs = self.inputs(batch)
+        pixels = inputs["pixels"]
+        usable = inputs["usable"]
+        is_refined = isinstance(model, RefinedMAE)
+        if is_refined:
             cloud, is_cloudy = _pasted_cloud(batch, usable)
             inputs["visible"] = shown_patches(model, usable & ~cloud, batch["noise"])
         output = PrithviMAE.forward(model, **inputs, hidden_only=True)
@@ -104,29 +121,32 @@ class MaskedObjective(Objective):
             return Loss(output.error, output.scored)
         guess, hidden = as_images(model.config, pixels, output)
         total = self._error(guess, pixels, usable & hidden).sum()
-        if is_refined:
+        if isinstance(model, RefinedMAE):
+            # In a row with a pasted cloud the refiner fills that, and in the others the patches.
             known = usable & ~cloud & (is_cloudy | ~hidden)
             # A partly cloudy patch may be shown, with pixels from under the pasted cloud.
             guess = guess * (hidden | known)[:, None]
-            errors = self._error(
-                model.refine(pixels, known, inputs["time"], guess), pixels, usable & ~known
-            )
+            refined = model.refine(pixels, known, inputs["time"], guess)
+            errors = self._error(refined, pixels, usable & ~known)
             # A cloud covers one date only, so its pixels count double.
             total = total + (errors * (1 + is_cloudy.flatten())).sum()
         return Loss(total, output.scored)
 
     def _error(self, guess: Tensor, truth: Tensor, scored: Tensor) -> Tensor:
-        """Of each row, summed over its scored pixels."""
+        """Return each row's error, summed over its scored pixels."""
         counts = scored.sum((2, 3))
         squares = ((guess - truth).square().mean(1) * scored).sum((2, 3))
         if self.settings.loss == "squared":
             return squares.sum(1)
-        return ((squares / counts.clamp_min(1) + _ROOT_FLOOR).sqrt() * counts).sum(1)
+        root_by_date = (squares / counts.clamp_min(1) + _ROOT_FLOOR).sqrt()
+        return (root_by_date * counts).sum(1)
 
     def validate(self) -> dict[str, float]:
-        total, size = len(self.val_windows), windows_at_once(self.model)
+        total = len(self.val_windows)
+        size = windows_at_once(self.model)
         numbers = range(0, total, math.ceil(total / _VALIDATION_WINDOWS))
-        error, count = 0.0, 0
+        error = 0.0
+        count = 0
         for start in range(0, len(numbers), size):
             batch = fixed_batch(self.model, self.val_windows, numbers[start : start + size])
             predicted, hidden = predict(self.model, batch)
@@ -136,12 +156,20 @@ class MaskedObjective(Objective):
         return {"masked_patch_mse": round(error / max(count, 1), 6)}
 
     def cost(self, size: int) -> Cost:
-        """The estimate from its config, with the weights that it really has."""
-        config, counted = self.model.config, super().cost(size)
-        encoder = (config.embed_dim, config.depth, config.num_heads, config.patch_size[1])
-        decoder = (config.decoder_embed_dim, config.decoder_depth, config.decoder_num_heads)
+        """Estimate the cost from the config, but count the weights that the model really has."""
+        config = self.model.config
+        counted = super().cost(size)
+        shape = MaeShape(
+            width=config.embed_dim,
+            depth=config.depth,
+            heads=config.num_heads,
+            patch_size=config.patch_size[1],
+            decoder_width=config.decoder_embed_dim,
+            decoder_depth=config.decoder_depth,
+            decoder_heads=config.decoder_num_heads,
+        )
         cost = masked_cost(
-            MaeShape(*encoder, *decoder),
+            shape,
             self.tokens_per_row,
             math.prod(config.patch_size) * config.in_chans,
             config.mask_ratio,
@@ -164,7 +192,10 @@ class MaskedObjective(Objective):
 
 
 def _pasted_cloud(batch: Batch, usable: Tensor) -> tuple[Tensor, Tensor]:
-    """Its pixels, on one date of some rows; and those rows. Another date must show the ground."""
+    """Return the pixels of a cloud on one date of some rows, and which rows those are.
+
+    A row gets one only if another of its dates shows the ground.
+    """
     seen = usable.flatten(2).any(2)
     is_cloudy = (batch["is_cloudy"] & (seen.sum(1) > 1)).view(-1, 1, 1, 1)
     date = (batch["cloud_date"] + seen).argmax(1, keepdim=True)
@@ -174,7 +205,7 @@ def _pasted_cloud(batch: Batch, usable: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _flipped(images: Tensor, flips: Tensor) -> Tensor:
-    """Each row mirrored, turned upside down and transposed, as its three flags say."""
+    """Mirror, invert and transpose each row, as its three flags say."""
     mirror, invert, transpose = flips.view(-1, 3, *[1] * (images.ndim - 1)).unbind(1)
     images = torch.where(mirror, images.flip(-1), images)
     images = torch.where(invert, images.flip(-2), images)
@@ -182,7 +213,7 @@ def _flipped(images: Tensor, flips: Tensor) -> Tensor:
 
 
 def validation_count(settings: MaeTrainSettings, objective: MaskedObjective) -> int:
-    """One after each epoch, unless that makes very many or very frequent ones."""
+    """Plan a validation after each epoch, unless that makes very many or very frequent ones."""
     steps = total_steps(settings, objective)
     epochs = math.ceil(settings.epochs or steps * settings.batch_size / objective.rows_per_epoch)
     by_epoch = min(epochs, steps // _LEAST_STEPS_BETWEEN_VALIDATIONS, _MOST_VALIDATIONS)
@@ -190,7 +221,10 @@ def validation_count(settings: MaeTrainSettings, objective: MaskedObjective) -> 
 
 
 def tuning_rate(settings: MaeTrainSettings, width: int) -> float:
-    """The rate for random weights would wipe a checkpoint, and a wider one bears less."""
+    """Return the rate for a checkpoint, unless the user gave one.
+
+    The rate for random weights would wipe it, and the wider it is, the less it bears.
+    """
     share = _NARROW_SHARE * min(1, _NARROW / width) ** 1.5
     return settings.lr or float(f"{peak_lr(settings) * share:.2g}")
 
@@ -198,7 +232,8 @@ def tuning_rate(settings: MaeTrainSettings, width: int) -> float:
 def train_and_save(
     shape: ModelSettings, settings: MaeTrainSettings, runtime: Runtime, folders: Folders
 ) -> None:
-    start, commit = None, None
+    start = None
+    commit = None
     if shape.checkpoint:
         start = model_path(shape.checkpoint)
         commit = hub_commit(shape.checkpoint, start)
@@ -219,7 +254,8 @@ def train_and_save(
     params = params_record(shape, settings)
     if start and read_published(start):
         params["model"] = {key: params["model"][key] for key in _OWN_KEYS}
-    params["model"] |= {"commit": commit} if commit else {}
+    if commit:
+        params["model"]["commit"] = commit
     with atomic_folder(folders.output) as folder:
         save_model(model, folder)
         write_history(history, params, weights, folder, folders.reports)

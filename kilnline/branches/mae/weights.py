@@ -21,7 +21,15 @@ from kilnline.core.formats import Format
 
 MODEL = Format("kilnline-mae-model", 2)
 # The refiner is kept apart, so that the autoencoder's file has the reference's keys and no others.
-WEIGHTS_FILE, REFINER_FILE = "model.safetensors", "refiner.safetensors"
+WEIGHTS_FILE = "model.safetensors"
+REFINER_FILE = "refiner.safetensors"
+_OPTIONAL_KEYS = {  # of a published config
+    "mlp_ratio": float,
+    "coords_encoding": tuple[str, ...],
+    "coords_scale_learn": bool,
+    "mask_ratio": float,
+    "norm_pix_loss": bool,
+}
 _MATCH_THE_CHECKPOINT = (
     "Set mae.model.size, mae.model.coordinates and mae.data.channels to match the checkpoint."
 )
@@ -49,31 +57,44 @@ def model_config(settings: ModelSettings, geometry: Geometry) -> Config:
 
 
 def published_config(published: Published) -> Config:
-    """The reference's constructor takes a single number for a square, and has these defaults."""
-    given, value = published.config, published.value
-    size, patch = (
-        value(key, tuple[int, ...] if isinstance(given.get(key), list) else int)
-        for key in ("img_size", "patch_size")
-    )
-    optional = {"mlp_ratio": float, "coords_encoding": tuple[str, ...], "coords_scale_learn": bool}
-    optional |= {"mask_ratio": float, "norm_pix_loss": bool}
-    defaults: dict[str, Any] = {"coords_encoding": (), "coords_scale_learn": False}
+    """Read a published config as the reference's constructor would, with its defaults."""
+    values = {
+        field.name: published.value(field.name, int)
+        for field in fields(Config)
+        if field.type is int
+    }
+    values |= {"coords_encoding": (), "coords_scale_learn": False}
+    for key, kind in _OPTIONAL_KEYS.items():
+        if published.config.get(key) is not None:
+            values[key] = published.value(key, kind)
+    # A single number stands for a square, and in a patch for one date.
+    size = _number_or_shape(published, "img_size")
+    patch = _number_or_shape(published, "patch_size")
     return Config(
-        (size, size) if isinstance(size, int) else size,
-        (1, patch, patch) if isinstance(patch, int) else patch,
-        **{one.name: value(one.name, int) for one in fields(Config) if one.type is int},
-        **defaults
-        | {key: value(key, hint) for key, hint in optional.items() if given.get(key) is not None},
+        img_size=(size, size) if isinstance(size, int) else size,
+        patch_size=(1, patch, patch) if isinstance(patch, int) else patch,
+        **values,
     )
+
+
+def _number_or_shape(published: Published, key: str) -> int | tuple[int, ...]:
+    is_list = isinstance(published.config.get(key), list)
+    return published.value(key, tuple[int, ...] if is_list else int)
 
 
 def load_published(
     published: Published, geometry: Geometry | None = None, refiner: int = 0, **changes: Any
 ) -> PrithviMAE:
-    """With `geometry`, for windows of that size. `changes` are other fields of its config."""
-    config, file = published_config(published), published.folder / CONFIG_FILE
+    """Load a published model.
+
+    With `geometry` it is built for windows of that size, and `changes` replace other fields of its
+    config.
+    """
+    config = published_config(published)
+    file = published.folder / CONFIG_FILE
     if geometry:
-        size, frames = geometry.image_size, geometry.frames
+        size = geometry.image_size
+        frames = geometry.frames
         config = replace(config, img_size=(size, size), num_frames=frames, **changes)
         check_patches(frames, size, config.patch_size, config.mask_ratio, "mae.")
     try:
@@ -92,11 +113,12 @@ def load_published(
 def build_model(
     settings: ModelSettings, geometry: Geometry, seed: int, path: Path | None = None
 ) -> PrithviMAE:
-    """`path` is where its checkpoint lies, if that has been looked up already."""
+    """Build the model to train. `path` is its checkpoint, if that has been looked up already."""
     torch.manual_seed(seed)
     if settings.checkpoint and not path:
         path = model_path(settings.checkpoint)
-    if path and (published := read_published(path)):
+    published = read_published(path) if path else None
+    if published:
         objective = {"mask_ratio": settings.mask_ratio, "norm_pix_loss": settings.norm_pix_loss}
         return load_published(published, geometry, settings.refiner, **objective)
     config = model_config(settings, geometry)
@@ -105,25 +127,25 @@ def build_model(
     )
     model = _network(config, settings.refiner)
     if path:
-        start_from(model, path / WEIGHTS_FILE if path.is_dir() else path)
-        if (path / CONFIG_FILE).is_file():
-            _require_same_heads(model.config, path / CONFIG_FILE)
-        if isinstance(model, RefinedMAE) and (path / REFINER_FILE).is_file():
-            state = _read_state(path / REFINER_FILE)
-            _load(
-                model.refiner,
-                dict(model.refiner.named_parameters()),
-                state,
-                path / REFINER_FILE,
-                "Set mae.model.refiner to match.",
-            )
+        _start_from_export(model, path)
     return model
 
 
+def _start_from_export(model: PrithviMAE, path: Path) -> None:
+    """Load a file of weights, or a folder's autoencoder and, if both have one, its refiner."""
+    start_from(model, path / WEIGHTS_FILE if path.is_dir() else path)
+    if (path / CONFIG_FILE).is_file():
+        _require_same_heads(model.config, path / CONFIG_FILE)
+    file = path / REFINER_FILE
+    if isinstance(model, RefinedMAE) and file.is_file():
+        expected = dict(model.refiner.named_parameters())
+        _load(model.refiner, expected, _read_state(file), file, "Set mae.model.refiner to match.")
+
+
 def _network(config: Config, refiner: int) -> PrithviMAE:
-    return (
-        RefinedMAE(config, refiner) if refiner and not config.norm_pix_loss else PrithviMAE(config)
-    )
+    if refiner and not config.norm_pix_loss:
+        return RefinedMAE(config, refiner)
+    return PrithviMAE(config)
 
 
 def _require_same_heads(config: Config, file: Path) -> None:
@@ -149,25 +171,25 @@ def _load(
     module: torch.nn.Module, expected: Tensors, stored: Tensors, file: Path, fix: str
 ) -> None:
     for key in sorted(expected.keys() | stored.keys()):
-        ours, theirs = (
-            list(state[key].shape) if key in state else "nothing" for state in (expected, stored)
-        )
+        ours = list(expected[key].shape) if key in expected else "nothing"
+        theirs = list(stored[key].shape) if key in stored else "nothing"
         if ours != theirs:
             raise KilnlineError(f"{file}: for {key}, expected {ours} but found {theirs}. {fix}")
     module.load_state_dict(stored, strict=False)
 
 
 def _read_state(file: Path) -> dict[str, torch.Tensor]:
+    state: Any
     try:
-        state: Any = (
-            load_file(file)
-            if file.suffix.lower() == ".safetensors"
-            else torch.load(file, map_location="cpu", weights_only=True)
-        )
+        if file.suffix.lower() == ".safetensors":
+            state = load_file(file)
+        else:
+            state = torch.load(file, map_location="cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
         state = None
     for wrapper in ("model", "state_dict"):
-        state = state.get(wrapper, state) if isinstance(state, dict) else state
+        if isinstance(state, dict) and wrapper in state:
+            state = state[wrapper]
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise KilnlineError(
             f"{file} is missing or damaged, or holds more than tensors; nothing else is unpickled. "
@@ -186,9 +208,11 @@ def _current_key(key: object) -> str:
 
 
 def save_model(model: PrithviMAE, folder: Path) -> None:
-    files, width = {WEIGHTS_FILE: _of_autoencoder(model.state_dict())}, 0
+    files = {WEIGHTS_FILE: _of_autoencoder(model.state_dict())}
+    width = 0
     if isinstance(model, RefinedMAE):
-        files[REFINER_FILE], width = model.refiner.state_dict(), model.refiner.width
+        files[REFINER_FILE] = model.refiner.state_dict()
+        width = model.refiner.width
     MODEL.write(folder / CONFIG_FILE, asdict(model.config) | {"refiner": width})
     for name, state in files.items():
         tensors = {key: tensor.cpu().contiguous() for key, tensor in state.items()}
@@ -196,18 +220,20 @@ def save_model(model: PrithviMAE, folder: Path) -> None:
 
 
 def load_model(folder: Path) -> PrithviMAE:
-    stored, name = MODEL.read(folder / CONFIG_FILE), WEIGHTS_FILE
-    width = stored["refiner"] if stored["format_version"] > 1 else 0
+    stored = MODEL.read(folder / CONFIG_FILE)
+    width = stored["refiner"] if stored["format_version"] > 1 else 0  # version 1 has no refiner
+    name = WEIGHTS_FILE  # the file being read, for the message
     try:
         model = load(folder)
         if width:
-            state, name = model.state_dict(), REFINER_FILE
+            name = REFINER_FILE
+            state = model.state_dict()
             model = RefinedMAE(model.config, width)
             model.load_state_dict(state, strict=False)
             model.refiner.load_state_dict(load_file(folder / name))
         return model.eval()
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
         raise KilnlineError(
-            f"{folder}: {name} is damaged or does not fit {CONFIG_FILE} "
-            f"({str(error).partition(chr(10))[0]}). {RESTORE}"
+            f"{folder}: {name} is damaged or does not fit {CONFIG_FILE} ({reason}). {RESTORE}"
         ) from None

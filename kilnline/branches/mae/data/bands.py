@@ -34,9 +34,11 @@ class Bands:
     applies_tags: bool = False  # whether the images' scale and offset were applied
 
     def standardise(self, pixels: np.ndarray, usable: np.ndarray) -> np.ndarray:
-        """For (..., bands, height, width). What is not usable becomes 0, the band's mean."""
-        mean, std = (np.array(one, np.float32)[:, None, None] for one in (self.mean, self.std))
-        return (np.where(usable[..., None, :, :], pixels, mean).astype(np.float32) - mean) / std
+        """Standardise (..., bands, height, width). What is not usable becomes 0, the mean."""
+        mean = np.array(self.mean, np.float32)[:, None, None]
+        std = np.array(self.std, np.float32)[:, None, None]
+        filled = np.where(usable[..., None, :, :], pixels, mean).astype(np.float32)
+        return (filled - mean) / std
 
     def restore(self, pixels: np.ndarray) -> np.ndarray:
         return pixels * np.array(self.std)[:, None, None] + np.array(self.mean)[:, None, None]
@@ -47,14 +49,18 @@ class Bands:
 
 def read_bands(folder: Path) -> Bands:
     stored = BANDS.read(folder / BANDS_FILE)
-    known = fields(Bands)[: 3 if stored["format_version"] == 1 else None]
-    return Bands(*(stored[one.name] for one in known))
+    if stored["format_version"] == 1:  # it has no names, and its model learnt the stored numbers
+        return Bands(stored["mean"], stored["std"], stored["training_mean"])
+    return Bands(**{entry.name: stored[entry.name] for entry in fields(Bands)})
 
 
 def published_bands(published: Published) -> Bands:
-    """Its config lists Landsat's numbers for the bands, which on Sentinel-2 are other bands."""
-    mean, std = ([*values] for values in published.statistics())
-    names = [*PRITHVI_BANDS] if published.config.get("bands") in _PUBLISHED_BANDS else []
+    """Return a published model's statistics, with common names for its bands.
+
+    Its config lists Landsat's numbers for them, which on Sentinel-2 are other bands.
+    """
+    mean, std = map(list, published.statistics())
+    names = list(PRITHVI_BANDS) if published.config.get("bands") in _PUBLISHED_BANDS else []
     return Bands(mean, std, mean, names, applies_tags=True)
 
 
@@ -73,15 +79,13 @@ def write_bands(
         published = read_published(path)
         inherit_lineage(_export_of(path), hub_commit(start, path), folder)
     if published:
-        theirs, count = published_bands(published), chips.geometry.channels
-        if len(theirs.mean) != count:
+        mean, std = published.statistics()
+        if len(mean) != chips.geometry.channels:
             raise KilnlineError(
-                f"mae.model.checkpoint: {start} takes {len(theirs.mean)} bands, but the chips have "
-                f"{count}. Set mae.data.channels and mae.data.bands to match."
+                f"mae.model.checkpoint: {start} takes {len(mean)} bands, but the chips have "
+                f"{chips.geometry.channels}. Set mae.data.channels and mae.data.bands to match."
             )
-        settings = TokenizerSettings(
-            settings.mean or (*theirs.mean,), settings.std or (*theirs.std,)
-        )
+        settings = TokenizerSettings(settings.mean or mean, settings.std or std)
     manifest = DATASET.read(dataset / MANIFEST_FILE)
     bands = replace(
         fit_bands(chips, settings),
@@ -93,17 +97,20 @@ def write_bands(
         fix = "Or give mae.tokenizer.mean and mae.tokenizer.std in the images' units."
         require_model_units(chip_summaries(chips), bands.mean, bands.std, fix, each=False)
     bands.write(folder)
-    usable = sum(int(chip.usable.sum()) for chip in chips) / int(chips.shapes.prod(1).sum())
-    statistics: dict[str, object] = {"n_train_chips": len(chips), "usable_share": round(usable, 4)}
-    statistics |= {
-        f"band_{number}": {"mean": mean, "std": std}
-        for number, (mean, std) in enumerate(zip(bands.mean, bands.std, strict=True), 1)
-    }
+    return _statistics(chips, bands)
+
+
+def _statistics(chips: Chips, bands: Bands) -> dict[str, object]:
+    usable = sum(int(chip.usable.sum()) for chip in chips)
+    share = usable / int(chips.shapes.prod(1).sum())
+    statistics: dict[str, object] = {"n_train_chips": len(chips), "usable_share": round(share, 4)}
+    for number, (mean, std) in enumerate(zip(bands.mean, bands.std, strict=True), 1):
+        statistics[f"band_{number}"] = {"mean": mean, "std": std}
     return statistics
 
 
 def _export_of(checkpoint: Path) -> Path:
-    """An export's weights may be named by their file."""
+    """Return the export's folder where the checkpoint names the file of weights in it."""
     is_exported = (
         checkpoint.name == "model.safetensors" and checkpoint.with_name(EXPORT_FILE).exists()
     )
@@ -111,11 +118,17 @@ def _export_of(checkpoint: Path) -> Path:
 
 
 def fit_bands(chips: Chips, settings: TokenizerSettings) -> Bands:
-    """Over usable pixels only, one chip in memory at a time."""
-    count, (mean, squares) = 0, np.zeros((2, chips.geometry.channels))
+    """Measure the bands over usable pixels, unless `settings` gives their statistics.
+
+    Each chip is merged into running sums (Chan et al., 1979), so only one is in memory at a time.
+    """
+    count = 0
+    mean = np.zeros(chips.geometry.channels)
+    squares = np.zeros(chips.geometry.channels)  # of the differences from the mean
     for chip in chips:
         values = chip.pixels.swapaxes(0, 1)[:, chip.usable].astype(np.float64)
-        added, shift = values.shape[1], values.mean(1) - mean
+        added = values.shape[1]
+        shift = values.mean(1) - mean
         squares += added * (values.var(1) + shift**2 * count / (count + added))
         count += added
         mean += shift * added / count
@@ -125,17 +138,25 @@ def fit_bands(chips: Chips, settings: TokenizerSettings) -> Bands:
             f"band {std.argmin() + 1} has one value in all training chips. Remove it from the "
             "images, or give mae.tokenizer.std."
         )
-    return Bands([*settings.mean] or mean.tolist(), [*settings.std] or std.tolist(), mean.tolist())
+    return Bands(
+        mean=list(settings.mean) or mean.tolist(),
+        std=list(settings.std) or std.tolist(),
+        training_mean=mean.tolist(),
+    )
 
 
 def write_standardised(
     dataset: Path, bands: Bands, folder: Path, is_held_out: Iterable[bool] | None = None
 ) -> None:
-    """`is_held_out` says of each validation chip whether it is kept. Without it, all are."""
+    """Store the chips as standardised float16.
+
+    `is_held_out` says of each validation chip whether it is kept. Without it, all are.
+    """
 
     def standardised(chip: Chip) -> Chip:
         pixels = bands.standardise(chip.pixels, chip.usable)
-        if not (largest := np.abs(pixels).max()) <= float(np.finfo(_STORED).max):
+        largest = np.abs(pixels).max()
+        if not largest <= float(np.finfo(_STORED).max):  # NaN fails this too
             raise KilnlineError(
                 f"{chip.site}: a pixel lies {largest:.3g} standard deviations from its band's "
                 "mean. Check mae.data.nodata, mae.tokenizer.mean and mae.tokenizer.std."

@@ -3,12 +3,13 @@
 Each split is three files: the pixels of all frames, which of them are usable, and an index.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
@@ -19,7 +20,14 @@ DATASET = Format("kilnline-mae-dataset", 3)  # version 2 had no `pixel_degrees`
 CHIPS = Format("kilnline-chips", 2)
 CHIPS_FILE = "chips.json"
 SPLITS = ("train", "val")
-_EXACT_UP_TO = 1e19
+_EXACT_UP_TO = 1e19  # a larger nodata is compared loosely
+_INDEX_TYPES = {
+    "site": np.int64,
+    "shape": np.int64,
+    "corner": np.int64,
+    "time": np.float32,  # a row for each date; the others have one for each chip
+    "location": np.float32,
+}
 
 
 class Geometry(NamedTuple):
@@ -39,17 +47,18 @@ class Chip(NamedTuple):
 
 
 def present(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
-    """Where every band of (..., bands, height, width) has a value."""
-    finite = np.isfinite(pixels)
-    if nodata is not None:
+    """Return where every band of (..., bands, height, width) has a value."""
+    has_value = np.isfinite(pixels)
+    if nodata is not None and abs(nodata) > _EXACT_UP_TO:
         # Tools print the least float32 with fewer digits than it has.
-        is_rounded = abs(nodata) > _EXACT_UP_TO
-        finite &= ~np.isclose(pixels, np.float64(nodata)) if is_rounded else pixels != nodata
-    return finite.all(-3)
+        has_value &= ~np.isclose(pixels, np.float64(nodata))
+    elif nodata is not None:
+        has_value &= pixels != nodata
+    return has_value.all(-3)
 
 
 def signed_longitudes(points: np.ndarray) -> np.ndarray:
-    """(latitude, longitude) pairs, with the longitudes from -180 to 180."""
+    """Bring the longitudes of (latitude, longitude) pairs into the range from -180 to 180."""
     longitudes = points[..., 1]
     signed = np.where(np.abs(longitudes) > 180, (longitudes + 180) % 360 - 180, longitudes)
     return np.stack([points[..., 0], signed], -1)
@@ -61,29 +70,33 @@ def write_chips(
     """Write (split, chip) pairs one at a time. Returns the counts by split and site."""
     sites: dict[str, int] = {}
     counts: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}
-    kinds: dict[str, type] = dict.fromkeys(("site", "shape", "corner"), np.int64)
-    kinds |= dict.fromkeys(("time", "location"), np.float32)
-    index: dict[str, dict[str, list]] = {split: {name: [] for name in kinds} for split in SPLITS}
+    index: dict[str, dict[str, list]] = {split: defaultdict(list) for split in SPLITS}
     dtype = dtype.newbyteorder("<")
     for split, chip in chips:
-        edge = [(0, geometry.chip_size - size) for size in chip.usable.shape[1:]]
         pixels = np.where(chip.usable[:, None], chip.pixels, 0).astype(dtype)
-        for name, array in (("pixels", pixels), ("usable", chip.usable)):
-            with (folder / f"{split}.{name}.bin").open("ab") as stream:
-                stream.write(np.pad(array, [(0, 0)] * (array.ndim - 2) + edge).tobytes())
+        _append(folder / f"{split}.pixels.bin", pixels, geometry.chip_size)
+        _append(folder / f"{split}.usable.bin", chip.usable, geometry.chip_size)
+        site_number = sites.setdefault(chip.site, len(sites))
         counts[split][chip.site] += 1
-        index[split]["site"].append(sites.setdefault(chip.site, len(sites)))
+        index[split]["site"].append(site_number)
         index[split]["shape"].append(chip.usable.shape)
         index[split]["time"].extend(chip.time)
         index[split]["location"].append(chip.location)
         index[split]["corner"].append(chip.corner)
     for split, columns in index.items():
         arrays: dict[str, np.ndarray] = {
-            name: np.array(values, kinds[name]) for name, values in columns.items()
+            name: np.array(columns[name], kind) for name, kind in _INDEX_TYPES.items()
         }
         (folder / f"{split}.index.safetensors").write_bytes(save(arrays))
     CHIPS.write(folder / CHIPS_FILE, {**geometry._asdict(), "dtype": dtype.str, "sites": [*sites]})
     return {split: dict(counted) for split, counted in counts.items()}
+
+
+def _append(file: Path, array: np.ndarray, size: int) -> None:
+    """Add (..., height, width) to the file, padded with zeros to a square of `size`."""
+    padding = [(0, 0)] * (array.ndim - 2) + [(0, size - side) for side in array.shape[-2:]]
+    with file.open("ab") as stream:
+        stream.write(np.pad(array, padding).tobytes())
 
 
 class Chips:
@@ -129,18 +142,18 @@ class Chips:
     def squares(
         self, numbers: np.ndarray, dates: np.ndarray, corners: np.ndarray, size: int
     ) -> dict[str, np.ndarray]:
-        """Squares of many chips in one copy, named as a chip's fields and with a row for each.
+        """Cut a square from each of many chips in one copy, as arrays named as a chip's fields.
 
         `dates` is (rows, frames) and `corners` is (rows, 2). A date that its chip lacks is unusable
         and has no time, but its pixels are another date's.
         """
         counts = self.shapes[numbers, :1]
-        frames, exists = self._starts[numbers, None] + dates % counts, dates < counts
+        exists = dates < counts
+        frames = self._starts[numbers, None] + dates % counts
         tops, lefts = corners.T[..., None]
-        pixels, usable = (
-            np.lib.stride_tricks.sliding_window_view(array, (size, size), (-2, -1))
-            for array in (self._pixels, self._usable)
-        )
+        # These views hold every possible square, so that one index picks them all.
+        pixels = sliding_window_view(self._pixels, (size, size), (-2, -1))
+        usable = sliding_window_view(self._usable, (size, size), (-2, -1))
         clear = usable[frames, tops, lefts]
         clear[~exists] = False
         return {

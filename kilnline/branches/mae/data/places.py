@@ -20,9 +20,11 @@ _TOUCHING = 0.05
 
 
 def inherited_lineage(data: Path) -> Lineage:
-    """What the model had been trained on before this run. `kilnline score` has no model folder."""
+    """Return the ground that the model had been trained on before this run."""
     file = data / "model" / TRAINING_FILE
-    start = TRAINING.read(file)["params"]["model"].get("checkpoint") if file.exists() else None
+    start = None
+    if file.exists():  # `kilnline score` has no model folder
+        start = TRAINING.read(file)["params"]["model"].get("checkpoint")
     return read_lineage(data / "tokenizer", start)
 
 
@@ -41,7 +43,8 @@ def _is_seen(place: np.ndarray, record: Record) -> bool:
     # What a run held out itself stays held out, so that it can be compared with the next.
     if (record["held_out"] == place).all(1).any():
         return False
-    centres, reaches = record["places"][:, :2], record["places"][:, 2:]
+    centres = record["places"][:, :2]
+    reaches = record["places"][:, 2:]
     apart = np.abs((centres - place[:2] + 180) % 360 - 180)
     overlap = reaches + place[2:] - apart
     smaller_side = 2 * np.minimum(reaches, place[2:])
@@ -55,7 +58,8 @@ def _places(dataset: Path, split: str) -> np.ndarray:
     rows = []
     for chip in Chips(dataset, split):
         latitude, longitude = chip.location.tolist()
-        down, across = by_site.get(chip.site, (assumed, assumed / np.cos(np.radians(latitude))))
+        assumed_across = assumed / np.cos(np.radians(latitude))
+        down, across = by_site.get(chip.site, (assumed, assumed_across))
         height, width = chip.usable.shape[1:]
         rows.append([latitude, longitude, height * down / 2, width * across / 2])
     return np.array(rows)

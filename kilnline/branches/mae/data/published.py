@@ -15,8 +15,9 @@ _WEIGHTS = ("*.safetensors", "*.pt", "*.pth")
 
 
 def model_path(name: str, *, weights: bool = True) -> Path:
-    """A file or a folder, a named run's export, or the Hub's model without its code."""
-    if path := local_path(model_location(name, "mae")):
+    """Find a model: a file or a folder, a named run's export, or the Hub's without its code."""
+    path = local_path(model_location(name, "mae"))
+    if path:
         if not path.exists():
             raise KilnlineError(missing_model(name, "mae"))
         return path
@@ -25,7 +26,7 @@ def model_path(name: str, *, weights: bool = True) -> Path:
 
 
 def hub_commit(name: str, path: Path) -> str | None:
-    """Of what `model_path` gave, if that came from the Hub."""
+    """Return the commit of the `path` that `model_path` gave, or None if it is not from the Hub."""
     return None if model_location(name, "mae") else path.name
 
 
@@ -39,8 +40,9 @@ class Published:
         return convert(hint, self.config.get(key), place)
 
     def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Each band's mean and standard deviation."""
-        mean, std = (self.value(key, tuple[float, ...]) for key in ("mean", "std"))
+        """Return each band's mean and standard deviation."""
+        mean = self.value("mean", tuple[float, ...])
+        std = self.value("std", tuple[float, ...])
         if not len(mean) == len(std) == self.value("in_chans", int) or min(std, default=0) <= 0:
             raise KilnlineError(
                 f"{self.folder / CONFIG_FILE}: pretrained_cfg needs a mean and a positive std for "
@@ -50,7 +52,9 @@ class Published:
 
     def weights(self) -> Path:
         for pattern in _WEIGHTS:
-            files = sorted(one for one in self.folder.glob(pattern) if not one.name.startswith("."))
+            files = sorted(
+                file for file in self.folder.glob(pattern) if not file.name.startswith(".")
+            )
             if len(files) == 1:
                 return files[0]
             if files:
@@ -59,7 +63,11 @@ class Published:
 
 
 def read_published(folder: Path) -> Published | None:
-    """None for any other folder, or a file."""
-    stored = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else None
-    config = stored.get("pretrained_cfg") if isinstance(stored, dict) else None
-    return Published(folder, config) if isinstance(config, dict) else None
+    """Return None for a file, and for a folder that is not laid out as a published model."""
+    file = folder / CONFIG_FILE
+    if not file.is_file():
+        return None
+    stored = read_json(file)
+    if isinstance(stored, dict) and isinstance(stored.get("pretrained_cfg"), dict):
+        return Published(folder, stored["pretrained_cfg"])
+    return None

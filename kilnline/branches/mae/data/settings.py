@@ -23,11 +23,16 @@ class DataSettings:
     manifest: str | None = setting(None, "GeoTIFFs: a CSV; auto: one in the folder", path=True)
     min_usable: float = setting(0.5, "GeoTIFFs: least clear share of a chip", above=0, at_most=1)
     nodata: float | None = setting(None, "a missing pixel's value, where files declare none")
+    sentinel_offset: int | None = setting(
+        None, "Sentinel-2: 0 or 1000, as added to scenes that neither show nor state it"
+    )
     format_version: str = setting("1", "npz: the format_version that the file must hold")
     pixel_metres: float = setting(30.0, "npz: pixel size, to find chips that overlap", above=0)
 
     def __post_init__(self) -> None:
         check_location(self.manifest, "manifest", hub=False)
+        if self.sentinel_offset not in (None, 0, 1000):
+            raise SettingError("sentinel_offset", "give 1000 if it was added, or 0 if it was not.")
         if len(self.bands) not in (0, self.channels):
             raise SettingError(
                 "channels", f"is {self.channels}. Set it to {len(self.bands)}, as many as `bands`."

@@ -1,5 +1,6 @@
 """Telling from their values whether images are in a model's units."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from kilnline.core.errors import KilnlineError
 PRITHVI_BANDS = ("blue", "green", "red", "nir_narrow", "swir1", "swir2")
 UNITS_PER_REFLECTANCE = 10_000  # as Prithvi and HLS have it
 LARGEST_FACTOR = 60  # snow and dark water lie closer than this, and usual units farther apart
-_MOST_DEVIATIONS, _CHIPS_CHECKED = 5, 100
+_MOST_DEVIATIONS = 5  # between an image's medians and the model's means
+_CHIPS_CHECKED = 100
 _LEAST_RELATIVE_SPREAD = 0.2  # a model of very uniform ground still takes other ground
 
 
@@ -22,7 +24,7 @@ class Summary(NamedTuple):
 
 
 def summary(name: str, pixels: np.ndarray, usable: np.ndarray) -> Summary | None:
-    """Of (..., bands, height, width). None where nothing is usable."""
+    """Summarise the usable pixels of (..., bands, height, width), or return None if none is."""
     values = np.moveaxis(pixels, -3, 0)[:, usable].astype(float)
     if not values.size:
         return None
@@ -30,7 +32,9 @@ def summary(name: str, pixels: np.ndarray, usable: np.ndarray) -> Summary | None
 
 
 def chip_summaries(chips: Chips) -> list[Summary | None]:
-    some = (chips[at] for at in range(0, len(chips), -(-len(chips) // _CHIPS_CHECKED)))
+    """Summarise about a hundred chips, spread over the split."""
+    step = math.ceil(len(chips) / _CHIPS_CHECKED)
+    some = (chips[number] for number in range(0, len(chips), step))
     return [summary(f"a chip of {chip.site}", chip.pixels, chip.usable) for chip in some]
 
 
@@ -41,22 +45,32 @@ def require_model_units(
     fix: str = "",
     each: bool = True,
 ) -> None:
-    """One image may be hazy or snowy, so it takes most of them to be far from the model's bands.
+    """Refuse images that seem to be in other units than a model's band statistics.
 
-    With `each`, a single one whose values are of quite another size is refused too.
+    One image may be hazy or snowy, so it takes most of them to be far from the model's bands. With
+    `each`, a single one whose values are of quite another size is refused too.
     """
-    found, centre = [one for one in summaries if one], np.array(mean)
+    images = [image for image in summaries if image]
+    centre = np.array(mean)
     spread = np.maximum(std, _LEAST_RELATIVE_SPREAD * np.abs(centre))
     level = float((np.abs(centre) + spread).max())
-    unlike = [one for one in found if not 1 / LARGEST_FACTOR < one.level / level < LARGEST_FACTOR]
-    far = [
-        one for one in found if np.abs((one.medians - centre) / spread).mean() > _MOST_DEVIATIONS
-    ]
-    if (each and unlike) or 2 * max(len(unlike), len(far)) > len(found):
-        name, _, medians = (unlike or far)[0]
-        ours, theirs = (", ".join(f"{value:.4g}" for value in row) for row in (centre, medians))
+    other_size = []
+    far = []
+    for image in images:
+        if not 1 / LARGEST_FACTOR < image.level / level < LARGEST_FACTOR:
+            other_size.append(image)
+        if np.abs((image.medians - centre) / spread).mean() > _MOST_DEVIATIONS:
+            far.append(image)
+    most_differ = 2 * max(len(other_size), len(far)) > len(images)
+    if most_differ or (each and other_size):
+        example = (other_size or far)[0]
         raise KilnlineError(
-            f"{name} seems to be in other units than the model: its bands lie near {theirs}, and "
-            f"the model's near {ours}. Convert it to the model's units, or tag it with the scale "
-            f"and offset that give reflectance. {fix}".strip()
+            f"{example.name} seems to be in other units than the model: its bands lie near "
+            f"{_numbers(example.medians)}, and the model's near {_numbers(centre)}. Convert it to "
+            "the model's units, or tag it with the scale and offset that give reflectance. "
+            f"{fix}".strip()
         )
+
+
+def _numbers(values: np.ndarray) -> str:
+    return ", ".join(f"{value:.4g}" for value in values)

@@ -1,8 +1,9 @@
 """Cloud filling as `reconstruct` does it: real masks are pasted on clear held-out dates."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +24,19 @@ _METHODS = {
     "time_interpolation_without_haze": "the same, without haze",
 }
 _COVERS = {"masks": "the images' own cloud masks", "whole": "cloud over the whole chip"}
-_CLEAR, _LEAST_CLOUD = 0.99, 0.1  # shares of a chip
+_CLEAR = 0.99  # a date with this usable share counts as clear
+_LEAST_CLOUD = 0.1  # share of a chip, for its mask to be pasted on others
 _HAZY = 0.5  # band deviations by which a date's blue exceeds the chip's usual blue
-_MOST_MASKS, _MOST_CHIPS, _DRAWN = 256, 2048, 6
+_MOST_MASKS = 256
+_MOST_CHIPS = 2048
+_DRAWN = 6
+
+
+class _Example(NamedTuple):
+    chip: Chip
+    date: int
+    cloud: np.ndarray
+    fills: list[np.ndarray]  # by method
 
 
 def score_clouds(
@@ -36,19 +47,17 @@ def score_clouds(
     folder: Path,
     label: str,
 ) -> Section | None:
-    """None if no held-out chip has a clear date beside another date."""
-    chips, blue = Chips(tokens, "val"), settings.true_colour[2] - 1
-    targets = [
-        (number, date)
-        for number in evenly(len(chips), _MOST_CHIPS)
-        for date in _clear_dates(chips[number], blue)
-    ]
-    targets = [targets[at] for at in evenly(len(targets), settings.cloud_dates)]
+    """Score each method's fills. Returns None if no held-out chip has a clear date to paste on."""
+    chips = Chips(tokens, "val")
+    blue = settings.true_colour[2] - 1
+    targets = _targets(chips, blue, settings.cloud_dates)
     if not targets or model.config.norm_pix_loss:
         return None
-    masks, rng = _cloud_masks([chips, Chips(tokens, "train")]), np.random.default_rng(0)
+    masks = _cloud_masks([chips, Chips(tokens, "train")])
+    rng = np.random.default_rng(0)
     sums: dict[str, dict[int, Any]] = {cover: defaultdict(float) for cover in _COVERS}
-    drawn, examples = _examples(chips, targets), []
+    drawn = _targets_to_draw(chips, targets)
+    examples = []
     for number, date in targets:
         chip = chips[number]
         height, width = chip.usable.shape[1:]
@@ -59,14 +68,18 @@ def score_clouds(
             fills, scored = _fills(model, chip, date, cloud, blue)
             if scored.any():
                 truth = chip.pixels[date].astype(np.float32)
-                errors = [_errors(one, truth, scored, bands, settings.peak) for one in fills]
+                errors = [_errors(fill, truth, scored, bands, settings.peak) for fill in fills]
                 sums[cover][number] += np.array(errors)
-        if (number, date) in drawn:
-            examples.append((chip, date, cloud, fills))
-    by_cover = {cover: np.array([*own.values()]) for cover, own in sums.items() if own}
-    if not by_cover:
+        if (number, date) in drawn:  # with the last cover, which is a real mask if there is any
+            examples.append(_Example(chip, date, cloud, fills))
+
+    metrics = {
+        cover: _metrics(np.array(list(by_chip.values())))
+        for cover, by_chip in sums.items()
+        if by_chip
+    }
+    if not metrics:
         return None
-    metrics = {cover: _metrics(own) for cover, own in by_cover.items()}
     rows = [
         [_COVERS[cover], name, *own[key].values()]
         for cover, own in metrics.items()
@@ -82,8 +95,18 @@ def score_clouds(
     return Section({"dates": len(targets), **metrics}, _verdict(metrics), [table], pictures)
 
 
+def _targets(chips: Chips, blue: int, most: int) -> list[tuple[int, int]]:
+    """Choose the (chip, date) pairs to paste clouds on, evenly among all clear dates."""
+    candidates = [
+        (number, date)
+        for number in evenly(len(chips), _MOST_CHIPS)
+        for date in _clear_dates(chips[number], blue)
+    ]
+    return [candidates[index] for index in evenly(len(candidates), most)]
+
+
 def _hazy(chip: Chip, blue: int) -> np.ndarray:
-    """The dates with cloud or haze that their masks miss."""
+    """For each date, whether it has cloud or haze that its mask misses."""
     levels = np.ma.median(np.ma.array(chip.pixels[:, blue], float, mask=~chip.usable), (1, 2))
     return np.ma.filled(levels > np.ma.median(levels) + _HAZY, False)
 
@@ -94,15 +117,15 @@ def _clear_dates(chip: Chip, blue: int) -> list[int]:
 
 
 def _cloud_masks(splits: list[Chips]) -> list[np.ndarray]:
-    """Those of partly cloudy dates, mirrored out to a whole chip where theirs is smaller."""
-    masks, size = [], splits[0].geometry.chip_size
+    """Collect the masks of partly cloudy dates, mirrored out to a whole chip where smaller."""
+    masks = []
+    size = splits[0].geometry.chip_size
     for chips in splits:
         for number in evenly(len(chips), _MOST_CHIPS):
-            clouds = ~chips[number].usable
-            edge = [(0, size - side) for side in clouds.shape[1:]]
-            masks += [
-                np.pad(one, edge, "symmetric") for one in clouds if _LEAST_CLOUD <= one.mean() < 1
-            ]
+            for cloud in ~chips[number].usable:
+                if _LEAST_CLOUD <= cloud.mean() < 1:
+                    edges = [(0, size - side) for side in cloud.shape]
+                    masks.append(np.pad(cloud, edges, "symmetric"))
             if len(masks) >= _MOST_MASKS:
                 return masks
     return masks
@@ -111,33 +134,44 @@ def _cloud_masks(splits: list[Chips]) -> list[np.ndarray]:
 def _fills(
     model: PrithviMAE, chip: Chip, date: int, cloud: np.ndarray, blue: int
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Each method's image, and the pasted pixels that some other date shows."""
-    usable, days = chip.usable.copy(), elapsed_days(chip.time)
+    """Paste the cloud on a date. Return each method's fill, and the pixels to score.
+
+    Those are the pasted pixels that some other date shows.
+    """
+    usable = chip.usable.copy()
     usable[date] &= ~cloud
     pixels = (chip.pixels * usable[:, None]).astype(np.float32)
+    days = elapsed_days(chip.time)
+
+    # The model takes the date to fill first, and then the others from the nearest.
     order = np.lexsort((np.abs(days - days[date]), np.arange(len(days)) != date))
     order = order[: candidate_dates(model)]
     ordered = chip._replace(pixels=pixels[order], usable=usable[order], time=chip.time[order])
+    predicted, _ = predicted_gaps(model, ordered)
+
     nearest, between = from_other_dates(pixels, usable, days, days[date])
-    unhazy = usable & ~_hazy(chip._replace(usable=usable), blue)[:, None, None]
-    screened = from_other_dates(pixels, unhazy, days, days[date])[1]
-    screened = np.where(np.isnan(screened), between, screened)
+    is_hazy = _hazy(chip._replace(usable=usable), blue)
+    _, without_haze = from_other_dates(pixels, usable & ~is_hazy[:, None, None], days, days[date])
+    without_haze = np.where(np.isnan(without_haze), between, without_haze)
+
     scored = cloud & chip.usable[date] & usable.any(0)
-    guesses = (predicted_gaps(model, ordered)[0], nearest, between, screened)
-    return [np.where(scored, one, chip.pixels[date]) for one in guesses], scored
+    guesses = (predicted, nearest, between, without_haze)
+    return [np.where(scored, guess, chip.pixels[date]) for guess in guesses], scored
 
 
 def _errors(
     fill: np.ndarray, truth: np.ndarray, scored: np.ndarray, bands: Bands, peak: float
 ) -> list[float]:
-    """Sums over the scored pixels, and their number."""
-    raw_fill, raw_truth = bands.restore(fill), bands.restore(truth)
+    """Sum the squared error, the absolute error and SSIM over the scored pixels, and count them."""
+    raw_fill = bands.restore(fill)
+    raw_truth = bands.restore(truth)
     maps = (np.square(fill - truth), np.abs(raw_fill - raw_truth), ssim(raw_fill, raw_truth, peak))
-    return [*(float(one.mean(0)[scored].sum()) for one in maps), scored.sum()]
+    sums = [float(by_band.mean(0)[scored].sum()) for by_band in maps]
+    return [*sums, scored.sum()]
 
 
 def ssim(first: np.ndarray, second: np.ndarray, peak: float) -> np.ndarray:
-    """Structural similarity at each pixel, with the constants of Wang et al., 2004.
+    """Return the structural similarity at each pixel, with the constants of Wang et al., 2004.
 
     Their 11-pixel Gaussian window is cut off at the image's edges.
     """
@@ -149,25 +183,24 @@ def ssim(first: np.ndarray, second: np.ndarray, peak: float) -> np.ndarray:
 
     down, across = map(weights, first.shape[-2:])
     products = np.stack([first, second, first**2 + second**2, first * second])
+    # These are the local means of the four images above.
     a, b, squares, both = down @ products @ across.T
-    low, high = (0.01 * peak) ** 2, (0.03 * peak) ** 2
-    brightness = (2 * a * b + low) / (a**2 + b**2 + low)
-    return brightness * (2 * (both - a * b) + high) / (squares - a**2 - b**2 + high)
+    c1 = (0.01 * peak) ** 2
+    c2 = (0.03 * peak) ** 2
+    brightness = (2 * a * b + c1) / (a**2 + b**2 + c1)
+    return brightness * (2 * (both - a * b) + c2) / (squares - a**2 - b**2 + c2)
 
 
 def _metrics(sums: np.ndarray) -> dict[str, Any]:
-    """From (places, methods, the sums of `_errors`)."""
-    means = sums.sum(0)[:, :-1] / sums[:, 0, -1].sum()
-    best, counts = 1 + int(means[1:, 0].argmin()), sums[:, 0, -1]
-    names = ("mse", "mean_absolute_error", "ssim")
-    return {
-        **{
-            key: dict(zip(names, row, strict=True))
-            for key, row in zip(_METHODS, means.tolist(), strict=True)
-        },
-        "best_baseline": [*_METHODS][best],
-        **ratio_interval(sums[:, 0, 0] / counts, sums[:, best, 0] / counts, counts),
-    }
+    """Turn (places, methods, the four numbers of `_errors`) into means. Method 0 is the model."""
+    counts = sums[:, 0, -1]
+    means = sums.sum(0)[:, :-1] / counts.sum()
+    metrics: dict[str, Any] = {}
+    for key, (mse, absolute, similarity) in zip(_METHODS, means.tolist(), strict=True):
+        metrics[key] = {"mse": mse, "mean_absolute_error": absolute, "ssim": similarity}
+    best = 1 + int(means[1:, 0].argmin())
+    metrics["best_baseline"] = list(_METHODS)[best]
+    return metrics | ratio_interval(sums[:, 0, 0] / counts, sums[:, best, 0] / counts, counts)
 
 
 def _verdict(metrics: dict[str, dict[str, Any]]) -> str:
@@ -180,21 +213,23 @@ def _verdict(metrics: dict[str, dict[str, Any]]) -> str:
     )
 
 
-def _examples(chips: Chips, targets: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Evenly spread over each of the first sites, whatever their scores."""
+def _targets_to_draw(chips: Chips, targets: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Choose a few targets from the sites in turn, whatever their scores."""
     by_site = defaultdict(list)
     for target in targets:
         by_site[chips[target[0]].site].append(target)
-    each = -(-_DRAWN // len(by_site))
+    each = math.ceil(_DRAWN / len(by_site))
     picked = [
-        (turn, own[at])
+        (turn, own[index])
         for own in by_site.values()
-        for turn, at in enumerate(evenly(len(own), each))
+        for turn, index in enumerate(evenly(len(own), each))
     ]
     return [target for _, target in sorted(picked)[:_DRAWN]]
 
 
-def _draw(examples: list[tuple], bands: Bands, settings: EvaluateSettings, folder: Path) -> Picture:
+def _draw(
+    examples: list[_Example], bands: Bands, settings: EvaluateSettings, folder: Path
+) -> Picture:
     columns = []
     for chip, date, cloud, fills in examples:
         images = np.stack([chip.pixels[date], *fills[:3]])
@@ -203,6 +238,6 @@ def _draw(examples: list[tuple], bands: Bands, settings: EvaluateSettings, folde
         )
         title = f"{chip.site[-20:]}\n{date_text(*chip.time[date])}"
         columns.append((title, [truth, np.where(cloud[..., None], HIDDEN, truth), *filled]))
-    rows = ["original", "with a cloud", *[*_METHODS.values()][:3]]
+    rows = ["original", "with a cloud", *list(_METHODS.values())[:3]]
     save_sheet(rows, columns, folder / "clouds.png")
     return Picture("Clouds pasted on clear held-out dates, and each method's fill.", "clouds.png")

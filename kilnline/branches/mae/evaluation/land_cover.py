@@ -18,8 +18,8 @@ from kilnline.branches.mae.features import at_pixels, chip_features
 from kilnline.branches.mae.prithvi import PrithviMAE
 from kilnline.branches.mae.probe import EVERY_SITE, Probe, best_penalty, fit_probe, write_probes
 from kilnline.branches.mae.settings import EvaluateSettings
+from kilnline.branches.mae.sources.grids import Area, Grid
 from kilnline.branches.mae.sources.labels import NO_LABEL, label_files, read_labels
-from kilnline.branches.mae.sources.rasters import Area, Grid
 from kilnline.branches.mae.timelines import elapsed_days, from_other_dates
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.formats import MANIFEST_FILE
@@ -33,8 +33,13 @@ _METHODS = {
     "commonest_class": "commonest class",
 }
 _BUDGETS = ("few", "many")
-_FEW_DRAWS, _MOST_PIXELS, _MOST_PLACES, _MOST_CLASSES = 5, 8192, 512, 255
-_MOST_SITES_LISTED, _DRAWN = 30, 6
+_FEW_DRAWS = 5  # the score with few labels is the mean over this many draws of them
+_MOST_PIXELS = 8192  # the budget called "many"
+_MOST_PLACES = 512
+_MOST_CLASSES = 255
+_MOST_SITES_LISTED = 30
+_DRAWN = 6
+_COLUMNS = ["labelled pixels", "features", "accuracy", "95% interval", "mean IoU", "95% interval"]
 
 Features = Callable[[Chip], Tensor]  # (features, height, width)
 
@@ -45,7 +50,7 @@ class Place(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """A held-out place."""
+    """A held-out place, with how each method classified it."""
 
     legend: str
     place: Place
@@ -61,21 +66,22 @@ def score_land_cover(
     settings: EvaluateSettings,
     folder: Path,
 ) -> Section:
-    """Also stores the pretrained encoder's probes, fitted on many labels, in `folder`."""
+    """Fit and score a probe for each method, and store the pretrained encoder's in `folder`."""
     torch.manual_seed(0)
     untrained = PrithviMAE(model.config).to(model.encoder.cls_token.device).eval()
-    scored, probes = [], {}
+    scored = []
+    probes = {}
     for legend, (training, held_out) in _labelled_places(data, labels, settings.legend).items():
         methods = [_encoded(model), _encoded(untrained), _raw_bands(training + held_out)]
         fitted, commonest = _fit(methods, training, settings.few_labels)
-        probes[legend] = fitted[0][-1]
+        probes[legend] = fitted[0][-1]  # the model's, with many labels
         classes = _classes(training + held_out)
         if len(classes) > _MOST_CLASSES:
             raise KilnlineError(
                 f"{labels}: {legend} has {len(classes):,} different values. Give land-cover "
                 f"classes, at most {_MOST_CLASSES}, and not parcel numbers or measurements."
             )
-        scored += [_score(legend, one, classes, methods, fitted, commonest) for one in held_out]
+        scored += [_score(legend, place, classes, methods, fitted, commonest) for place in held_out]
     if not scored:
         raise KilnlineError(
             f"{labels}: no site has labels on both training and held-out ground. Label more, raise "
@@ -84,8 +90,8 @@ def score_land_cover(
         )
     write_probes(probes, folder)
     by_legend = defaultdict(list)
-    for one in scored:
-        by_legend[one.legend].append(one)
+    for result in scored:
+        by_legend[result.legend].append(result)
     metrics = _metrics(scored)
     by_site = {legend: _metrics(own) for legend, own in by_legend.items()}
     names = {"few": f"{settings.few_labels} a class", "many": f"up to {_MOST_PIXELS:,}"}
@@ -98,7 +104,7 @@ def score_land_cover(
 
 
 def _labelled_places(data: Path, labels: Path, legend: str) -> dict[str, tuple[list[Place], ...]]:
-    """The training and the held-out places of each set of sites that share their codes."""
+    """Return the training and the held-out places of each set of sites that share their codes."""
     grids = DATASET.read(data / "dataset" / MANIFEST_FILE).get("grids")
     if not grids:
         raise KilnlineError(
@@ -119,16 +125,21 @@ def _labelled_places(data: Path, labels: Path, legend: str) -> dict[str, tuple[l
                 codes[~chip.usable.any(0)] = NO_LABEL
                 if (codes != NO_LABEL).any():
                     found[names[site]][side].append(Place(chip, torch.from_numpy(codes)))
-    if lacking := [name for name, sides in found.items() if not all(sides)]:
+    lacking = [name for name, sides in found.items() if not all(sides)]
+    if lacking:
         print(
             f"not scored, for want of labels on training or held-out ground: {listed(lacking)}",
             file=sys.stderr,
         )
     return {
-        name: tuple([own[at] for at in evenly(len(own), _MOST_PLACES)] for own in sides)
-        for name, sides in found.items()
-        if sides[0]
+        name: (_at_most(training), _at_most(held_out))
+        for name, (training, held_out) in found.items()
+        if training
     }
+
+
+def _at_most(places: list[Place]) -> list[Place]:
+    return [places[index] for index in evenly(len(places), _MOST_PLACES)]
 
 
 def _classes(places: list[Place]) -> Tensor:
@@ -146,7 +157,7 @@ def _encoded(model: PrithviMAE) -> Features:
 
 
 def _raw_bands(places: list[Place]) -> Features:
-    """Every band of each pixel on every date of its site, with its gaps interpolated in time.
+    """Describe a pixel by its bands on every date of its site, with gaps interpolated in time.
 
     Sites that share a probe need equally many dates, so those with fewer repeat some.
     """
@@ -156,45 +167,56 @@ def _raw_bands(places: list[Place]) -> Features:
     most = max(map(len, days.values()))
 
     def features(chip: Chip) -> Tensor:
-        wanted, own = sorted(days[chip.site]), elapsed_days(chip.time)
+        wanted = sorted(days[chip.site])
+        own = elapsed_days(chip.time)
         series = [from_other_dates(chip.pixels, chip.usable, own, day)[1] for day in wanted]
-        repeated = [series[at * len(series) // most] for at in range(most)]
+        repeated = [series[index * len(series) // most] for index in range(most)]
         return torch.from_numpy(np.concatenate(repeated)).nan_to_num()
 
     return features
 
 
 def _fit(methods: list[Features], places: list[Place], few: int) -> tuple[list[list[Probe]], int]:
-    """By method, a probe for each draw of few labels and one for many; and the commonest class.
+    """Fit each method's probes: one for each draw of `few` labels a class, and last one for many.
 
     Every method gets the same pixels, and its own penalty where there are enough to choose one.
+    The commonest class is returned too.
     """
-    rng = np.random.default_rng(0)
+    # The pixels of all places are numbered in one run.
     codes = torch.cat([place.labels.flatten() for place in places]).numpy()
-    classes, counts = np.unique(codes[codes != NO_LABEL], return_counts=True)
-    members = [np.flatnonzero(codes == code) for code in classes]
-    draws = [
-        np.concatenate([rng.choice(own, min(few, len(own)), replace=False) for own in members])
-        for _ in range(_FEW_DRAWS)
-    ]
-    draws.append(rng.permutation(np.concatenate(members))[:_MOST_PIXELS])
-    wanted = np.unique(np.concatenate(draws))
     starts = np.cumsum([0, *(place.labels.numel() for place in places)])
+    classes, counts = np.unique(codes[codes != NO_LABEL], return_counts=True)
+    draws = _draw_pixels(codes, classes, few)
+
+    # Features are kept only for the pixels that some draw wants.
+    wanted = np.unique(np.concatenate(draws))
     owners = np.searchsorted(starts, wanted, "right") - 1
-    labels, fitted = torch.from_numpy(codes[wanted]), []
+    labels = torch.from_numpy(codes[wanted])
     *few_rows, many = (np.searchsorted(wanted, draw) for draw in draws)
+    fitted = []
     for method in methods:
-        features = torch.cat(
-            [
-                method(places[at].chip).flatten(1)[:, wanted[owners == at] - starts[at]]
-                for at in np.unique(owners)
-            ],
-            1,
-        )
+        by_place = []
+        for owner in np.unique(owners):
+            pixels = wanted[owners == owner] - starts[owner]
+            by_place.append(method(places[owner].chip).flatten(1)[:, pixels])
+        features = torch.cat(by_place, 1)
+        probes = [fit_probe(features[:, rows], labels[rows], 1 / len(rows)) for rows in few_rows]
         penalty = best_penalty(features[:, many], labels[many], torch.from_numpy(owners[many]))
-        plans = [*((rows, 1 / len(rows)) for rows in few_rows), (many, penalty)]
-        fitted.append([fit_probe(features[:, rows], labels[rows], own) for rows, own in plans])
+        probes.append(fit_probe(features[:, many], labels[many], penalty))
+        fitted.append(probes)
     return fitted, int(classes[counts.argmax()])
+
+
+def _draw_pixels(codes: np.ndarray, classes: np.ndarray, few: int) -> list[np.ndarray]:
+    """Draw labelled pixels: several times `few` of each class, and last many of any class."""
+    rng = np.random.default_rng(0)
+    members = [np.flatnonzero(codes == code) for code in classes]
+    draws = []
+    for _ in range(_FEW_DRAWS):
+        by_class = [rng.choice(pixels, min(few, len(pixels)), replace=False) for pixels in members]
+        draws.append(np.concatenate(by_class))
+    draws.append(rng.permutation(np.concatenate(members))[:_MOST_PIXELS])
+    return draws
 
 
 def _score(
@@ -205,69 +227,86 @@ def _score(
     fitted: list[list[Probe]],
     commonest: int,
 ) -> Scored:
-    maps = []
+    maps = []  # by method: (probes, height, width)
     for method, probes in zip(methods, fitted, strict=True):
         features = method(place.chip)
         maps.append(torch.stack([probe.classify(features) for probe in probes]))
     maps.append(torch.full_like(maps[0], commonest))
+
     known = place.labels != NO_LABEL
-    guesses, truth = torch.stack(maps)[..., known], place.labels[known]
+    guesses = torch.stack(maps)[..., known]
+    truth = place.labels[known]
     by_class = []
     for code in classes:
         predicted, true = torch.broadcast_tensors(guesses == code, truth == code)
-        by_class.append(
-            torch.stack([one.sum(-1) for one in (predicted & true, true, predicted)], -1)
-        )
-    counts = torch.stack(by_class, -1).double().numpy()
-    by_budget = np.stack([counts[:, :-1].mean(1), counts[:, -1]])
-    return Scored(legend, place, by_budget, [one[-1].clone() for one in maps])
+        right = predicted & true
+        by_class.append(torch.stack([right.sum(-1), true.sum(-1), predicted.sum(-1)], -1))
+    counts = torch.stack(by_class, -1).double().numpy()  # (methods, probes, 3, classes)
+    with_few = counts[:, :-1].mean(1)
+    with_many = counts[:, -1]
+    last_maps = [by_probe[-1].clone() for by_probe in maps]
+    return Scored(legend, place, np.stack([with_few, with_many]), last_maps)
 
 
 def accuracy_and_iou(counts: np.ndarray) -> np.ndarray:
-    """From (..., right | true | predicted, classes). Only true classes count in the mean IoU."""
+    """Turn (..., right | true | predicted, classes) into (..., accuracy | mean IoU).
+
+    Only classes that truly occur count in the mean IoU.
+    """
     right, true, predicted = np.moveaxis(counts, -2, 0)
     overlaps = np.divide(right, true + predicted - right, out=np.zeros_like(right), where=true > 0)
     return np.stack([right.sum(-1) / true.sum(-1), overlaps.sum(-1) / (true > 0).sum(-1)], -1)
 
 
 def _metrics(scored: list[Scored]) -> dict[str, Any]:
-    """Places are pooled and resampled whole. The same code in two legends is two classes."""
-    sizes = {one.legend: one.counts.shape[-1] for one in scored}
-    ends = dict(zip(sizes, np.cumsum([*sizes.values()]), strict=True))
-    counts = np.zeros((len(scored), *scored[0].counts.shape[:-1], sum(sizes.values())))
-    for row, one in zip(counts, scored, strict=True):
-        row[..., : ends[one.legend]][..., -sizes[one.legend] :] = one.counts
+    """Score the places together, with intervals from resampling them whole."""
+    counts = _pooled_counts(scored)
     scores = accuracy_and_iou(counts.sum(0))  # (budgets, methods, 2)
     means = resampled_means(counts.reshape(len(scored), -1))
     resampled = accuracy_and_iou(means.reshape(-1, *counts.shape[1:]))
 
     def figures(values: np.ndarray, draws: np.ndarray) -> dict[str, float | None]:
         found: dict[str, float | None] = {}
-        for at, name in enumerate(("accuracy", "mean_iou")):
-            low, high = interval(draws[:, at]) if len(scored) > 1 else (None, None)
-            found |= {name: float(values[at]), f"{name}_low": low, f"{name}_high": high}
+        for index, name in enumerate(("accuracy", "mean_iou")):
+            low, high = interval(draws[:, index]) if len(scored) > 1 else (None, None)
+            found |= {name: float(values[index]), f"{name}_low": low, f"{name}_high": high}
         return found
 
     metrics: dict[str, Any] = {"places": len(scored)}
     for budget, own, draws in zip(_BUDGETS, scores, resampled.swapaxes(0, 1), strict=True):
-        best = 1 + int(own[1:, 1].argmax())
-        metrics[budget] = {key: figures(own[at], draws[:, at]) for at, key in enumerate(_METHODS)}
-        metrics[budget]["best_baseline"] = [*_METHODS][best]
+        metrics[budget] = {
+            key: figures(own[method], draws[:, method]) for method, key in enumerate(_METHODS)
+        }
+        best = 1 + int(own[1:, 1].argmax())  # the baseline with the highest mean IoU
+        metrics[budget]["best_baseline"] = list(_METHODS)[best]
         metrics[budget]["lead"] = figures(own[0] - own[best], draws[:, 0] - draws[:, best])
     return metrics
 
 
+def _pooled_counts(scored: list[Scored]) -> np.ndarray:
+    """Stack the places' counts. Each legend has its own classes, whatever codes they share."""
+    columns = {}
+    total = 0
+    for result in scored:
+        if result.legend not in columns:
+            classes = result.counts.shape[-1]
+            columns[result.legend] = slice(total, total + classes)
+            total += classes
+    counts = np.zeros((len(scored), *scored[0].counts.shape[:-1], total))
+    for row, result in zip(counts, scored, strict=True):
+        row[..., columns[result.legend]] = result.counts
+    return counts
+
+
 def _range(figures: dict[str, Any], name: str) -> str | None:
-    low, high = figures[f"{name}_low"], figures[f"{name}_high"]
+    low = figures[f"{name}_low"]
+    high = figures[f"{name}_high"]
     return None if low is None else f"{low:.2f} to {high:.2f}"
 
 
 def _cells(figures: dict[str, Any]) -> list[Any]:
     names = ("accuracy", "mean_iou")
     return [cell for name in names for cell in (round(figures[name], 3), _range(figures, name))]
-
-
-_COLUMNS = ["labelled pixels", "features", "accuracy", "95% interval", "mean IoU", "95% interval"]
 
 
 def _table(metrics: dict[str, Any], budgets: dict[str, str]) -> Table:
@@ -310,28 +349,29 @@ def _draw(
     settings: EvaluateSettings,
     folder: Path,
 ) -> Picture:
-    """The most fully labelled places of each site."""
-    ranked = [
-        (rank, one)
-        for own in by_legend.values()
-        for rank, one in enumerate(
-            sorted(own, key=lambda one: -int((one.place.labels != NO_LABEL).sum()))
-        )
-    ]
+    """Draw the most fully labelled places, taking the sites in turn."""
+    ranked: list[tuple[int, Scored]] = []
+    for results in by_legend.values():
+        ranked += enumerate(sorted(results, key=_labelled_pixels, reverse=True))
+    ranked.sort(key=lambda pair: pair[0])
+
     columns = []
-    for _, (legend, (chip, labels), _, maps) in sorted(ranked, key=lambda pair: pair[0])[:_DRAWN]:
+    for _, result in ranked[:_DRAWN]:
+        chip, labels = result.place
         gaps = np.broadcast_to(~chip.usable[:, None], chip.pixels.shape)
         median = np.ma.median(np.ma.array(chip.pixels, float, mask=gaps), 0).filled(0)[None]
         seen = np.asarray(chip.usable.any(0))[None]
         (image,) = true_colour(median, median, seen, bands, settings.true_colour)
-        codes = torch.stack([labels, *maps[:-1]]).numpy()
-        # The probe's classes first, so that they have the colours of `classify`'s maps.
-        classes = dict.fromkeys(
-            [*probes[legend].classes.tolist(), *_classes([Place(chip, labels)]).tolist()]
-        )
-        columns.append((chip.site[-20:], [image, *class_colours(codes, [*classes])]))
-    save_sheet(
-        ["median image", "labels", *[*_METHODS.values()][:-1]], columns, folder / "land-cover.png"
-    )
+        codes = torch.stack([labels, *result.maps[:-1]]).numpy()
+        # The probe's classes come first, so that they have the colours of `classify`'s maps.
+        classes = probes[result.legend].classes.tolist()
+        classes += [code for code in _classes([result.place]).tolist() if code not in classes]
+        columns.append((chip.site[-20:], [image, *class_colours(codes, classes)]))
+    rows = ["median image", "labels", *list(_METHODS.values())[:-1]]
+    save_sheet(rows, columns, folder / "land-cover.png")
     title = "Land cover of held-out places, by probes fitted on many labels. White has no label."
     return Picture(title, "land-cover.png")
+
+
+def _labelled_pixels(result: Scored) -> int:
+    return int((result.place.labels != NO_LABEL).sum())

@@ -22,16 +22,23 @@ from kilnline.branches.mae.refined import RefinedMAE
 from kilnline.branches.mae.windows import Windows
 from kilnline.engine.objective import Batch
 
-MODEL, WITHOUT_COORDINATES = "model", "model without time and location"
+MODEL = "model"
+WITHOUT_COORDINATES = "model without time and location"
 UNREFINED = "model without its refiner"
-SQUARED, RAW_SQUARED, ANGLE = range(3)
+SQUARED, RAW_SQUARED, ANGLE = range(3)  # the last axis of `pixel_errors`
+_DISTANCE_POWER = 6  # the best of 2, 3, 4 and 6 on training chips
+_LEAST_WEIGHT = 1e-11  # below this, rounding in the Fourier transform would show
 
 
 def chip_errors(
     model: PrithviMAE, windows: Windows, bands: Bands, masks: int
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """By method, (chips, 3) sums over the scored pixels; and each chip's number of such pixels."""
-    chips, size = len(windows.chips), windows_at_once(model)
+    """Sum each method's errors over the scored pixels of each chip, under so many `masks`.
+
+    Returns the sums (chips, 3) by method, and each chip's number of scored pixels.
+    """
+    chips = len(windows.chips)
+    size = windows_at_once(model)
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((chips, 3)))
     counts = np.zeros(chips)
     for draw in range(masks):
@@ -49,36 +56,37 @@ def chip_errors(
 
 
 def guesses(model: PrithviMAE, batch: Batch, bands: Bands) -> tuple[dict[str, Tensor], Tensor]:
-    """Every method's standardised pixels, and which pixels were hidden."""
+    """Return every method's standardised pixels, and which pixels were hidden."""
     predicted, hidden = predict(model, batch)
+    guessed = {MODEL: predicted}
     unplaced = {name: value for name, value in batch.items() if name not in ("time", "location")}
-    band_mean = (torch.tensor(bands.training_mean) - torch.tensor(bands.mean)) / torch.tensor(
-        bands.std
-    )
-    return {
-        MODEL: predicted,
-        WITHOUT_COORDINATES: predict(model, unplaced)[0],
-        **({UNREFINED: predict(model, batch, False)[0]} if isinstance(model, RefinedMAE) else {}),
-        **baselines(batch["pixels"], batch["usable"] & ~hidden, band_mean),
-    }, hidden
+    guessed[WITHOUT_COORDINATES], _ = predict(model, unplaced)
+    if isinstance(model, RefinedMAE):
+        guessed[UNREFINED], _ = predict(model, batch, refine=False)
+    # The training chips' mean is not 0 where the statistics come from params or a published model.
+    shift = torch.tensor(bands.training_mean) - torch.tensor(bands.mean)
+    band_mean = shift / torch.tensor(bands.std)
+    guessed |= baselines(batch["pixels"], batch["usable"] & ~hidden, band_mean)
+    return guessed, hidden
 
 
 def pixel_errors(guess: Tensor, truth: Tensor, bands: Bands) -> Tensor:
-    """Squared error in standard and in raw units, and the angle between spectra in degrees."""
-    mean, std = (torch.tensor(one, dtype=torch.float64) for one in (bands.mean, bands.std))
-    guess, truth = (pixels.movedim(1, -1).double() for pixels in (guess, truth))
+    """Return three errors of each pixel, as (batch, frames, height, width, 3).
+
+    They are the squared error in standard and in raw units, and the spectral angle in degrees.
+    """
+    mean = torch.tensor(bands.mean, dtype=torch.float64)
+    std = torch.tensor(bands.std, dtype=torch.float64)
+    guess = guess.movedim(1, -1).double()
+    truth = truth.movedim(1, -1).double()
     cosine = torch.cosine_similarity(guess * std + mean, truth * std + mean, dim=-1)
     squares = (guess - truth).square()
     angle = cosine.clamp(-1, 1).acos().rad2deg()
     return torch.stack([squares.mean(-1), (squares * std**2).mean(-1), angle], -1)
 
 
-_DISTANCE_POWER = 6  # the best of 2, 3, 4 and 6 on training chips
-_LEAST_WEIGHT = 1e-11  # below this, rounding in the Fourier transform would show
-
-
 def baselines(pixels: Tensor, known: Tensor, band_mean: Tensor) -> dict[str, Tensor]:
-    """Guesses for hidden pixels that need no model.
+    """Guess the hidden pixels in three ways that need no model.
 
     `pixels` is (batch, bands, frames, height, width). `known` is (batch, frames, height, width) and
     marks what the model was shown; nothing else of `pixels` is read. Where a guess has nothing to
@@ -87,13 +95,15 @@ def baselines(pixels: Tensor, known: Tensor, band_mean: Tensor) -> dict[str, Ten
     weights = known[:, None].double()
     values = pixels * weights
     mean = band_mean[:, None, None, None].expand_as(pixels)
-    spread, reach = _spread(values), _spread(weights)
-    over_dates = values.sum(2, keepdim=True), weights.sum(2, keepdim=True)
+    spread = _spread(values)
+    reach = _spread(weights)
+    date_sums = values.sum(2, keepdim=True)
+    date_counts = weights.sum(2, keepdim=True)
     nearby = _ratio(spread.sum(2, keepdim=True), reach.sum(2, keepdim=True), mean)
-    spatial = _ratio(spread, reach, _ratio(*over_dates, nearby))
+    spatial = _ratio(spread, reach, _ratio(date_sums, date_counts, nearby))
     return {
         "band mean": mean,
-        "visible dates' mean": _ratio(*over_dates, spatial).float(),
+        "visible dates' mean": _ratio(date_sums, date_counts, spatial).float(),
         "spatial interpolation": spatial.float(),
     }
 
@@ -103,7 +113,7 @@ def _ratio(total: Tensor, weight: Tensor, otherwise: Tensor) -> Tensor:
 
 
 def _spread(values: Tensor) -> Tensor:
-    """Each pixel's sum over its frame, weighted by inverse distance."""
+    """Return each pixel's sum over its frame, weighted by inverse distance."""
     height, width = values.shape[-2:]
     size = (2 * height, 2 * width)  # padded, so that nothing wraps around
     rows, columns = (torch.fft.fftfreq(side, 1 / side, dtype=values.dtype) for side in size)
@@ -122,7 +132,7 @@ def draw_place(
     colours: Sequence[int],
     file: Path,
 ) -> None:
-    """The windows of the chip's middle period side by side, under the masks that were scored."""
+    """Draw the chip's middle period, with its windows under the masks that were scored."""
     periods, rows, columns = map(int, windows.grids[chip])
     first = int(windows.starts[chip]) + periods // 2 * rows * columns
     batch = fixed_batch(model, windows, range(first, first + rows * columns))
@@ -130,20 +140,19 @@ def draw_place(
     _, height, width = windows.chips.shapes[chip]
 
     def joined(parts: Tensor) -> np.ndarray:
-        """(windows, ..., size, size) to (..., height, width)."""
+        """Lay (windows, ..., size, size) side by side, as (..., height, width)."""
         strips = [torch.cat(tuple(strip), -1) for strip in parts.split(columns)]
         return torch.cat(strips, -2)[..., :height, :width].numpy()
 
-    usable, covered = joined(batch["usable"]), joined(hidden)[..., None]
+    usable = joined(batch["usable"])
+    covered = joined(hidden)[..., None]
     methods = (batch["pixels"], guessed[MODEL], guessed[baseline])
-    images = np.stack([joined(one).swapaxes(0, 1) for one in methods])
+    images = np.stack([joined(pixels).swapaxes(0, 1) for pixels in methods])
     truth, *filled = true_colour(images, images[0], usable, bands, colours)
     original = np.where(usable[..., None], truth, UNUSABLE)
-    panels = np.stack(
-        [original, *(np.where(covered, one, original) for one in (HIDDEN, *filled))], 1
-    )
-    dates = [
-        date_text(*pair) for pair in batch["time"][0, : len(windows.chips[chip].time)].tolist()
-    ]
+    variants = [np.where(covered, fill, original) for fill in (HIDDEN, *filled)]
+    panels = np.stack([original, *variants], 1)
+    time = batch["time"][0, : len(windows.chips[chip].time)]
+    dates = [date_text(year, day) for year, day in time.tolist()]
     labels = ["original", "masked", "reconstructed", baseline]
     save_sheet(labels, [*zip(dates, panels, strict=False)], file)

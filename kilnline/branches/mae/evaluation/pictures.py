@@ -10,8 +10,13 @@ import numpy as np
 from kilnline.branches.mae.data.bands import Bands
 from kilnline.core.errors import KilnlineError
 
-HIDDEN, UNUSABLE = (70, 70, 70), (190, 150, 215)
-_PANEL_PIXELS, _GAP, _LEFT, _LINE = 160, 6, 150, 18
+HIDDEN = (70, 70, 70)
+UNUSABLE = (190, 150, 215)
+# A sheet's layout, in pixels.
+_PANEL_SIDE = 160
+_GAP = 6
+_LABEL_WIDTH = 150
+_LINE_HEIGHT = 18
 _PAPER = (255, 255, 255)
 _GAMMA = 0.7
 
@@ -19,25 +24,29 @@ _GAMMA = 0.7
 def true_colour(
     images: np.ndarray, truth: np.ndarray, usable: np.ndarray, bands: Bands, colours: Sequence[int]
 ) -> np.ndarray:
-    """From standardised (..., bands, height, width), in the one stretch that suits `truth`."""
-    images, truth = (
-        np.moveaxis(bands.restore(one).take(np.subtract(colours, 1), -3), -3, -1)
-        for one in (images, truth)
-    )
-    # The median of the dates' brightest keeps snow from setting it.
-    highs = [np.percentile(one[ok], 99) for one, ok in zip(truth, usable, strict=True) if ok.any()]
+    """Turn standardised (..., bands, height, width) into RGB, stretched to suit `truth`."""
+
+    def rgb(pixels: np.ndarray) -> np.ndarray:
+        chosen = bands.restore(pixels).take(np.subtract(colours, 1), -3)
+        return np.moveaxis(chosen, -3, -1)
+
+    # The median of the dates' brightest keeps snow from setting the stretch.
+    dates = zip(rgb(truth), usable, strict=True)
+    highs = [np.percentile(image[clear], 99) for image, clear in dates if clear.any()]
     white = max(1.5 * float(np.median(highs or [1.0])), 1e-9)
-    return 255 * np.clip(images / white, 0, 1) ** _GAMMA
+    return 255 * np.clip(rgb(images) / white, 0, 1) ** _GAMMA
 
 
 def class_colour(rank: int) -> tuple[int, ...]:
-    """Hues a golden angle apart, so that any first few differ well."""
-    colour = colorsys.hsv_to_rgb((0.13 + 0.382 * rank) % 1, 0.65, (0.9, 0.65)[rank % 2])
+    """Return the colour of a class. Hues lie a golden angle apart, so the first few differ well."""
+    hue = (0.13 + 0.382 * rank) % 1
+    brightness = 0.65 if rank % 2 else 0.9
+    colour = colorsys.hsv_to_rgb(hue, 0.65, brightness)
     return tuple(round(255 * part) for part in colour)
 
 
 def class_colours(codes: np.ndarray, classes: Sequence[int]) -> np.ndarray:
-    """White where a code is none of the classes."""
+    """Paint a map of codes. It is white where a code is none of the classes."""
     image = np.full((*codes.shape, 3), _PAPER)
     for rank, code in enumerate(classes):
         image[codes == code] = class_colour(rank)
@@ -55,7 +64,7 @@ def date_text(year: float, day: float) -> str:
 def save_sheet(
     rows: Sequence[str], columns: Sequence[tuple[str, Sequence[np.ndarray]]], file: Path
 ) -> None:
-    """Each column has a title, and an image (height, width, 3) for each row."""
+    """Save a table. Each column has a title, and an image (height, width, 3) for each row."""
     try:
         from PIL import Image, ImageDraw, ImageFont
     except ImportError:
@@ -63,16 +72,18 @@ def save_sheet(
             "pictures need Pillow. Run `pip install pillow`, or set mae.evaluate.pictures to 0."
         ) from None
     height, width, _ = np.max([panels[0].shape for _, panels in columns], 0).tolist()
-    zoom = max(1, round(_PANEL_PIXELS / max(height, width)))
-    across, down = max(width * zoom, 80) + _GAP, max(height * zoom, 16) + _GAP
-    top = _GAP + _LINE * max(title.count("\n") + 1 for title, _ in columns)
-    sheet = Image.new("RGB", (_LEFT + across * len(columns), top + down * len(rows)), _PAPER)
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    zoom = max(1, round(_PANEL_SIDE / max(height, width)))
+    across = max(width * zoom, 80) + _GAP
+    down = max(height * zoom, 16) + _GAP
+    top = _GAP + _LINE_HEIGHT * max(title.count("\n") + 1 for title, _ in columns)
+    sheet = Image.new("RGB", (_LABEL_WIDTH + across * len(columns), top + down * len(rows)), _PAPER)
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(14)
     for row, label in enumerate(rows):
         pen.text((_GAP, top + row * down + down // 2 - 10), label, "black", font)
     for column, (title, panels) in enumerate(columns):
-        pen.text((_LEFT + column * across, 4), title, "black", font)
+        pen.text((_LABEL_WIDTH + column * across, 4), title, "black", font)
         for row, panel in enumerate(panels):
             large = panel.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
-            sheet.paste(Image.fromarray(large), (_LEFT + column * across, top + row * down))
+            sheet.paste(Image.fromarray(large), (_LABEL_WIDTH + column * across, top + row * down))
     sheet.save(file)

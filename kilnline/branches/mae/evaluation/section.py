@@ -18,20 +18,21 @@ class Section(NamedTuple):
 
 
 def evenly(count: int, most: int) -> list[int]:
-    """At most so many of the numbers below `count`, spread over all of them."""
+    """Choose at most so many of the numbers below `count`, spread over all of them."""
     kept = min(count, most)
-    return [(2 * at + 1) * count // (2 * kept) for at in range(kept)]
+    return [(2 * index + 1) * count // (2 * kept) for index in range(kept)]
 
 
 def interval_text(low: float | None, high: float | None, digits: int = 2) -> str:
-    """To follow a figure in a sentence. One place gives no interval."""
+    """Word an interval to follow its figure in a sentence. One place gives no interval."""
     return "" if low is None else f" (95% interval {low:.{digits}f} to {high:.{digits}f})"
 
 
 def ratio_interval(ours: np.ndarray, theirs: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-    """Of two mean errors, given by place, which are resampled together."""
+    """Return the ratio of two mean errors, with an interval from resampling their places."""
     errors = np.stack([ours, theirs], 1)
-    means, resampled = np.average(errors, 0, weights), resampled_means(errors, weights)
+    means = np.average(errors, 0, weights)
+    resampled = resampled_means(errors, weights)
     ratios = resampled[:, 0] / np.maximum(resampled[:, 1], TINY)
     low, high = interval(ratios) if len(weights) > 1 else (None, None)
     ratio = float(means[0] / max(means[1], TINY))

@@ -17,11 +17,11 @@ from kilnline.branches.mae.sources.acquisitions import (
     acquisitions_of,
     find_acquisitions,
 )
-from kilnline.branches.mae.sources.agreement import common_names, sampled
+from kilnline.branches.mae.sources.agreement import check_offsets, common_names, sampled
 from kilnline.branches.mae.sources.channels import Reading
 from kilnline.branches.mae.sources.dates import date_in_name
 from kilnline.branches.mae.sources.images import Image, by_site, open_images
-from kilnline.branches.mae.sources.npz import npz_inside
+from kilnline.branches.mae.sources.npz import is_npz
 from kilnline.branches.mae.sources.rasters import TIFF_SUFFIXES
 from kilnline.branches.mae.weights import load_model, load_published
 from kilnline.core.errors import KilnlineError, listed
@@ -36,6 +36,7 @@ class Options(NamedTuple):
     bands_per_date: int | None = None
     nodata: float | None = None
     trust_units: bool = False
+    sentinel_offset: int | None = None
 
     def reading(self, bands: Bands) -> Reading:
         count = len(bands.mean)
@@ -45,8 +46,17 @@ class Options(NamedTuple):
             raise KilnlineError(
                 f"--bands-per-date: the model takes {count} bands. Give at least that."
             )
-        trained = (bands.applies_tags, bands.names, bands.chosen)
-        return Reading(count, self.bands, self.bands_per_date, self.nodata, *trained, prefix="--")
+        return Reading(
+            count,
+            bands=self.bands,
+            bands_per_date=self.bands_per_date,
+            nodata=self.nodata,
+            sentinel_offset=self.sentinel_offset,
+            applies_tags=bands.applies_tags,
+            trained_names=bands.names,
+            trained_choice=bands.chosen,
+            prefix="--",
+        )
 
     def require_units(
         self, summaries: Sequence[Summary | None], bands: Bands, each: bool = True
@@ -57,81 +67,100 @@ class Options(NamedTuple):
 
 
 def load_export(folder: Path, device: torch.device | None = None) -> tuple[PrithviMAE, Bands]:
-    """Or a published model. With this package's own network: the folder's source is never run."""
-    if published := read_published(folder):
-        bands, model = published_bands(published), load_published(published)
+    """Load an export or a published model. The source code in its folder is never run."""
+    published = read_published(folder)
+    if published:
+        bands = published_bands(published)
+        model = load_published(published)
     else:
         read_export(folder, "mae")
-        bands, model = read_bands(folder), load_model(folder)
+        bands = read_bands(folder)
+        model = load_model(folder)
     return model.to(device or pick_device()), bands
 
 
 def given_images(
     paths: Sequence[Path], bands: Bands, options: Options, mask: Path | None = None
 ) -> list[Image]:
-    """Of GeoTIFFs, folders and manifests, in order. `mask` replaces the first image's."""
+    """Open and check GeoTIFFs, folders and manifests, in order. `mask` is the first image's."""
     acquisitions = _acquisitions(paths)
     if mask:
         first = acquisitions[0]
-        acquisitions = [first._replace(mask=mask), *(one for one in acquisitions if one != first)]
+        others = [found for found in acquisitions if found != first]
+        acquisitions = [first._replace(mask=mask), *others]
     images = open_images(acquisitions, options.reading(bands))
     common_names(images, bands.names)
+    check_offsets(images)
     unplaced = []
     for own in by_site(images).values():
-        options.require_units([*map(sampled, own)], bands)
-        unplaced += own * bool(np.isnan(own[0].grid.degrees([own[0].grid.area])).any())
-    undated = [image for image in images if image.day is None]
-    for what, lacking in (("a date in the name", undated), ("a CRS that places them", unplaced)):
-        if lacking:
-            print(
-                f"{len(lacking)} images, such as {lacking[0].name}, lack {what}; the model works "
-                "without it",
-                file=sys.stderr,
-            )
+        options.require_units([sampled(image) for image in own], bands)
+        grid = own[0].grid
+        if np.isnan(grid.degrees([grid.area])).any():
+            unplaced += own
+    _report_lack("a date in the name", [image for image in images if image.day is None])
+    _report_lack("a CRS that places them", unplaced)
     return images
 
 
+def _report_lack(what: str, images: list[Image]) -> None:
+    if images:
+        print(
+            f"{len(images)} images, such as {images[0].name}, lack {what}; the model works "
+            "without it",
+            file=sys.stderr,
+        )
+
+
 def _acquisitions(paths: Sequence[Path]) -> list[Acquisition]:
+    """Find the images of the paths in order. An image that is named twice keeps one site."""
     for path in paths:
         if not path.exists():
             raise KilnlineError(f"{path} does not exist. Check the path.")
     singles = acquisitions_of([path for path in paths if path.is_file()])
-    groups = {
-        path: [one._replace(site=f"{path}: {one.site}") for one in find_acquisitions(path)]
-        for path in paths
-        if path not in singles
-    }
-    grouped = {one.file.resolve(): one for own in groups.values() for one in own}
-    sites = {file.parent: one.site for file, one in grouped.items()}
+    groups = {}  # of the folders and the manifests
+    for path in paths:
+        if path not in singles:
+            own = find_acquisitions(path)
+            groups[path] = [found._replace(site=f"{path}: {found.site}") for found in own]
+    grouped = {found.file.resolve(): found for own in groups.values() for found in own}
+    site_by_folder = {file.parent: found.site for file, found in grouped.items()}
+
     acquisitions = []
     for path in paths:
-        if single := singles.get(path):
-            # A file given by itself belongs to the site of the other images in its folder.
-            file = single.file.resolve()
-            alone = single._replace(site=sites.get(file.parent) or _site_of(single))
-            found = grouped.get(file, alone)
-            acquisitions += [] if found.scene and found in acquisitions else [found]
-        else:
-            acquisitions += [grouped[one.file.resolve()] for one in groups[path]]
+        if path in groups:
+            acquisitions += [grouped[found.file.resolve()] for found in groups[path]]
+            continue
+        # A file given by itself belongs to the site of the other images in its folder.
+        single = singles[path]
+        file = single.file.resolve()
+        site = site_by_folder.get(file.parent) or _site_of(single)
+        found = grouped.get(file, single._replace(site=site))
+        is_another_band = found.scene and found in acquisitions
+        if not is_another_band:
+            acquisitions.append(found)
     return acquisitions
 
 
 def _site_of(single: Acquisition) -> str:
-    """Its tile or its folder; or the folder above, if its own is named after its date."""
+    """Name a lone image's site after its tile, or after its nearest folder that is not its date."""
+    if single.scene and single.scene.tile:
+        return single.scene.tile
     folder = single.file.resolve().parent
     is_dated = single.day and date_in_name(folder.name) == single.day
-    return (single.scene and single.scene.tile) or str(folder.parent if is_dated else folder)
+    return str(folder.parent if is_dated else folder)
 
 
 def site_to_map(paths: Sequence[Path], bands: Bands, options: Options, out: Path) -> list[Image]:
-    """The images of the one site, in order of time."""
+    """Return the images of the one site that a map will show, in order of time."""
     if out.suffix.lower() not in TIFF_SUFFIXES or out.is_dir():
         raise KilnlineError(f"--out {out}: name a .tif file.")
-    if chips := [path for path in paths if npz_inside(path).suffix.lower() == ".npz"]:
-        raise KilnlineError(f"{chips[0]} has no grid to draw a map on. Give GeoTIFFs.")
+    for path in paths:
+        if is_npz(path):
+            raise KilnlineError(f"{path} has no grid to draw a map on. Give GeoTIFFs.")
     images = given_images(paths, bands, options)
     require_no_inputs([out], images)
-    first, *others = (sites := by_site(images)).values()
+    sites = by_site(images)
+    first, *others = sites.values()
     if others:
         raise KilnlineError(
             f"a map shows one site, but these images are of {len(sites)}: {listed([*sites])}. "
@@ -141,7 +170,7 @@ def site_to_map(paths: Sequence[Path], bands: Bands, options: Options, out: Path
 
 
 def require_no_inputs(outputs: Iterable[Path], images: Sequence[Image]) -> None:
-    inputs = {file.resolve() for image in images for file in image.acquisition.files()}
+    inputs = {file.resolve() for image in images for file in image.acquisition.local_files()}
     for file in outputs:
         if file.resolve() in inputs:
             raise KilnlineError(f"--out would overwrite the input {file}. Choose another place.")

@@ -1,5 +1,7 @@
 """Whether `kilnline score` was given a MAE. A run may hold a model of each branch."""
 
+from pathlib import Path
+
 from kilnline.branches.mae.data.published import CONFIG_FILE, read_published
 from kilnline.core.files import read_json, walk_files
 from kilnline.core.locations import local_path, model_location
@@ -12,10 +14,19 @@ def is_mae(name: str, source: str) -> bool:
     folder = local_path(model_location(name, "mae"))
     if folder and not (folder / CONFIG_FILE).is_file():
         return False
-    others = (local_path(model_location(name, branch)) for branch in ("text", "physics"))
-    if folder and not any(one and one != folder and one.is_dir() for one in others):
+    if folder and not _has_other_models(name, folder):
         stored = read_json(folder / CONFIG_FILE)
         is_ours = isinstance(stored, dict) and stored.get("format") == "kilnline-mae-model"
         return is_ours or read_published(folder) is not None
-    files = walk_files(path) if (path := local_path(source)) else ()
-    return any(file.suffix.lower() in _IMAGE_SUFFIXES for file in files)
+    path = local_path(source)
+    if path is None:
+        return False
+    return any(file.suffix.lower() in _IMAGE_SUFFIXES for file in walk_files(path))
+
+
+def _has_other_models(name: str, folder: Path) -> bool:
+    for branch in ("text", "physics"):
+        other = local_path(model_location(name, branch))
+        if other and other != folder and other.is_dir():
+            return True
+    return False

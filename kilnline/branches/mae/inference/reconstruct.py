@@ -17,11 +17,13 @@ from kilnline.branches.mae.inference.inputs import require_no_inputs
 from kilnline.branches.mae.prithvi import PrithviMAE
 from kilnline.branches.mae.sources.acquisitions import FILLED_FOLDER
 from kilnline.branches.mae.sources.dates import year_and_day
+from kilnline.branches.mae.sources.grids import Area
 from kilnline.branches.mae.sources.images import Image, by_site, read_area, read_stored
-from kilnline.branches.mae.sources.rasters import TIFF_SUFFIXES, Area, created, opened
+from kilnline.branches.mae.sources.rasters import TIFF_SUFFIXES, created, opened
 from kilnline.core.errors import KilnlineError
 
-_BLOCK_PIXELS, _WIDEST = 512, 256
+_BLOCK_PIXELS = 512  # the side of what is filled at once
+_WIDEST = 256
 _OBSERVED, _FILLED, _UNFILLED = range(3)
 
 
@@ -39,7 +41,8 @@ def reconstruct(
             "this model was trained with norm_pix_loss, so it predicts no brightness. "
             "Train one with mae.model.norm_pix_loss set to false."
         )
-    sites, outputs = by_site(images), _outputs(images, out)
+    sites = by_site(images)
+    outputs = _outputs(images, out)
     require_no_inputs([*outputs, *map(marks_file, outputs)], images)
     for file, target in outputs.items():
         others = [image for image in sites[target.site] if image.name != target.name]
@@ -48,16 +51,17 @@ def reconstruct(
 
 
 def marks_file(output: Path) -> Path:
-    """The raster that says which of an output's pixels are estimates."""
+    """Return the raster that says which of an output's pixels are estimates."""
     return output.parent / FILLED_FOLDER / output.name
 
 
 def _outputs(images: Sequence[Image], out: Path) -> dict[Path, Image]:
-    """A GeoTIFF name takes the first image. A folder takes all, under their own names."""
+    """Return each output's image. A GeoTIFF takes the first; a folder takes all, by their names."""
     if out.suffix.lower() in TIFF_SUFFIXES:
         return {out: images[0]}
     files = [Path(os.path.abspath(image.file)) for image in images]
-    root, outputs = os.path.commonpath([file.parent for file in files]), {}
+    root = os.path.commonpath([file.parent for file in files])
+    outputs = {}
     for image, file in zip(images, files, strict=True):
         own = file.with_stem(f"{file.stem}_{image.part}") if image.part else file
         outputs[out / own.relative_to(root)] = image
@@ -68,9 +72,10 @@ def _write(
     model: PrithviMAE, bands: Bands, images: list[Image], file: Path, widen: int
 ) -> Counter[str]:
     """Fill the first image, one block at a time. Its mask band marks what is left unfilled."""
-    target, size = images[0], model.config.img_size[0]
-    grid, declared = target.grid, target.channels[0].nodata
-    missing = target.reading.nodata if declared is None else declared
+    target = images[0]
+    size = model.config.img_size[0]
+    grid = target.grid
+    declared = target.channels[0].nodata
     profile = {"count": len(target.channels), "dtype": target.stored_type, "nodata": declared}
     counts: Counter[str] = Counter()
     with (
@@ -80,41 +85,49 @@ def _write(
         _describe(output, target)
         marks.descriptions = ("0: observed, 1: filled by the model, 2: left unfilled",)
         for block in grid.area.tiles(math.ceil(_BLOCK_PIXELS / size) * size):
-            area = block.with_margin(size // 2 + widen, grid.area)
-            pixels, usable = read_stored(target, area)
-            usable = _shrunk(usable, widen)
-            inside, state = (Ellipsis, *block.slices(area)), np.where(usable, _OBSERVED, _UNFILLED)
-            if not usable[inside].all():
-                predicted, filled = predicted_gaps(
-                    model, _context(model, bands, images, area, widen)
-                )
-                values = bands.restore(predicted)
-                if (conversion := target.conversion) is not None:
-                    values = (values - conversion[1]) / conversion[0]
-                pixels = np.where(filled, _as_type(values, pixels.dtype, missing), pixels)
-                state[filled] = _FILLED
-            state = state[inside].astype(np.uint8)
-            counts.update(
-                filled=int((state == _FILLED).sum()), unfilled=int((state == _UNFILLED).sum())
-            )
-            output.write(pixels[inside], window=block.ranges())
+            pixels, state = _fill_block(model, bands, images, block, widen)
+            counts["filled"] += int((state == _FILLED).sum())
+            counts["unfilled"] += int((state == _UNFILLED).sum())
+            output.write(pixels, window=block.ranges())
             output.write_mask(state != _UNFILLED, window=block.ranges())
             marks.write(state, 1, window=block.ranges())
     return counts
 
 
+def _fill_block(
+    model: PrithviMAE, bands: Bands, images: list[Image], block: Area, widen: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a block of the first image in its stored units, and what became of each pixel."""
+    target = images[0]
+    margin = model.config.img_size[0] // 2 + widen  # so that the block's edge has its context
+    area = block.with_margin(margin, target.grid.area)
+    rows, columns = block.slices(area)
+    pixels, usable = read_stored(target, area)
+    usable = _shrunk(usable, widen)
+    state = np.where(usable, _OBSERVED, _UNFILLED).astype(np.uint8)
+    if not usable[rows, columns].all():
+        predicted, filled = predicted_gaps(model, _context(model, bands, images, area, widen))
+        pixels = np.where(filled, _as_stored(bands.restore(predicted), target), pixels)
+        state[filled] = _FILLED
+    return pixels[:, rows, columns], state[rows, columns]
+
+
 def _describe(output: Any, image: Image) -> None:
-    """As the source is. A product's bands get their common names, scale and offset."""
-    channels, is_scene = image.channels, image.acquisition.scene is not None
+    """Copy the source's tags. A product's bands get their common names, scale and offset."""
+    channels = image.channels
     with opened(channels[0].file) as source:
         output.update_tags(**source.tags())
-    output.descriptions = [(one.name if is_scene else one.label) or None for one in channels]
-    output.scales, output.offsets = zip(*((one.scale, one.offset) for one in channels), strict=True)
-    output.units = [one.unit for one in channels]
+    if image.acquisition.scene:
+        output.descriptions = [channel.name or None for channel in channels]
+    else:
+        output.descriptions = [channel.label or None for channel in channels]
+    output.scales = [channel.scale for channel in channels]
+    output.offsets = [channel.offset for channel in channels]
+    output.units = [channel.unit for channel in channels]
 
 
 def _context(model: PrithviMAE, bands: Bands, images: list[Image], area: Area, widen: int) -> Chip:
-    """The first image, then the next ones that show any ground here."""
+    """Read the first image, and then the next ones that show any ground in the area."""
     frames: list[tuple] = []
     for image in images:
         pixels, usable = read_area(image, area)
@@ -128,7 +141,7 @@ def _context(model: PrithviMAE, bands: Bands, images: list[Image], area: Area, w
 
 
 def _shrunk(usable: np.ndarray, pixels: int) -> np.ndarray:
-    """Without what lies within so many pixels of a gap. The image's edge is no gap."""
+    """Mark what lies within so many pixels of a gap as unusable. The image's edge is no gap."""
     for _ in range(2):  # across, and then down
         padded = np.pad(usable, [(0, 0), (pixels, pixels)], "edge")
         around = np.lib.stride_tricks.sliding_window_view(padded, 2 * pixels + 1, 1)
@@ -136,10 +149,20 @@ def _shrunk(usable: np.ndarray, pixels: int) -> np.ndarray:
     return usable
 
 
-def _as_type(values: np.ndarray, dtype: np.dtype, nodata: float | None) -> np.ndarray:
+def _as_stored(values: np.ndarray, image: Image) -> np.ndarray:
+    """Convert values from our units to the numbers and the type that the image stores."""
+    if image.conversion is not None:
+        gain, shift = image.conversion
+        values = (values - shift) / gain
+    dtype = image.stored_type
     if dtype.kind == "f":
         return values.astype(dtype)
     limits = np.iinfo(dtype)
     values = values.round().clip(limits.min, limits.max)
+
     # A filled pixel must not read as missing.
-    return (values + (values == nodata) * (-1 if nodata == limits.max else 1)).astype(dtype)
+    nodata = image.channels[0].nodata
+    if nodata is None:
+        nodata = image.reading.nodata
+    step = -1 if nodata == limits.max else 1
+    return np.where(values == nodata, values + step, values).astype(dtype)

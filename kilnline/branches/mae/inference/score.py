@@ -24,7 +24,7 @@ from kilnline.branches.mae.prithvi import Config, PrithviMAE
 from kilnline.branches.mae.settings import EvaluateSettings
 from kilnline.branches.mae.sources.acquisitions import find_acquisitions
 from kilnline.branches.mae.sources.ingest import ingest
-from kilnline.branches.mae.sources.npz import NpzChips, npz_inside
+from kilnline.branches.mae.sources.npz import NpzChips, is_npz, npz_inside
 from kilnline.branches.mae.sources.rasters import opened
 from kilnline.branches.mae.tokenize import write_tokens
 from kilnline.branches.mae.weights import load_model, load_published, published_config
@@ -43,9 +43,9 @@ _FLAGS = {"mae.data.": "--data ", "mae.source": "the source", "mae.evaluate.labe
 def score_images(
     name: str, source: str, given: dict[str, Any], labels: str | None, device: torch.device
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """`given` holds keys of mae.data. An export holds out the places that its pipeline would.
+    """Score a model on a source's held-out places. `given` holds keys of mae.data.
 
-    Those of them that the model was trained on are dropped.
+    An export holds out the places that its pipeline would, less those that it was trained on.
     """
     folder = model_path(name)
     check_location(source, "source")
@@ -67,35 +67,50 @@ def score_images(
 def _model_and_settings(
     folder: Path, source: str, given: dict[str, Any]
 ) -> tuple[PrithviMAE, Bands, DataSettings]:
-    def settings(config: Config, usual: dict[str, Any], fixed: tuple[str, ...]) -> DataSettings:
-        sizes = (config.in_chans, config.num_frames, config.img_size[0])
-        window = dict(zip(("channels", "frames", "image_size"), sizes, strict=True))
-        for key in fixed:
-            if given.get(key, window[key]) != window[key]:
-                raise KilnlineError(f"--data {key}: this model has {window[key]}. Leave it out.")
-        return build(DataSettings, window | usual | given, "--data")
-
-    if published := read_published(folder):
+    published = read_published(folder)
+    if published:
         config = published_config(published)
-        usual = {} if "image_size" in given else _fitting_window(source, config)
-        data = settings(config, usual, ("channels",))
+        window = {} if "image_size" in given else _fitting_window(source, config)
+        data = _data_settings(config, window, given, fixed=("channels",))
         model = load_published(published, Geometry(data.channels, data.frames, data.image_size, 0))
         return model, published_bands(published), data
-    trained, model = read_export(folder, "mae")["params"]["data"], load_model(folder)
+    trained = read_export(folder, "mae")["params"]["data"]
+    model = load_model(folder)
     split = {key: trained[key] for key in _SPLIT_KEYS if key in trained}
-    data = settings(model.config, split, ("channels", "frames", "image_size"))
+    data = _data_settings(model.config, split, given, fixed=("channels", "frames", "image_size"))
     return model, read_bands(folder), data
 
 
+def _data_settings(
+    config: Config, defaults: dict[str, Any], given: dict[str, Any], fixed: tuple[str, ...]
+) -> DataSettings:
+    """Merge the model's window, `defaults` and the user's keys. The `fixed` must be the model's."""
+    window = {
+        "channels": config.in_chans,
+        "frames": config.num_frames,
+        "image_size": config.img_size[0],
+    }
+    for key in fixed:
+        if given.get(key, window[key]) != window[key]:
+            raise KilnlineError(f"--data {key}: this model has {window[key]}. Leave it out.")
+    return build(DataSettings, window | defaults | given, "--data")
+
+
 def _fitting_window(source: str, config: Config) -> dict[str, int]:
-    """A window that is mostly padding would show the model all of its ground, and hide none."""
-    if (path := local_path(source)) is None:
+    """Return settings for a window that the source's images fill.
+
+    One that is mostly padding would show the model all of its ground, and hide none.
+    """
+    path = local_path(source)
+    if path is None:
         return {}
-    if npz_inside(path).suffix.lower() == ".npz":
+    if is_npz(path):
         shape = NpzChips(npz_inside(path)).shape
         return {"frames": shape[2], "image_size": shape[3]}
-    size, patch = config.img_size[0], config.patch_size[1]
-    for file in {one.site: one.files()[0] for one in find_acquisitions(path)}.values():
+    size = config.img_size[0]
+    patch = config.patch_size[1]
+    file_by_site = {found.site: found.rasters()[0] for found in find_acquisitions(path)}
+    for file in file_by_site.values():
         with opened(file) as raster:
             size = min(size, max(min(raster.shape) // patch, 1) * patch)
     if size < config.img_size[0]:
@@ -106,14 +121,20 @@ def _fitting_window(source: str, config: Config) -> dict[str, int]:
 def _prepare(
     source: str, settings: DataSettings, bands: Bands, lineage: Lineage, data: Path
 ) -> None:
-    """What the stages before training would store, but with the model's band statistics."""
+    """Store what the stages before training would, but with the model's band statistics."""
     for name in ("dataset", "tokenizer", "tokens"):
         (data / name).mkdir()
-    reading = Options(settings.bands, settings.bands_per_date, settings.nodata).reading(bands)
+    options = Options(
+        settings.bands,
+        settings.bands_per_date,
+        settings.nodata,
+        sentinel_offset=settings.sentinel_offset,
+    )
+    reading = options.reading(bands)
     ingest(source, settings, data / "dataset", replace(reading, prefix="--data "))
     chips = Chips(data / "dataset", "train")
     require_model_units(chip_summaries(chips), bands.training_mean, bands.std, each=False)
-    own = fit_bands(chips, TokenizerSettings((*bands.mean,), (*bands.std,)))
+    own = fit_bands(chips, TokenizerSettings(tuple(bands.mean), tuple(bands.std)))
     own.write(data / "tokenizer")
     lineage.write(data / "tokenizer")
     write_tokens(data / "dataset", data / "tokenizer", data / "tokens")

@@ -1,130 +1,98 @@
 """Finding images, with their dates, sites and cloud masks."""
 
+import os
 import re
 import sys
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
-from kilnline.branches.mae.sources.dates import date_in_name, without_date
-from kilnline.branches.mae.sources.manifests import MANIFEST_SUFFIXES, manifest_in, read_manifest
+from kilnline.branches.mae.sources.dates import date_in_name, date_of_file, folders_below
+from kilnline.branches.mae.sources.manifests import (
+    MANIFEST_SUFFIXES,
+    Row,
+    manifest_in,
+    read_manifest,
+)
+from kilnline.branches.mae.sources.masks import MASK_FOLDERS, is_mask, match_masks
 from kilnline.branches.mae.sources.products import (
-    BAND_FILES,
-    BY_RESOLUTION,
-    QUALITY_LAYER,
+    RESOLUTION_FOLDER,
     Scene,
     gather_scenes,
-    product_of,
+    is_auxiliary,
     scene_folder,
 )
-from kilnline.branches.mae.sources.rasters import JPEG_2000, TIFF_SUFFIXES, opened
+from kilnline.branches.mae.sources.rasters import JPEG_2000, TIFF_SUFFIXES
+from kilnline.branches.mae.sources.urls import RasterFile, Url
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import is_clutter, list_files
 
 FILLED_FOLDER = "filled_pixels"  # `reconstruct` marks its estimates there
-_MASK_FOLDERS = ("masks", "mask", "cloud_masks", "cloudmasks")
-_MASK_WORD = re.compile(r"(?:^|[._ -])(?:clouds?[_ -]?)?masks?(?=$|[._ -])", re.IGNORECASE)
 _UNNAMED_SITE = "images"
 
 
 class Acquisition(NamedTuple):
-    site: str
-    file: Path  # for a scene of several files, a name that stands for them
-    day: date | None
-    mask: Path | None
-    scene: Scene | None = None
+    """An image as it was found, before any of its bands is chosen."""
 
-    def files(self) -> list[Path]:
-        own = [file for _, file in self.scene.bands] if self.scene else [self.file]
-        return [*own, *filter(None, (self.mask, self.scene and self.scene.metadata))]
+    site: str
+    file: Path  # for a scene of several files or for a URL, a name that stands for it
+    day: date | None
+    mask: RasterFile | None
+    scene: Scene | None = None
+    url: Url | None = None  # of an image that is one file on a server
+
+    def rasters(self) -> list[RasterFile]:
+        """Return the files or URLs that hold its bands."""
+        if self.scene:
+            return [file for _, file in self.scene.bands]
+        return [self.url or self.file]
+
+    def local_files(self) -> list[Path]:
+        """Return every file on disk that reading it may open."""
+        metadata = self.scene.metadata if self.scene else None
+        return [file for file in (*self.rasters(), self.mask, metadata) if isinstance(file, Path)]
 
 
 def find_acquisitions(source: Path, manifest: Path | None = None) -> list[Acquisition]:
-    """The images of a manifest, a folder or a single file, by site and then by date."""
+    """Return the images of a manifest, a folder or a single file, by site and then by date."""
     if source.suffix.lower() in MANIFEST_SUFFIXES and source.is_file():
-        manifest, source = source, source.parent
-    if manifest := manifest or manifest_in(source):
-        acquisitions = _listed(manifest, source)
+        manifest = source
+        source = source.parent
+    manifest = manifest or manifest_in(source)
+    if manifest:
+        acquisitions = _in_manifest(manifest, source)
     elif source.is_file():
         acquisitions = list(acquisitions_of([source]).values())
     else:
-        by_file, unmatched = _found(list_files(source), source)
+        by_file, stray_masks = _among_files(list_files(source), source)
         acquisitions = list(dict.fromkeys(by_file.values()))
-        _report(unmatched, acquisitions)
+        _report_stray_masks(stray_masks, acquisitions)
     if not acquisitions:
         raise KilnlineError(
             f"found no GeoTIFF in {manifest or source}. Check the path, and unpack any archives."
         )
-    return sorted(acquisitions, key=lambda one: (one.site, one.day or date.min, one.file))
-
-
-def _found(files: list[Path], source: Path) -> tuple[dict[Path, Acquisition], list[Path]]:
-    """The acquisition that each image file belongs to, and the masks that match none."""
-    files = [file for file in files if _is_raster(file) and file.parent.name != FILLED_FOLDER]
-    scenes = gather_scenes(filter(_may_be_layer, files))
-    masks = dict.fromkeys(one for one in files if one not in scenes and _is_mask(one, source))
-    by_file = {
-        file: _described(file, source, scenes.get(file))
-        for file in files
-        if file not in masks and (file in scenes or file.suffix.lower() != JPEG_2000)
-    }
-    bare = [one.file for one in dict.fromkeys(by_file.values()) if one.mask is None]
-    matched = _match_masks(bare, list(masks), source)
-    by_file = {
-        file: one._replace(mask=matched.get(one.file, one.mask)) for file, one in by_file.items()
-    }
-    return by_file, sorted(masks.keys() - matched.values())
+    return sorted(acquisitions, key=lambda found: (found.site, found.day or date.min, found.file))
 
 
 def acquisitions_of(files: list[Path]) -> dict[Path, Acquisition]:
-    """Of single images, with the masks, or the other bands, that lie beside them."""
-    files = [*filter(_is_raster, files)]
-    found: dict[Path, Acquisition] = {}
-    for home in dict.fromkeys(map(scene_folder, files)):
-        folders = [home, *filter(_holds_layers, home.iterdir())]
-        beside = [one for at in folders for one in at.iterdir() if not is_clutter(Path(one.name))]
-        found |= _found(sorted(beside), home)[0]
-    own = {file: found.get(file) or _described(file, file.parent) for file in files}
-    return {
-        file: one._replace(day=one.day or date_in_name(file.absolute().parent.name))
-        for file, one in own.items()
-    }
-
-
-def _holds_layers(path: Path) -> bool:
-    is_named = path.name.lower() in _MASK_FOLDERS or BY_RESOLUTION.fullmatch(path.name)
-    return bool(is_named) and path.is_dir()
-
-
-def _listed(manifest: Path, source: Path) -> list[Acquisition]:
-    rows = read_manifest(manifest, source)
-    by_file, unmatched = _found(list_files(source), source)
-    acquisitions: dict[Path, Acquisition] = {}
-    spellings: dict[str, str] = {}  # Field and FIELD are one site
-    # These lie outside the source, or have names that would not make them images.
-    strays = acquisitions_of([file for file in rows if file not in by_file])
-    for file, row in rows.items():
-        found = by_file.get(file) or strays.get(file) or _described(file, source)
-        site = row.site or _described(file, source, found.scene).site
-        site = spellings.setdefault(site_key(site), site)
-        mask = row.mask if row.mask or (row.names_masks and not found.scene) else found.mask
-        acquisitions[found.file] = found._replace(site=site, day=row.day, mask=mask)
-    named = {file.resolve() for one in acquisitions.values() for file in one.files()}
-    if others := [one.file for one in by_file.values() if one.files()[0].resolve() not in named]:
-        print(
-            f"{manifest.name} does not list {len(set(others))} GeoTIFFs, such as {others[0]}; "
-            "they are left out",
-            file=sys.stderr,
-        )
-    if not any(row.names_masks for row in rows.values()):
-        _report([one for one in unmatched if one not in rows], list(acquisitions.values()))
-    return list(acquisitions.values())
+    """Return the acquisitions of single files, with the masks or other bands that lie beside."""
+    files = [file for file in files if _is_raster(file)]
+    nearby: dict[Path, Acquisition] = {}
+    for folder in dict.fromkeys(map(scene_folder, files)):
+        by_file, _ = _among_files(_files_beside(folder), folder)
+        nearby |= by_file
+    acquisitions = {}
+    for file in files:
+        found = nearby.get(file) or _describe(file, file.parent)
+        day = found.day or date_in_name(file.absolute().parent.name)
+        acquisitions[file] = found._replace(day=day)
+    return acquisitions
 
 
 def site_key(site: str) -> str:
+    """Normalise a site's name, so that Field and FIELD are one site."""
     return unicodedata.normalize("NFKC", site).casefold().rstrip(".")
 
 
@@ -132,87 +100,143 @@ def _is_raster(file: Path) -> bool:
     return file.suffix.lower() in (*TIFF_SUFFIXES, JPEG_2000)
 
 
-def _may_be_layer(file: Path) -> bool:
-    """Outside a known product, plot_B1.tif may as well be a whole image of plot B1."""
-    found = product_of(file)
-    if found is None or found[0] != BAND_FILES:
-        return found is not None
-    if file.suffix.lower() == JPEG_2000 and file.name.startswith("MSK_"):
-        return False  # Sentinel-2's masks of each band's detectors
-    return _has_one_band(file)
+def _files_beside(folder: Path) -> list[Path]:
+    """List the folder, and those of its subfolders that hold masks or a scene's bands."""
+    entries = list(folder.iterdir())
+    for entry in folder.iterdir():
+        holds_layers = entry.name.lower() in MASK_FOLDERS or RESOLUTION_FOLDER.fullmatch(entry.name)
+        if holds_layers and entry.is_dir():
+            entries += entry.iterdir()
+    return sorted(entry for entry in entries if not is_clutter(Path(entry.name)))
 
 
-def _has_one_band(file: Path) -> bool:
-    with opened(file) as raster:
-        return raster.count == 1
+def _among_files(files: list[Path], source: Path) -> tuple[dict[Path, Acquisition], list[Path]]:
+    """Return the acquisition that each image file belongs to, and the masks that match none."""
+    rasters = [
+        file
+        for file in files
+        if _is_raster(file) and not is_auxiliary(file) and file.parent.name != FILLED_FOLDER
+    ]
+    scenes = gather_scenes({file: file for file in rasters})
+    masks = []
+    by_file = {}
+    for file in rasters:
+        if file in scenes:
+            by_file[file] = _describe(file, source, scenes[file])
+        elif is_mask(file, source):
+            masks.append(file)
+        elif file.suffix.lower() in TIFF_SUFFIXES:
+            by_file[file] = _describe(file, source)
+
+    bare = dict.fromkeys(found.file for found in by_file.values() if found.mask is None)
+    matched = match_masks(list(bare), masks, source)
+    for file, found in by_file.items():
+        by_file[file] = found._replace(mask=matched.get(found.file, found.mask))
+    return by_file, sorted(set(masks) - set(matched.values()))
 
 
-def _folders(file: Path, source: Path) -> tuple[str, ...]:
-    return file.parent.relative_to(source).parts if source in file.parents else ()
+def _among_urls(urls: list[Url]) -> dict[Url, Acquisition]:
+    """Return the acquisition that each URL belongs to. A server's other files are not sought."""
+    if not urls:
+        return {}
+    scenes = gather_scenes({url.path: url for url in urls})
+    source = Path(os.path.commonpath([url.path.parent for url in urls]))
+    by_url = {}
+    for url in urls:
+        scene = scenes.get(url.path)
+        found = _describe(url.path, source, scene)
+        if scene is None:
+            found = found._replace(url=url)
+        elif scene.tile:  # a provider's folders sort scenes by sensor or date, not by site
+            found = found._replace(site=scene.tile)
+        by_url[url] = found
+    return by_url
 
 
-def _day(file: Path, source: Path) -> date | None:
-    """From its name, or else from the nearest folder's, or from folders such as 2018/08/04."""
-    folders = _folders(file, source)
-    names = (file.name, *reversed(folders), "/".join(folders))
-    return next(filter(None, map(date_in_name, names)), None)
+def _in_manifest(manifest: Path, source: Path) -> list[Acquisition]:
+    """Return a manifest's images. Its cells overrule what the files' names say."""
+    rows = read_manifest(manifest, source)
+    files = [file for file in rows if isinstance(file, Path)]
+    by_url = _among_urls([file for file in rows if isinstance(file, Url)])
+    in_source, stray_masks = _among_files(list_files(source), source)
+    # These lie outside the source, or have names that would not make them images.
+    elsewhere = acquisitions_of([file for file in files if file not in in_source])
+
+    acquisitions: dict[Path, Acquisition] = {}
+    site_names: dict[str, str] = {}
+    for file, row in rows.items():
+        if isinstance(file, Url):
+            found = by_url[file]
+        else:
+            found = in_source.get(file) or elsewhere.get(file) or _describe(file, source)
+            found = found._replace(site=_describe(file, source, found.scene).site)
+        site = row.site or found.site
+        site = site_names.setdefault(site_key(site), site)
+        # A scene may have a row for each band, of which one names the mask.
+        mask = _mask_of(row, acquisitions.get(found.file, found))
+        acquisitions[found.file] = found._replace(site=site, day=row.day, mask=mask)
+
+    _report_unlisted(manifest, in_source.values(), acquisitions.values())
+    if not any(row.names_masks for row in rows.values()):
+        unlisted_masks = [mask for mask in stray_masks if mask not in rows]
+        _report_stray_masks(unlisted_masks, list(acquisitions.values()))
+    return list(acquisitions.values())
 
 
-def _described(file: Path, source: Path, scene: Scene | None = None) -> Acquisition:
-    file = scene.path if scene else file
-    day, kept = _day(file, source) or (date_in_name(source.name) if scene else None), []
-    folders = re.sub(r"(?<![^/])\d{4}/\d\d/\d\d(?![^/])", "", "/".join(_folders(file, source)))
-    for folder in filter(None, folders.split("/")):
-        if day is None or date_in_name(folder) != day:
-            kept.append(folder)
-        elif scene:  # what follows is the product's own layout
-            break
-    site = "/".join(kept) or (scene and scene.tile) or _UNNAMED_SITE
-    return Acquisition(site, file, day, scene.quality if scene else None, scene)
+def _mask_of(row: Row, found: Acquisition) -> RasterFile | None:
+    """An empty cell means that there is no mask, but a scene keeps its own quality layer."""
+    if row.mask or (row.names_masks and not found.scene):
+        return row.mask
+    return found.mask
 
 
-def _is_mask(file: Path, source: Path) -> bool:
-    in_folder = any(folder.lower() in _MASK_FOLDERS for folder in _folders(file, source))
-    if file.suffix.lower() not in TIFF_SUFFIXES:
-        return False
-    is_named = _MASK_WORD.search(file.stem) or QUALITY_LAYER.search(file.stem)
-    return (
-        in_folder or file.stem.lower().endswith("_mask") or bool(is_named and _has_one_band(file))
-    )
+def _describe(file: Path, source: Path, scene: Scene | None = None) -> Acquisition:
+    """Take an image's date and site from its path."""
+    if scene is None:
+        day = date_of_file(file, source)
+        folders = _undated_folders(file, source)
+        kept = [name for name in folders if day is None or date_in_name(name) != day]
+        return Acquisition("/".join(kept) or _UNNAMED_SITE, file, day, None)
+
+    day = date_of_file(scene.path, source) or date_in_name(source.name)
+    kept = []
+    for name in _undated_folders(scene.path, source):
+        if day and date_in_name(name) == day:
+            break  # what follows is the product's own layout
+        kept.append(name)
+    if day and kept[-2:] in ([f"{day:%Y}", f"{day:%m}"], [f"{day:%Y}", str(day.month)]):
+        del kept[-2:]  # Earth Search files its items under YEAR/MONTH
+    site = "/".join(kept) or scene.tile or _UNNAMED_SITE
+    return Acquisition(site, scene.path, day, scene.quality, scene)
 
 
-def _match_masks(images: list[Path], masks: list[Path], source: Path) -> dict[Path, Path]:
-    """By the same name, or else the same date and other numbers, or else the same date."""
-    matched: dict[Path, Path] = {}
-    keys = {file: list(_keys(file, source)) for file in (*images, *masks)}
-    for level in range(3):
-        groups: dict[object, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
-        taken = set(matched.values())
-        for side, files in enumerate((images, masks)):
-            for file in files:
-                if file not in matched and file not in taken and keys[file][level]:
-                    groups[keys[file][level]][side].append(file)
-        for own_images, own_masks in groups.values():
-            # A name settles it. A date does so only if nothing else shares it.
-            if len(own_images) == 1 and (len(own_masks) == 1 or (own_masks and level == 0)):
-                matched[own_images[0]] = own_masks[0]
-    return matched
+def _undated_folders(file: Path, source: Path) -> list[str]:
+    """Return the folders from the source to the file, without any run such as 2018/08/04."""
+    path = "/".join(folders_below(source, file))
+    path = re.sub(r"(?<![^/])\d{4}/\d\d/\d\d(?![^/])", "", path)
+    return [name for name in path.split("/") if name]
 
 
-def _keys(file: Path, source: Path) -> Iterator[tuple | None]:
-    parts = _folders(file, source)
-    home = tuple(one for one in parts if one.lower() not in (*_MASK_FOLDERS, _UNNAMED_SITE))
-    stem, day = _MASK_WORD.sub("", file.stem).casefold(), _day(file, source)
-    yield home, stem
-    yield home, day, *re.findall(r"\d+", without_date(stem))
-    yield (home, day) if day else None
+def _report_unlisted(
+    manifest: Path, present: Iterable[Acquisition], acquisitions: Iterable[Acquisition]
+) -> None:
+    named = {file.resolve() for found in acquisitions for file in found.local_files()}
+    others = [found.file for found in present if found.local_files()[0].resolve() not in named]
+    if others:
+        print(
+            f"{manifest.name} does not list {len(set(others))} GeoTIFFs, such as {others[0]}; "
+            "they are left out",
+            file=sys.stderr,
+        )
 
 
-def _report(unmatched: list[Path], acquisitions: list[Acquisition]) -> None:
-    if not unmatched:
+def _report_stray_masks(masks: list[Path], acquisitions: list[Acquisition]) -> None:
+    """Name the masks that match no image. That is an error if some image lacks a mask."""
+    if not masks:
         return
-    problem = f"these masks match no image: {listed([*map(str, unmatched)], 3)}"
-    if bare := [one.file for one in acquisitions if one.mask is None]:
+    problem = f"these masks match no image: {listed([str(mask) for mask in masks], 3)}"
+    bare = [found.file for found in acquisitions if found.mask is None]
+    if bare:
         raise KilnlineError(
             f"{problem}; and {bare[0]} has no mask. Give each mask its image's name, pair them "
             "in a CSV with the columns path, date and mask, or move them away."

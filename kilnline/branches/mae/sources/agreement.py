@@ -1,72 +1,164 @@
-"""Images are pooled only if their units and bands agree."""
+"""Images are pooled only if their units, offsets and bands agree."""
 
+import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from kilnline.branches.mae.data.units import LARGEST_FACTOR, Summary, summary
-from kilnline.branches.mae.sources.images import Image, read_area
+from kilnline.branches.mae.sources.images import Image, by_site, read_area
+from kilnline.branches.mae.sources.offsets import ADDED, Basis
 from kilnline.branches.mae.sources.products import COMMON_NAMES
 from kilnline.core.errors import KilnlineError
 
 # Files that are stored differently are held closer: Landsat's raw numbers are about 5 times ours.
 _FACTOR_BETWEEN_ENCODINGS = 4
+_CLEARLY_NEARER = 0.5  # one offset wins if it leaves at most this share of the other's difference
 
 
 def sampled(image: Image) -> Summary | None:
+    """Summarise some pixels from all over the image. None means that none of them is usable."""
     area = image.grid.area
-    return summary(image.name, *read_area(image, area, area.sample_shape()))
+    pixels, usable = read_area(image, area, area.sample_shape())
+    return summary(image.name, pixels, usable)
 
 
 def require_same_units(images: Sequence[Image]) -> None:
-    units = {channel.unit.casefold(): image for image in images for channel in image.channels[:1]}
-    if len(named := [*filter(None, units)]) > 1:
+    """Refuse images whose unit tags differ, or whose values are of quite different sizes."""
+    by_unit = {image.channels[0].unit.casefold(): image for image in images}
+    units = [unit for unit in by_unit if unit]
+    if len(units) > 1:
         raise KilnlineError(
-            f"{units[named[0]].name} is in {named[0]!r} but {units[named[1]].name} is in "
-            f"{named[1]!r}. Convert them to the same units."
+            f"{by_unit[units[0]].name} is in {units[0]!r} but {by_unit[units[1]].name} is in "
+            f"{units[1]!r}. Convert them to the same units."
         )
-    encodings = defaultdict(list)
+    by_encoding = defaultdict(list)
     for image in images:
-        if (found := sampled(image)) and found.level:
-            encodings[image.stored_type, image.conversion is None].append(found)
-    every = [one for own in encodings.values() for one in own]
-    typical = [_typical(own) for own in encodings.values()]
-    pairs = [(one, typical[0], _FACTOR_BETWEEN_ENCODINGS) for one in typical]
-    middle = _typical(every) if every else None
-    pairs += [(one, middle, LARGEST_FACTOR) for one in every if middle]
-    for one, other, factor in pairs:
-        if not 1 / factor < one.level / other.level < factor:
+        values = sampled(image)
+        if values and values.level:
+            by_encoding[image.stored_type, image.conversion is None].append(values)
+    if not by_encoding:
+        return
+    typical = [_median_summary(own) for own in by_encoding.values()]
+    for values in typical:
+        _require_similar_level(values, typical[0], _FACTOR_BETWEEN_ENCODINGS)
+    summaries = list(itertools.chain(*by_encoding.values()))
+    middle = _median_summary(summaries)
+    for values in summaries:
+        _require_similar_level(values, middle, LARGEST_FACTOR)
+
+
+def _median_summary(summaries: list[Summary]) -> Summary:
+    return sorted(summaries, key=lambda values: values.level)[len(summaries) // 2]
+
+
+def _require_similar_level(first: Summary, other: Summary, factor: float) -> None:
+    if not 1 / factor < first.level / other.level < factor:
+        raise KilnlineError(
+            f"{first.name} has values up to about {first.level:.4g}, but {other.name} up to about "
+            f"{other.level:.4g}: their units differ. Convert them to the same units, such as "
+            "reflectance x 10000, or tag each with the scale and offset that give reflectance."
+        )
+
+
+def check_offsets(images: Sequence[Image]) -> None:
+    """Test each Sentinel-2 offset that was only assumed, and say what was found.
+
+    An assumption is refused where the scene's own ground on other dates speaks against it, or where
+    it takes the offset to be there although the provider took it off other scenes.
+    """
+    removed = [image for image in images if _basis(image) is Basis.REMOVED]
+    unconfirmed = []
+    for own in by_site(images).values():
+        unconfirmed += _unconfirmed_offsets(own)
+    with_offset = [image for image in unconfirmed if image.channels[0].offset]
+    without_offset = [image for image in unconfirmed if not image.channels[0].offset]
+    advice = images[0].reading.offset_advice
+    if removed and with_offset:
+        raise KilnlineError(
+            f"{with_offset[0].name} should have Sentinel-2's offset of 1,000 by its date, but the "
+            f"provider took it off {removed[0].name}, and these pixels do not tell. {advice}"
+        )
+    unsure = "neither show nor state whether they have the offset of 1,000"
+    _note(removed, "have dark pixels, so the offset of 1,000 is off already and is not subtracted")
+    _note(with_offset, f"{unsure}. It is subtracted, as ESA's scenes of that date need. {advice}")
+    _note(without_offset, f"{unsure}. Earth Search mostly takes it off, so they stay. {advice}")
+
+
+def _basis(image: Image) -> Basis:
+    return image.channels[0].offset_basis
+
+
+def _note(images: list[Image], text: str) -> None:
+    if images:
+        example = images[0].file.stem
+        print(f"{len(images)} Sentinel-2 scenes, such as {example}, {text}", file=sys.stderr)
+
+
+def _unconfirmed_offsets(images: list[Image]) -> list[Image]:
+    """Return those images of one site whose assumed offset its other dates do not confirm."""
+    assumed = [image for image in images if _basis(image) is Basis.USUAL]
+    if not assumed:
+        return []
+    certain = [sampled(image) for image in images if _basis(image) is not Basis.USUAL]
+    known_medians = np.array([values.medians for values in certain if values])
+    unconfirmed = []
+    for image in assumed:
+        values = sampled(image)
+        if values is None:  # all cloud, so its offset does not matter
+            continue
+        if not known_medians.size:
+            unconfirmed.append(image)
+            continue
+        change = ADDED if image.channels[0].offset else -ADDED
+        as_assumed = np.abs(values.medians - known_medians).mean(1).min()
+        otherwise = np.abs(values.medians + change - known_medians).mean(1).min()
+        if otherwise < _CLEARLY_NEARER * as_assumed:
+            likely = "has lost" if change > 0 else "still has"
             raise KilnlineError(
-                f"{one.name} has values up to about {one.level:.4g}, but {other.name} up to about "
-                f"{other.level:.4g}: their units differ. Convert them to the same units, such as "
-                "reflectance x 10000, or tag each with the scale and offset that give reflectance."
+                f"{image.name} differs by about 1,000 from the same ground on other dates, so it "
+                f"probably {likely} Sentinel-2's offset. {image.reading.offset_advice}"
             )
-
-
-def _typical(summaries: list[Summary]) -> Summary:
-    return sorted(summaries, key=lambda one: one.level)[len(summaries) // 2]
+        if as_assumed >= _CLEARLY_NEARER * otherwise:
+            unconfirmed.append(image)
+    return unconfirmed
 
 
 def common_names(images: Sequence[Image], trained: Sequence[str] = ()) -> list[str]:
-    """The channels' names, where all images that name them agree; and otherwise none."""
-    orders = {tuple(trained): "the model"} if trained else {}
+    """Return the channels' names if all images that name them agree, and otherwise none.
+
+    Names that contradict each other, or the `trained` model's, are refused.
+    """
+    owners = {tuple(trained): "the model"} if trained else {}  # who first has each list of names
     for image in images:
-        if all(names := tuple(channel.name for channel in image.channels)):
-            orders.setdefault(names, image.name)
+        names = tuple(channel.name for channel in image.channels)
+        if all(names):
+            owners.setdefault(names, image.name)
     reading = images[0].reading
     is_by_number = reading.bands and all(isinstance(band, int) for band in reading.bands)
-    is_checked = not is_by_number or any(image.acquisition.scene for image in images)
-    for first in orders if is_checked else ():
-        for other in orders:
-            if any(_clashes(a, b, first, other) for a, b in zip(first, other, strict=True)):
+    has_scenes = any(image.acquisition.scene for image in images)
+    if has_scenes or not is_by_number:
+        for first, other in itertools.combinations(owners, 2):
+            if _contradict(first, other):
                 raise KilnlineError(
-                    f"{orders[first]} has the bands {', '.join(first)}, but {orders[other]} has "
+                    f"{owners[first]} has the bands {', '.join(first)}, but {owners[other]} has "
                     f"{', '.join(other)}. Choose bands that they share, by name, with "
                     f"{reading.option('bands')}; or give numbers there to take them as they stand."
                 )
-    return [*next(iter(orders))] if len(orders) == 1 else []
+    if len(owners) != 1:
+        return []
+    return list(next(iter(owners)))
 
 
-def _clashes(a: str, b: str, first: tuple[str, ...], other: tuple[str, ...]) -> bool:
+def _contradict(first: tuple[str, ...], other: tuple[str, ...]) -> bool:
     """B02 may well be blue. But a name must keep its place, and red is not green."""
-    are_known = {a, b} <= COMMON_NAMES and not (a.startswith("nir") and b.startswith("nir"))
-    return a != b and (are_known or a in other or b in first)
+    for ours, theirs in zip(first, other, strict=True):
+        if ours == theirs:
+            continue
+        has_moved = ours in other or theirs in first
+        are_both_infrared = ours.startswith("nir") and theirs.startswith("nir")
+        if has_moved or ({ours, theirs} <= COMMON_NAMES and not are_both_infrared):
+            return True
+    return False

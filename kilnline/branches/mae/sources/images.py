@@ -4,10 +4,9 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +15,15 @@ from kilnline.branches.mae.sources.acquisitions import Acquisition
 from kilnline.branches.mae.sources.channels import Channel, Reading, dated_channels
 from kilnline.branches.mae.sources.dates import without_date
 from kilnline.branches.mae.sources.fills import refuse_undeclared_fill
+from kilnline.branches.mae.sources.grids import Area, Grid, in_shared_crs
 from kilnline.branches.mae.sources.products import QUALITY_LAYER, obscured
-from kilnline.branches.mae.sources.rasters import Area, Grid, opened, sample
-from kilnline.core.errors import KilnlineError
+from kilnline.branches.mae.sources.rasters import (
+    on_grid,
+    one_band_grid,
+    require_grid,
+    sample,
+    valid_pixels,
+)
 
 
 class Image(NamedTuple):
@@ -39,13 +44,19 @@ class Image(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.file}[{self.part - 1}]" if self.part else str(self.file)
+        name = str(self.acquisition.url or self.file)
+        return f"{name}[{self.part - 1}]" if self.part else name
 
     @property
     def conversion(self) -> np.ndarray | None:
-        """The gains and the shifts that turn stored numbers into our units, if they change any."""
+        """The gains and the shifts that turn stored numbers into our units, or None for no change.
+
+        The shape is (2, bands, 1, 1).
+        """
+        if not self.reading.applies_tags and not self.acquisition.scene:
+            return None
         pairs = [channel.conversion for channel in self.channels]
-        if set(pairs) == {(1, 0)} or not (self.reading.applies_tags or self.acquisition.scene):
+        if set(pairs) == {(1, 0)}:
             return None
         return np.array(pairs, np.float32).T[..., None, None]
 
@@ -55,186 +66,204 @@ class Image(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the pixels that `read_area` gives."""
+        """The type of the pixels that `read_area` gives."""
         return self.stored_type if self.conversion is None else np.dtype(np.float32)
 
 
 def open_images(acquisitions: Sequence[Acquisition], reading: Reading) -> list[Image]:
-    """In the same order. A folder that holds several places becomes a site for each."""
+    """Read the files' headers, and put each image on the grid of its site. The order is kept.
+
+    A folder that holds several places becomes a site for each.
+    """
     images = [image for acquisition in acquisitions for image in _images(acquisition, reading)]
     placed: dict[tuple[str, str], Image] = {}
     for site, own in by_site(images).items():
-        places, taken = _places(own), set[str]()
-        for place in places:
-            name = site if len(places) == 1 else _place_name(place[0], taken)
+        places = _group_by_place(own)
+        names = [site] if len(places) == 1 else _place_names(places)
+        for name, place in zip(names, places, strict=True):
             grid = _common_grid(place)
-            placed |= {(site, one.name): one._replace(site=name, grid=grid) for one in place}
-    if undated := [image for image in images if image.part == 2 and image.day is None]:
-        print(
-            f"{len(undated)} files, such as {undated[0].file}, are read as stacks of dates. "
-            "Their bands' descriptions give no dates, so a date in a name counts as the first.",
-            file=sys.stderr,
-        )
-    if bare := [one for one in acquisitions if one.scene and not one.mask]:
-        print(
-            f"{len(bare)} scenes, such as {bare[0].file.stem}, have no Fmask, SCL or QA_PIXEL "
-            "file, so their clouds count as ground",
-            file=sys.stderr,
-        )
+            for image in place:
+                placed[site, image.name] = image._replace(site=name, grid=grid)
+    _report_assumptions(acquisitions, images)
     return [placed[image.site, image.name] for image in images]
 
 
 def by_site(images: Sequence[Image]) -> dict[str, list[Image]]:
-    """Each site's images once, in order of time."""
+    """Return each site's images once, in order of time."""
     sites: dict[str, dict[str, Image]] = {}
-    for image in sorted(images, key=lambda one: one.day or one.acquisition.day or date.min):
+    for image in sorted(images, key=lambda image: image.day or image.acquisition.day or date.min):
         sites.setdefault(image.site, {}).setdefault(image.name, image)
     return {site: list(sites[site].values()) for site in sorted(sites)}
-
-
-def _images(acquisition: Acquisition, reading: Reading) -> Iterator[Image]:
-    parts, layer = dated_channels(acquisition, reading), _quality_layer(acquisition)
-    for part, (day, channels) in enumerate(parts, len(parts) > 1):
-        grid = min((channel.grid for channel in channels), key=_pixel_area)
-        yield Image(acquisition.site, acquisition, part, day, channels, grid, layer, reading)
-
-
-def _pixel_area(grid: Grid) -> float:
-    return abs(grid.transform.determinant)
-
-
-def _quality_layer(acquisition: Acquisition) -> str | None:
-    mask, scene = acquisition.mask, acquisition.scene
-    if mask is None or not (named := QUALITY_LAYER.search(mask.stem)):
-        return None
-    # A user's file may keep such a name after its flags were turned into 0 and 1.
-    is_delivered = scene is not None and mask == scene.quality
-    return named[1].lower() if is_delivered or sample(mask, 1).max() > 1 else None
-
-
-def _places(images: list[Image]) -> list[list[Image]]:
-    """Images are of one place if they are of one tile, or mostly cover the same ground."""
-    places: list[list[Image]] = []
-    boxes = np.zeros((len(images), 2, 2))  # of each place's first image
-    for image in images:
-        box = image.grid.bounds()
-        known = boxes[: len(places)]
-        shared = (np.minimum(known[:, 1], box[1]) - np.maximum(known[:, 0], box[0])).clip(0).prod(1)
-        least = np.minimum(np.ptp(known, axis=1).prod(1), np.ptp(box, axis=0).prod())
-        near = (places[at] for at in np.flatnonzero(shared > least / 2))
-        if place := next((one for one in near if _is_same_place(one[0], image)), None):
-            place.append(image)
-        else:
-            boxes[len(places)] = box
-            places.append([image])
-    return places
-
-
-def _is_same_place(first: Image, other: Image) -> bool:
-    """For images whose coordinates overlap. The very same ones in another CRS are a mistake."""
-    tiles = {one.acquisition.scene.tile for one in (first, other) if one.acquisition.scene}
-    is_alike = first.grid.crs == other.grid.crs or first.grid.transform == other.grid.transform
-    return is_alike and len(tiles) < 2
-
-
-def _place_name(image: Image, taken: set[str]) -> str:
-    scene = image.acquisition.scene
-    words = filter(None, re.split(r"[_. -]", without_date(image.file.stem)))
-    label = (scene and scene.tile) or "_".join(words) or "place"
-    labels = itertools.chain([label], (f"{label}_{number}" for number in itertools.count(2)))
-    taken.add(label := next(one for one in labels if one not in taken))
-    return label if image.site == label else f"{image.site}/{label}"
-
-
-def _common_grid(images: list[Image]) -> Grid:
-    """Delivered scenes are framed anew on each date, so theirs is one that covers them all."""
-    first = images[0]
-    grid = first.grid
-    if all(image.acquisition.scene and image.grid.crs == grid.crs for image in images):
-        grid = min((image.grid for image in images), key=_pixel_area)
-        grid = grid.covering([image.grid for image in images])
-    for image in images:
-        if not (image.acquisition.scene and image.grid.crs == grid.crs):
-            require_grid(image.file, image.grid, first.file, grid)
-        if mask := image.acquisition.mask:
-            own = one_band_grid(mask, "mask")
-            if not (image.quality_layer and own.crs and own.crs == grid.crs):
-                require_grid(mask, own, first.file, grid, may_be_bare=True)
-    return grid
-
-
-def one_band_grid(file: Path, what: str) -> Grid:
-    with opened(file) as raster:
-        if raster.count != 1:
-            raise KilnlineError(
-                f"{file}: expected 1 band but found {raster.count}. Give a {what} of one band."
-            )
-        return Grid.of(raster)
-
-
-def require_grid(
-    file: Path, grid: Grid, other: object, expected: Grid, may_be_bare: bool = False
-) -> None:
-    # A mask is often saved without georeferencing; then only its size can be checked.
-    if not expected.matches(grid) and not (may_be_bare and grid.is_bare(expected.area)):
-        raise KilnlineError(
-            f"{file} is {grid}, but {other} is {expected}. Warp it to that grid, or, if it "
-            "shows another site, give it its own folder or site in the manifest."
-        )
 
 
 def read_area(
     image: Image, area: Area, shape: tuple[int, int] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels (bands, height, width) in our units, and where all are present and clear."""
+    """Return pixels (bands, height, width) in our units, and where all are present and clear.
+
+    With `shape`, only so many evenly spread pixels are read.
+    """
     pixels, usable = read_stored(image, area, shape)
-    if (conversion := image.conversion) is not None:
-        pixels = np.where(usable, pixels, 0).astype(np.float32) * conversion[0] + conversion[1]
+    conversion = image.conversion
+    if conversion is not None:
+        gain, shift = conversion
+        pixels = np.where(usable, pixels, 0).astype(np.float32) * gain + shift
     return pixels, usable
 
 
 def read_stored(
     image: Image, area: Area, shape: tuple[int, int] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The same with the numbers as stored. With `shape`, only so many evenly spread pixels."""
+    """Do as `read_area`, but return the numbers as the files store them."""
     window = {"window": area.ranges(), "out_shape": shape}
-    usable, bands = np.ones(shape or area[2:], bool), []
-    for file, group in itertools.groupby(image.channels, lambda channel: channel.file):
-        channels = list(group)
+    usable = np.ones(shape or area.shape, bool)
+    bands: list[np.ndarray] = []
+    for file, channels in itertools.groupby(image.channels, lambda channel: channel.file):
         numbers = [channel.number for channel in channels]
         with on_grid(file, image.grid) as raster:
-            bands += [*raster.read(numbers, **window)]
+            bands.extend(raster.read(numbers, **window))
             usable &= valid_pixels(raster, numbers, window)
     for band, channel in zip(bands, image.channels, strict=True):
         usable &= present(band[None], channel.nodata)
     pixels = np.stack(bands)
     usable &= present(pixels, image.reading.nodata)
-    if mask := image.acquisition.mask:
-        with on_grid(mask, image.grid) as raster:
+
+    if image.acquisition.mask:
+        with on_grid(image.acquisition.mask, image.grid) as raster:
             flags = raster.read(1, **window)
-            usable &= ~obscured(image.quality_layer, flags) if image.quality_layer else flags == 0
+        if image.quality_layer:
+            usable &= ~obscured(image.quality_layer, flags)
+        else:
+            usable &= flags == 0
+
     is_declared = image.reading.nodata is not None or image.channels[0].nodata is not None
     refuse_undeclared_fill(pixels, usable, is_declared, image.name, image.reading.option("nodata"))
     return pixels, usable
 
 
-@contextmanager
-def on_grid(file: Path, grid: Grid) -> Iterator[Any]:
-    """Resampled to the nearest pixel, which keeps values and flags as they are."""
-    from rasterio.vrt import WarpedVRT
+def _images(acquisition: Acquisition, reading: Reading) -> Iterator[Image]:
+    """Yield the acquisition's dates, each still on the grid of its own finest band."""
+    dates = dated_channels(acquisition, reading)
+    layer = _quality_layer(acquisition)
+    first_part = 1 if len(dates) > 1 else 0
+    for part, (day, channels) in enumerate(dates, first_part):
+        grid = _finest([channel.grid for channel in channels])
+        yield Image(acquisition.site, acquisition, part, day, channels, grid, layer, reading)
 
-    with opened(file) as raster:
-        if grid.matches(own := Grid.of(raster)) or own.is_bare(grid.area):
-            yield raster
+
+def _finest(grids: list[Grid]) -> Grid:
+    return min(grids, key=lambda grid: grid.pixel_area)
+
+
+def _quality_layer(acquisition: Acquisition) -> str | None:
+    """Return fmask, scl or qa_pixel if the mask holds such flags, and otherwise None."""
+    mask = acquisition.mask
+    if mask is None:
+        return None
+    named = QUALITY_LAYER.search(mask.stem)
+    if named is None:
+        return None
+    is_delivered = acquisition.scene is not None and mask == acquisition.scene.quality
+    # A user's file may keep such a name after its flags were turned into 0 and 1.
+    if is_delivered or sample(mask).max() > 1:
+        return named[1].lower()
+    return None
+
+
+def _group_by_place(images: list[Image]) -> list[list[Image]]:
+    """Group the images that mostly cover the same ground, unless they are of different tiles."""
+    grids = in_shared_crs([image.grid for image in images])
+    places: list[list[Image]] = []
+    boxes = np.zeros((len(images), 2, 2))  # the bounds of each place's first image
+    for image, grid in zip(images, grids, strict=True):
+        image = image._replace(grid=grid)
+        box = grid.bounds()
+        for index in np.flatnonzero(_mostly_overlap(boxes[: len(places)], box)):
+            if _is_same_place(places[index][0], image):
+                places[index].append(image)
+                break
         else:
-            with WarpedVRT(raster, **grid.profile(), add_alpha=True) as warped:
-                yield warped
+            boxes[len(places)] = box
+            places.append([image])
+    return places
 
 
-def valid_pixels(raster: Any, numbers: list[int], window: dict[str, Any]) -> np.ndarray | bool:
-    """By the file's mask band, or its alpha band unless that is read as a channel."""
-    if raster.colorinterp[-1].name == "alpha" and raster.count not in numbers:
-        return raster.read(raster.count, **window) != 0
-    if [flag.name for flag in raster.mask_flag_enums[0]] == ["per_dataset"]:
-        return raster.read_masks(1, **window) != 0
-    return True
+def _mostly_overlap(boxes: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """For each of `boxes`, whether it and `box` share more than half of the smaller one."""
+    shared_sides = np.minimum(boxes[:, 1], box[1]) - np.maximum(boxes[:, 0], box[0])
+    shared = shared_sides.clip(0).prod(1)
+    smaller = np.minimum(np.ptp(boxes, axis=1).prod(1), np.ptp(box, axis=0).prod())
+    return shared > smaller / 2
+
+
+def _is_same_place(first: Image, other: Image) -> bool:
+    """Whether two images whose coordinates overlap belong together.
+
+    The very same coordinates in another CRS are a mistake, so they are grouped to be refused.
+    """
+    scenes = (first.acquisition.scene, other.acquisition.scene)
+    tiles = {scene.tile for scene in scenes if scene}
+    is_alike = first.grid.crs == other.grid.crs or first.grid.transform == other.grid.transform
+    return is_alike and len(tiles) < 2
+
+
+def _place_names(places: list[list[Image]]) -> list[str]:
+    """Name the places of one folder after their tiles or their first files, with no name twice."""
+    taken = set()
+    names = []
+    for image, *_ in places:
+        scene = image.acquisition.scene
+        words = re.findall(r"[^_. -]+", without_date(image.file.stem))
+        base = (scene and scene.tile) or "_".join(words) or "place"
+        label = base
+        number = 1
+        while label in taken:
+            number += 1
+            label = f"{base}_{number}"
+        taken.add(label)
+        names.append(label if image.site == label else f"{image.site}/{label}")
+    return names
+
+
+def _common_grid(images: list[Image]) -> Grid:
+    """Return the grid of one place, and refuse images and masks that do not fit it.
+
+    Delivered scenes are framed anew on each date, so theirs is one that covers them all.
+    """
+    first = images[0]
+    grid = first.grid
+    may_be_warped = [
+        bool(image.acquisition.scene) and image.grid.crs == grid.crs for image in images
+    ]
+    if all(may_be_warped):
+        grids = [image.grid for image in images]
+        grid = _finest(grids).covering(grids)
+    for image, is_warped in zip(images, may_be_warped, strict=True):
+        if not is_warped:
+            require_grid(image.acquisition.url or image.file, image.grid, first.name, grid)
+        mask = image.acquisition.mask
+        if mask is None:
+            continue
+        own = one_band_grid(mask, "mask")
+        # A quality layer may be coarser than the bands.
+        is_resampled = image.quality_layer and own.crs and own.northing_shift(grid.crs) is not None
+        if not is_resampled:
+            require_grid(mask, own, first.name, grid, may_be_bare=True)
+    return grid
+
+
+def _report_assumptions(acquisitions: Sequence[Acquisition], images: list[Image]) -> None:
+    undated = [image for image in images if image.part == 2 and image.day is None]
+    if undated:
+        print(
+            f"{len(undated)} files, such as {undated[0].file}, are read as stacks of dates. "
+            "Their bands' descriptions give no dates, so a date in a name counts as the first.",
+            file=sys.stderr,
+        )
+    unmasked = [found for found in acquisitions if found.scene and not found.mask]
+    if unmasked:
+        print(
+            f"{len(unmasked)} scenes, such as {unmasked[0].file.stem}, have no Fmask, SCL or "
+            "QA_PIXEL file, so their clouds count as ground",
+            file=sys.stderr,
+        )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilnline.branches.mae.sources.dates import read_dates
+from kilnline.branches.mae.sources.urls import RasterFile, Url, is_url, parse_url
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
 from kilnline.core.table_files import TableHeader, find_header
@@ -25,11 +26,12 @@ _COLUMNS = {
 class Row(NamedTuple):
     day: date
     site: str | None
-    mask: Path | None
+    mask: RasterFile | None
     names_masks: bool  # whether the table has that column
 
 
 def manifest_in(source: Path) -> Path | None:
+    """Return the one table at the top of a folder, if it has one."""
     tables = [
         file
         for file in list_files(source)
@@ -43,39 +45,62 @@ def manifest_in(source: Path) -> Path | None:
     return tables[0] if tables else None
 
 
-def read_manifest(manifest: Path, source: Path) -> dict[Path, Row]:
+def read_manifest(manifest: Path, source: Path) -> dict[RasterFile, Row]:
+    """Return the rows by image. A relative path starts at `source`, or else beside the manifest."""
     rows = dict(_rows(manifest))
     for place, row in rows.items():
-        if empty := [name for name in ("path", "date", "site") if row.get(name) == ""]:
-            raise KilnlineError(f"{place}: the {empty[0]} is empty. Fill it in, or remove the row.")
+        for column in ("path", "date", "site"):
+            if row.get(column) == "":
+                raise KilnlineError(
+                    f"{place}: the {column} is empty. Fill it in, or remove the row."
+                )
     days = read_dates({place: row["date"] for place, row in rows.items()})
-    listed: dict[Path, Row] = {}
+
+    folders = (source, manifest.parent)
+    by_image: dict[RasterFile, Row] = {}
+    names = set()  # a URL's name leaves out its signature
     for (place, row), day in zip(rows.items(), days, strict=True):
-        file = _existing(row["path"], manifest, source, place)
-        if file in listed:
-            raise KilnlineError(f"{place}: {row['path']} is listed twice. Remove one row.")
-        mask = _existing(row["mask"], manifest, source, place) if row.get("mask") else None
-        listed[file] = Row(day, row.get("site"), mask, "mask" in row)
-    return listed
+        file = _locate(row["path"], folders, place)
+        if str(file) in names:
+            raise KilnlineError(f"{place}: {file} is listed twice. Remove one row.")
+        names.add(str(file))
+        mask = _locate(row["mask"], folders, place) if row.get("mask") else None
+        by_image[file] = Row(day, row.get("site"), mask, "mask" in row)
+    return by_image
 
 
-def listed_names(manifest: Path) -> list[str]:
-    """The images and masks as the table spells them, whether or not they are there."""
-    cells = (row.get(column) for _, row in _rows(manifest) for column in ("path", "mask"))
-    return [cell.replace("\\", "/") for cell in cells if cell and "\0" not in cell]
+def listed_paths(manifest: Path) -> list[str]:
+    """Return the images and masks on disk as the table gives them, whether or not they exist."""
+    cells = [cell for _, cell in _file_cells(manifest)]
+    return [cell.replace("\\", "/") for cell in cells if not is_url(cell) and "\0" not in cell]
 
 
-def _existing(name: str, manifest: Path, source: Path, place: str) -> Path:
-    spelt = name.replace("\\", "/")
-    for folder in (source, manifest.parent):
-        for text in (spelt, *(unicodedata.normalize(form, spelt) for form in ("NFC", "NFD"))):
-            if "\0" not in text and (folder / text).is_file():
-                return folder / text
-    raise KilnlineError(f"{place}: {name!r} is no file. Give its path from {source}.")
+def listed_urls(manifest: Path) -> list[Url]:
+    return [parse_url(cell, place) for place, cell in _file_cells(manifest) if is_url(cell)]
+
+
+def _file_cells(manifest: Path) -> Iterator[tuple[str, str]]:
+    for place, row in _rows(manifest):
+        for column in ("path", "mask"):
+            if row.get(column):
+                yield place, row[column]
+
+
+def _locate(cell: str, folders: tuple[Path, ...], place: str) -> RasterFile:
+    if is_url(cell):
+        return parse_url(cell, place)
+    # The table may come from Windows, and macOS stores accents in another Unicode form.
+    name = cell.replace("\\", "/")
+    forms = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    for folder in folders:
+        for form in forms:
+            if "\0" not in form and (folder / form).is_file():
+                return folder / form
+    raise KilnlineError(f"{place}: {cell!r} is no file. Give its path from {folders[0]}.")
 
 
 def _rows(manifest: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place and its known columns. Titles above the header and blank rows are passed."""
+    """Yield each row's place and its known columns, past titles, comments and blank rows."""
     lines = read_lines(manifest)
     number, delimiter, header, _ = _header(manifest, lines)
     reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=delimiter)
@@ -83,7 +108,8 @@ def _rows(manifest: Path) -> Iterator[tuple[str, dict[str, str]]]:
         for cells in reader:
             place = f"{manifest}, line {number + reader.line_num}"
             cells = [cell.strip() for cell in cells]
-            if not any(cells) or cells[0].startswith("#") or [*map(_name, cells)] == header:
+            repeats_header = [_column_name(cell) for cell in cells] == header
+            if not any(cells) or cells[0].startswith("#") or repeats_header:
                 continue
             if any(cells[len(header) :]):
                 raise KilnlineError(
@@ -99,19 +125,20 @@ def _rows(manifest: Path) -> Iterator[tuple[str, dict[str, str]]]:
 
 
 def _header(manifest: Path, lines: Iterator[tuple[int, str]]) -> TableHeader:
-    found = find_header(lines, _name, ("path", "date"))
+    found = find_header(lines, _column_name, ("path", "date"))
     if found is None:
         raise KilnlineError(
             f"{manifest}: no line names the columns path and date. Add that header, or move the "
             "file away to take dates from the images' names."
         )
-    if twice := [name for name in found.columns if name and found.columns.count(name) > 1]:
+    twice = [name for name in found.columns if name and found.columns.count(name) > 1]
+    if twice:
         raise KilnlineError(
             f"{manifest}, line {found.line}: two columns give the {twice[0]}. Keep one."
         )
     return found
 
 
-def _name(cell: str) -> str:
-    """Our name for a column, or nothing for one that we do not read."""
+def _column_name(cell: str) -> str:
+    """Return our name for a column, or nothing for one that we do not read."""
     return _COLUMNS.get("".join(filter(str.isalnum, cell.lower())), "")

@@ -25,14 +25,23 @@ def npz_inside(path: Path) -> Path:
     return path / NPZ_NAME if (path / NPZ_NAME).is_file() else path
 
 
+def is_npz(path: Path) -> bool:
+    return npz_inside(path).suffix.lower() == ".npz"
+
+
 class NpzChips:
-    """`pixels` (chips, bands, frames, height, width), `temporal_coords` and `location_coords`."""
+    """The arrays `pixels` (chips, bands, frames, height, width), `temporal_coords` and
+    `location_coords`. `key` is how this user would set `nodata`."""
 
     def __init__(
         self, file: Path, nodata: float | None = None, key: str = "mae.data.nodata"
     ) -> None:
-        self.file, self._nodata, self._key = file, nodata, key
-        with self._member("pixels") as (_, self.shape, self.dtype):
+        self.file = file
+        self._nodata = nodata
+        self._key = key
+        with self._member("pixels") as (_, shape, dtype):
+            self.shape = shape
+            self.dtype = dtype
             if len(self.shape) != 5 or not all(self.shape) or self.dtype.kind not in "iuf":
                 raise self.mismatch(
                     "pixels",
@@ -41,8 +50,10 @@ class NpzChips:
                 )
         self.time = self._coordinates("temporal_coords", (self.shape[0], self.shape[2], 2))
         self.location = self._coordinates("location_coords", (self.shape[0], 2))
-        self._require(self.time, (0, 0), (9999, 366), "temporal_coords", "(year, day of year)")
-        self._require(
+        self._require_range(
+            self.time, (0, 0), (9999, 366), "temporal_coords", "(year, day of year)"
+        )
+        self._require_range(
             self.location, (-90, -180), (90, 360), "location_coords", "(latitude, longitude)"
         )
         self.location = signed_longitudes(self.location)
@@ -63,11 +74,13 @@ class NpzChips:
         with self._member("pixels") as (stream, shape, dtype):
             for time, location in zip(self.time, self.location, strict=True):
                 pixels = _read(stream, shape[1:], dtype).swapaxes(0, 1)
-                usable, is_declared = present(pixels, self._nodata), self._nodata is not None
+                usable = present(pixels, self._nodata)
+                is_declared = self._nodata is not None
                 try:
                     refuse_undeclared_fill(pixels, usable, is_declared, self.file, self._key)
                 except KilnlineError:
-                    stream.seek(0, os.SEEK_END)  # damage gives odd values too; the checksum tells
+                    # Damage gives odd values too. Reading to the end makes zipfile check for it.
+                    stream.seek(0, os.SEEK_END)
                     raise
                 yield Chip(self.file.stem, pixels, usable, time, location)
 
@@ -78,34 +91,33 @@ class NpzChips:
             stream.seek(0)
             return np.lib.format.read_array(stream).astype(np.float32)
 
-    def _require(self, pairs: np.ndarray, low: tuple, high: tuple, key: str, meaning: str) -> None:
-        for index in np.argwhere(~((pairs >= low) & (pairs <= high)).all(-1))[:1]:
-            raise self.mismatch(f"{key}[{index[0]}]", meaning, pairs[tuple(index)].tolist())
+    def _require_range(
+        self, pairs: np.ndarray, low: tuple, high: tuple, key: str, meaning: str
+    ) -> None:
+        is_inside = ((pairs >= low) & (pairs <= high)).all(-1)
+        if not is_inside.all():
+            first = np.argwhere(~is_inside)[0]
+            raise self.mismatch(f"{key}[{first[0]}]", meaning, pairs[tuple(first)].tolist())
 
     @contextmanager
     def _member(
         self, key: str, any_order: bool = False
     ) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype]]:
-        """An array's stream, just after its header, and its shape and type."""
+        """Open one array, and give its stream, just after the header, with its shape and type."""
         try:
             with zipfile.ZipFile(self.file) as archive:
                 if f"{key}.npy" not in archive.namelist():
                     names = [name.removesuffix(".npy") for name in archive.namelist()[:20]]
                     raise self.mismatch(key, "an array of this name", f"only {names}")
                 with archive.open(f"{key}.npy") as stream:
-                    is_first = np.lib.format.read_magic(stream) == (1, 0)
-                    read_header = (
-                        np.lib.format.read_array_header_1_0
-                        if is_first
-                        else np.lib.format.read_array_header_2_0
-                    )
-                    shape, is_fortran, dtype = read_header(stream)
+                    shape, is_fortran, dtype = _read_header(stream)
                     if dtype.hasobject:
                         raise self.mismatch(key, "a plain array", "pickled objects")
                     if is_fortran and not any_order:
                         fix = "Save np.ascontiguousarray of it."
                         raise self.mismatch(key, "C order", "Fortran order", fix)
-                    if (size := math.prod(shape[1:]) * dtype.itemsize) > MAX_CHIP_BYTES:
+                    size = math.prod(shape[1:]) * dtype.itemsize
+                    if size > MAX_CHIP_BYTES:
                         limit = f"at most {MAX_CHIP_BYTES:,} bytes a chip"
                         raise self.mismatch(key, limit, f"{size:,}", "Cut smaller chips.")
                     yield stream, shape, dtype
@@ -113,6 +125,13 @@ class NpzChips:
             raise KilnlineError(
                 f"{self.file} is damaged or is no npz file ({error}). Copy or write it again."
             ) from None
+
+
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    version = np.lib.format.read_magic(stream)
+    if version == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
 
 
 def _read(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Scenes as agencies deliver them: a file for each band, and one that marks the clouds.
+"""Scenes as providers deliver them: a file for each band, and one that marks the clouds.
 
 Band names, fill values, scales and quality flags are those of the HLS v2.0 user guide, the
 Sentinel-2 product specification and the Landsat Collection 2 Level-2 science product guides.
@@ -6,29 +6,52 @@ Sentinel-2 product specification and the Landsat Collection 2 Level-2 science pr
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 import numpy as np
 
 from kilnline.branches.mae.data.units import PRITHVI_BANDS
-from kilnline.core.errors import KilnlineError
+from kilnline.branches.mae.sources.rasters import has_one_band
+from kilnline.branches.mae.sources.urls import RasterFile
 
 SENTINEL_METADATA = "MTD_MSIL2A.xml"
+RESOLUTION_FOLDER = re.compile(r"R\d\dm")  # R10m, R20m and R60m hold one Sentinel-2 scene
+QUALITY_LAYER = re.compile(r"(?<![a-z0-9])(fmask|scl|qa_pixel)(?![a-z0-9])", re.IGNORECASE)
 
+# Each sensor's common band names, by its own.
 _VISIBLE = {"B1": "coastal", "B2": "blue", "B3": "green", "B4": "red"}
-_MSI = _VISIBLE | {"B5": "rededge1", "B6": "rededge2", "B7": "rededge3", "B8": "nir_broad"}
-_MSI |= {"B8A": "nir_narrow", "B9": "water_vapor", "B10": "cirrus", "B11": "swir1", "B12": "swir2"}
-_OLI = _VISIBLE | {"B5": "nir_narrow", "B6": "swir1", "B7": "swir2", "B9": "cirrus"}
-# These sensors have one near-infrared band, which stands in for the narrow one.
-_TM = dict(zip(("B1", "B2", "B3", "B4", "B5", "B7"), PRITHVI_BANDS, strict=True))
-COMMON_NAMES = frozenset(_MSI.values())
-_SPELLINGS = {name.replace("_", ""): name for name in COMMON_NAMES} | {
-    **{"nir08": "nir_narrow", "narrownir": "nir_narrow", "broadnir": "nir_broad"},
-    **{"swir16": "swir1", "swir22": "swir2"},
+SENTINEL_BANDS = _VISIBLE | {
+    "B5": "rededge1",
+    "B6": "rededge2",
+    "B7": "rededge3",
+    "B8": "nir_broad",
+    "B8A": "nir_narrow",
+    "B9": "water_vapor",
+    "B10": "cirrus",
+    "B11": "swir1",
+    "B12": "swir2",
+}
+_LANDSAT_8_BANDS = _VISIBLE | {"B5": "nir_narrow", "B6": "swir1", "B7": "swir2", "B9": "cirrus"}
+# Landsat 4 to 7 have one near-infrared band, which stands in for the narrow one.
+_LANDSAT_4_BANDS = dict(zip(("B1", "B2", "B3", "B4", "B5", "B7"), PRITHVI_BANDS, strict=True))
+COMMON_NAMES = frozenset(SENTINEL_BANDS.values())
+_SYNONYMS = {name.replace("_", ""): name for name in COMMON_NAMES} | {
+    "nir08": "nir_narrow",
+    "narrownir": "nir_narrow",
+    "broadnir": "nir_broad",
+    "swir16": "swir1",
+    "swir22": "swir2",
+}
+# STAC clients may save Earth Search's bands under the names of the item's assets.
+_ASSET_BANDS = {name: band for band, name in SENTINEL_BANDS.items()} | {"nir": "B8", "nir09": "B9"}
+
+_SCL_OBSCURED = (0, 1, 3, 8, 9, 10)  # no data, defective, shadow, likely and certain cloud, cirrus
+_OBSCURED_BITS = {
+    "fmask": 0b1110,  # cloud, beside cloud, shadow
+    "qa_pixel": 0b11111,  # fill, beside cloud, cirrus, cloud, shadow
 }
 
 
@@ -36,7 +59,7 @@ _SPELLINGS = {name.replace("_", ""): name for name in COMMON_NAMES} | {
 class Product:
     name: str
     pattern: str  # of a file's stem, with the groups scene, layer, and perhaps tile and metres
-    bands: Mapping[str, str]  # common names, by the product's own
+    bands: Mapping[str, str] = field(default_factory=dict)  # common names, by the product's own
     scale: float | None = None  # reflectance is the stored number * scale + offset
     offset: float = 0.0
     fill: float | None = None
@@ -47,31 +70,50 @@ _LANDSAT = (
     r"(?P<scene>.*L[COET]0[{}]_L2S[PR]_(?P<tile>\d{{6}})_\d{{8}}_\d{{8}}_02_(?:T1|T2|RT))"
     r"_(?:SR_)?(?P<layer>\w+)"
 )
+_RESOLUTION = r"(?:_(?P<metres>\d\d)m)?"
+# Sentinel-2 comes with these too: aerosols, water vapour, previews, and cloud and snow odds.
+_UNREAD_LAYERS = "AOT|WVP|TCI|(?:L2A_)?PVI|CLD|SNW"
+_ASSET_LAYERS = r"coastal|blue|green|red|rededge\d|nir|nir0[89]|swir16|swir22|visual|cloud|snow"
+_ITEM_LAYER = rf"[_.-](?P<layer>B\d\d?|B8A|SCL|{_UNREAD_LAYERS}|{_ASSET_LAYERS}){_RESOLUTION}"
+
 SENTINEL_2 = Product(
     "Sentinel-2",
-    r"(?P<scene>.*(?P<tile>T\d\d[A-Z]{3})_\d{8}T\d{6})_(?P<layer>[A-Z0-9]{3})"
-    r"(?:_(?P<metres>\d\d)m)?",
-    _MSI,
-    1e-4,
+    r"(?P<scene>.*(?P<tile>T\d\d[A-Z]{3})_\d{8}T\d{6})_(?P<layer>[A-Z0-9]{3})" + _RESOLUTION,
+    SENTINEL_BANDS,
+    scale=1e-4,
+    fill=0,
+)
+EARTH_SEARCH = Product(
+    "Earth Search sentinel-2-l2a",
+    r"(?P<scene>.*S2[A-D]_(?P<tile>\d\d?[A-Z]{3})_\d{8}_\d+_L2A)" + _ITEM_LAYER,
+    SENTINEL_BANDS,
+    scale=1e-4,
+    fill=0,
+)
+EARTH_SEARCH_C1 = Product(
+    "Earth Search sentinel-2-c1-l2a",
+    r"(?P<scene>.*S2[A-D]_(?P<tile>T\d\d[A-Z]{3})_\d{8}T\d{6}_L2A)" + _ITEM_LAYER,
+    SENTINEL_BANDS,
+    scale=1e-4,
     fill=0,
 )
 # Any other files that end in a band's name. Nothing is known of their units.
 BAND_FILES = Product(
     "band files",
-    r"(?:(?P<scene>.*?)[._-])?(?:SR_)?(?P<layer>B\d\d?|B8A|SCL|Fmask|QA_PIXEL)"
-    r"(?:_(?P<metres>\d\d)m)?",
-    {},
+    rf"(?:(?P<scene>.*?)[._-])??(?:SR_)?(?P<layer>B\d\d?|B8A|SCL|Fmask|QA_PIXEL|{_UNREAD_LAYERS})"
+    + _RESOLUTION,
 )
+_ITEMS = (EARTH_SEARCH, EARTH_SEARCH_C1)  # their folder may name the scene, in place of the file
+SENTINEL_PRODUCTS = (SENTINEL_2, *_ITEMS)
 _PRODUCTS = (
-    Product("HLS S30", _HLS.format("S30"), _MSI, 1e-4, fill=-9999),
-    Product("HLS L30", _HLS.format("L30"), _OLI, 1e-4, fill=-9999),
-    Product("Landsat 8-9", _LANDSAT.format("89"), _OLI, 2.75e-5, -0.2, fill=0),
-    Product("Landsat 4-7", _LANDSAT.format("457"), _TM, 2.75e-5, -0.2, fill=0),
+    Product("HLS S30", _HLS.format("S30"), SENTINEL_BANDS, scale=1e-4, fill=-9999),
+    Product("HLS L30", _HLS.format("L30"), _LANDSAT_8_BANDS, scale=1e-4, fill=-9999),
+    Product("Landsat 8-9", _LANDSAT.format("89"), _LANDSAT_8_BANDS, 2.75e-5, -0.2, fill=0),
+    Product("Landsat 4-7", _LANDSAT.format("457"), _LANDSAT_4_BANDS, 2.75e-5, -0.2, fill=0),
+    *_ITEMS,
     SENTINEL_2,
     BAND_FILES,
 )
-BY_RESOLUTION = re.compile(r"R\d\dm")  # the folders of a Sentinel-2 scene
-QUALITY_LAYER = re.compile(r"(?<![a-z0-9])(fmask|scl|qa_pixel)(?![a-z0-9])", re.IGNORECASE)
 
 
 class Scene(NamedTuple):
@@ -80,93 +122,125 @@ class Scene(NamedTuple):
     product: Product
     path: Path  # names the scene; no such file exists
     tile: str
-    bands: tuple[tuple[str, Path], ...]  # by the product's own names, each at its finest
-    quality: Path | None
-    metadata: Path | None
+    bands: tuple[tuple[str, RasterFile], ...]  # by the product's own names, each at its finest
+    quality: RasterFile | None
+    metadata: Path | None  # the file that states a Sentinel-2 scene's offset
+
+
+class _Layer(NamedTuple):
+    """What a file's name says of it."""
+
+    product: Product
+    scene: Path
+    tile: str
+    key: str  # such as B2 or scl
+    metres: str  # empty if the name gives no resolution
 
 
 def band_key(name: str) -> str:
-    """One spelling for B02, b2 and SR_B2, and one for SWIR_1 and swir16."""
+    """Normalise a band's name: B02, b2 and SR_B2 give B2, and SWIR_1 and swir16 give swir1."""
     plain = "".join(filter(str.isalnum, name.lower()))
-    if match := re.fullmatch(r"(?:sr)?b(?:and)?0*(\d+a?)", plain):
-        return f"B{match[1].upper()}"
-    return _SPELLINGS.get(plain, plain)
+    if numbered := re.fullmatch(r"(?:sr)?b(?:and)?0*(\d+a?)", plain):
+        return f"B{numbered[1].upper()}"
+    return _SYNONYMS.get(plain, plain)
 
 
-def product_of(file: Path) -> tuple[Product, re.Match[str]] | None:
-    matches = ((one, re.fullmatch(one.pattern, file.stem, re.IGNORECASE)) for one in _PRODUCTS)
-    return next(((product, match) for product, match in matches if match), None)
+def is_auxiliary(file: Path) -> bool:
+    """Whether this is a detector mask, preview or weather grid of a Sentinel-2 product."""
+    is_detector_mask = re.match(r"MSK_[A-Z]{6}_(B\w\w|\d\dm)$", file.stem) is not None
+    return is_detector_mask or file.parent.name in ("QI_DATA", "AUX_DATA")
 
 
 def scene_folder(file: Path) -> Path:
-    return file.parent.parent if BY_RESOLUTION.fullmatch(file.parent.name) else file.parent
+    """Return the folder below which all files of this file's scene lie."""
+    if RESOLUTION_FOLDER.fullmatch(file.parent.name):
+        return file.parent.parent
+    return file.parent
 
 
-def gather_scenes(files: Iterable[Path]) -> dict[Path, Scene]:
-    """The scene of each file that belongs to one, also of layers that are never read."""
-    members = defaultdict(list)
-    for file in files:
-        if found := product_of(file):
-            path = scene_folder(file) / f"{found[1]['scene'] or 'scene'}.tif"
-            members[path].append((file, *found))
+def product_folder(scene: Path) -> Path:
+    """Return the folder above GRANULE/NAME/IMG_DATA, or else the one that holds the loose files."""
+    folders = scene.absolute().parents
+    if folders[0].name == "IMG_DATA" and len(folders) > 3:
+        return folders[3]
+    return folders[0]
+
+
+def gather_scenes(files: Mapping[Path, RasterFile]) -> dict[Path, Scene]:
+    """Return the scene of each file that belongs to one, also of layers that are never read.
+
+    `files` gives each raster by its name, which for a file on disk is the file itself.
+    """
+    members: dict[Path, dict[Path, _Layer]] = defaultdict(dict)
+    for name, file in files.items():
+        layer = _layer(name)
+        if layer and not _is_whole_image(layer, file):
+            members[layer.scene][name] = layer
     scenes: dict[Path, Scene] = {}
-    for path, own in members.items():
-        layers: dict[str, Path] = {}
-        for file, _, match in sorted(own, key=lambda one: one[2].groupdict().get("metres") or ""):
-            layers.setdefault(band_key(match["layer"]), file)
-        numbered = [name for name in layers if re.fullmatch(r"B\d+A?", name)]
-        numbered.sort(key=lambda name: (int(name.strip("BA")), name))
-        _, product, match = own[0]
-        if numbered and (product != BAND_FILES or len(layers) > 1):
-            quality = next((one for one in layers.values() if QUALITY_LAYER.search(one.stem)), None)
-            bands = tuple((name, layers[name]) for name in numbered)
-            beside = _product_folder(path) / SENTINEL_METADATA
-            metadata = beside if product == SENTINEL_2 and beside.is_file() else None
-            scene = Scene(
-                product, path, match.groupdict().get("tile", ""), bands, quality, metadata
-            )
-            scenes |= {file: scene for file, _, _ in own}
+    for layers in members.values():
+        if scene := _scene(layers, files):
+            scenes |= dict.fromkeys(layers, scene)
     return scenes
 
 
-def _product_folder(scene: Path) -> Path:
-    """The one that holds loose files, or else the one above GRANULE/NAME/IMG_DATA."""
-    folders = scene.absolute().parents
-    return folders[3] if folders[0].name == "IMG_DATA" and len(folders) > 3 else folders[0]
+def _layer(file: Path) -> _Layer | None:
+    for product in _PRODUCTS:
+        match = re.fullmatch(product.pattern, file.stem, re.IGNORECASE)
+        if match is None and product in _ITEMS:
+            with_folder = f"{file.absolute().parent.name}_{file.stem}"
+            match = re.fullmatch(product.pattern, with_folder, re.IGNORECASE)
+        if match is None:
+            continue
+        parts = match.groupdict("")
+        key = band_key(parts["layer"])
+        tile = parts.get("tile", "")
+        if product in _ITEMS:
+            key = _ASSET_BANDS.get(key, key)
+            tile = "T" + tile.removeprefix("T").zfill(5)  # as ESA and HLS write it
+        scene = scene_folder(file) / f"{parts['scene'] or 'scene'}.tif"
+        return _Layer(product, scene, tile, key, parts.get("metres", ""))
+    return None
+
+
+def _is_whole_image(layer: _Layer, file: RasterFile) -> bool:
+    """Outside a known product, plot_B1.tif may as well be a whole image of plot B1."""
+    is_preview = layer.key.endswith(("tci", "pvi"))
+    return layer.product is BAND_FILES and not is_preview and not has_one_band(file)
+
+
+def _scene(layers: dict[Path, _Layer], files: Mapping[Path, RasterFile]) -> Scene | None:
+    """Make a scene of the layers that share a name, or return None if they hold no bands."""
+    finest: dict[str, RasterFile] = {}
+    for name in sorted(layers, key=lambda name: layers[name].metres):
+        finest.setdefault(layers[name].key, files[name])
+    numbered = [key for key in finest if re.fullmatch(r"B\d+A?", key)]
+    numbered.sort(key=lambda key: (int(key.strip("BA")), key))
+    name, first = next(iter(layers.items()))
+    is_lone_file = first.product is BAND_FILES and len(finest) == 1
+    if not numbered or is_lone_file:
+        return None
+    bands = tuple((key, finest[key]) for key in numbered)
+    quality = next((file for key, file in finest.items() if _is_quality(key)), None)
+    metadata = _metadata(first) if isinstance(files[name], Path) else None
+    return Scene(first.product, first.scene, first.tile, bands, quality, metadata)
+
+
+def _is_quality(key: str) -> bool:
+    return key in ("fmask", "scl", "qapixel")
+
+
+def _metadata(layer: _Layer) -> Path | None:
+    if layer.product is SENTINEL_2:
+        file = product_folder(layer.scene) / SENTINEL_METADATA
+    elif layer.product is EARTH_SEARCH:
+        file = layer.scene.with_suffix(".json")  # the STAC item
+    else:
+        return None
+    return file if file.is_file() else None
 
 
 def obscured(layer: str, values: np.ndarray) -> np.ndarray:
-    """Where a quality layer shows cloud, shadow or no data. Snow and water are ground."""
-    if layer == "scl":  # no data, defective, shadow, likely and certain cloud, cirrus
-        return np.isin(values, (0, 1, 3, 8, 9, 10))
-    # Fmask: cloud, beside one, shadow. QA_PIXEL: fill, beside cloud, cirrus, cloud, shadow.
-    return values.astype(np.int64) & {"fmask": 0b1110, "qa_pixel": 0b11111}[layer] != 0
-
-
-def sentinel_offsets(scene: Scene) -> dict[str, float] | None:
-    """By band, in reflectance. None if nothing says which processing baseline made the scene.
-
-    From baseline 04.00 on, 1,000 is added to every number. That holds for all scenes taken since
-    25 January 2022, and for older ones that were processed again.
-    """
-    if scene.metadata:
-        return _stated_offsets(scene.metadata)
-    if baseline := re.search(
-        r"_N(\d{4})_", f"{_product_folder(scene.path).name}/{scene.path.name}"
-    ):
-        return dict.fromkeys(_MSI, -0.1 if baseline[1] >= "0400" else 0.0)
-    taken = re.findall(r"(\d{8})T\d{6}", scene.path.name, re.IGNORECASE)[-1]
-    return dict.fromkeys(_MSI, -0.1) if taken >= "20220125" else None
-
-
-def _stated_offsets(file: Path) -> dict[str, float]:
-    """Older products state none. So the file is parsed whole, or a cut one would pass for old."""
-    try:
-        root = ElementTree.parse(file).getroot()
-        stated = root.iterfind(".//{*}BOA_ADD_OFFSET")
-        offsets = {int(tag.get("band_id", "")): float(tag.text or "") for tag in stated}
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise KilnlineError(f"{file} is damaged ({error}). Copy it again.") from None
-    if root.find(".//{*}BOA_QUANTIFICATION_VALUE") is None:
-        raise KilnlineError(f"{file} is damaged: it gives no scale. Copy it again.")
-    return {name: offsets.get(at, 0.0) / 10_000 for at, name in enumerate(_MSI)}
+    """Return where a quality layer shows cloud, shadow or no data. Snow and water are ground."""
+    if layer == "scl":
+        return np.isin(values, _SCL_OBSCURED)
+    return (values.astype(np.int64) & _OBSCURED_BITS[layer]) != 0

@@ -1,177 +1,72 @@
-"""Grids and areas of rasters, and opening and writing them through rasterio."""
+"""Opening and writing rasters, which GDAL does through rasterio."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from kilnline.branches.mae.data.chips import signed_longitudes
+from kilnline.branches.mae.sources.grids import Grid
+from kilnline.branches.mae.sources.urls import RasterFile, Url
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_file
 from kilnline.core.packages import install_advice
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 JPEG_2000 = ".jp2"
-_GRID_TOLERANCE = 0.01  # pixels
-_SAMPLE_SIDE = 64
-
-
-class Area(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
-
-    def slices(self, within: "Area | None" = None) -> tuple[slice, slice]:
-        top, left = self.top, self.left
-        if within:
-            top, left = top - within.top, left - within.left
-        return slice(top, top + self.height), slice(left, left + self.width)
-
-    def ranges(self) -> tuple[tuple[int, int], ...]:
-        """As rasterio takes a window."""
-        return tuple((part.start, part.stop) for part in self.slices())
-
-    def tiles(self, size: int) -> list["Area"]:
-        """Squares that cover this area, cut off at its edges."""
-        bottom, right = self.top + self.height, self.left + self.width
-        return [
-            Area(top, left, min(size, bottom - top), min(size, right - left))
-            for top in range(self.top, bottom, size)
-            for left in range(self.left, right, size)
-        ]
-
-    def sample_shape(self) -> tuple[int, int]:
-        """Enough pixels to judge its values by."""
-        return min(self.height, _SAMPLE_SIDE), min(self.width, _SAMPLE_SIDE)
-
-    def with_margin(self, margin: int, whole: "Area") -> "Area":
-        top, left = max(self.top - margin, 0), max(self.left - margin, 0)
-        bottom = min(self.top + self.height + margin, whole.height)
-        right = min(self.left + self.width + margin, whole.width)
-        return Area(top, left, bottom - top, right - left)
-
-
-class Grid(NamedTuple):
-    crs: Any
-    transform: Any
-    area: Area
-
-    @classmethod
-    def of(cls, raster: Any) -> "Grid":
-        return cls(raster.crs, raster.transform, Area(0, 0, *raster.shape))
-
-    @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Grid":
-        from rasterio import CRS, Affine
-
-        area = Area(0, 0, stored["height"], stored["width"])
-        return cls(CRS.from_user_input(stored["crs"]), Affine(*stored["transform"]), area)
-
-    def stored(self) -> dict[str, Any]:
-        """For JSON."""
-        return self.profile() | {"crs": self.crs.to_string(), "transform": self.transform[:6]}
-
-    def profile(self) -> dict[str, Any]:
-        """As rasterio names a grid's parts."""
-        size = {"height": self.area.height, "width": self.area.width}
-        return {"crs": self.crs, "transform": self.transform, **size}
-
-    def coarser(self, factor: int) -> "Grid":
-        """From the same corner, with cells that cover all of this grid."""
-        height, width = (-(-side // factor) for side in self.area[2:])
-        return self._moved(0, 0, factor, Area(0, 0, height, width))
-
-    def _moved(self, top: int, left: int, factor: int, area: Area) -> "Grid":
-        matrix = self._matrix @ [[factor, 0, left], [0, factor, top], [0, 0, 1]]
-        return Grid(self.crs, type(self.transform)(*matrix[:2].ravel().tolist()), area)
-
-    def bounds(self) -> np.ndarray:
-        """The least and the greatest (x, y)."""
-        return np.sort(self._corners[:2])[:, [0, -1]].T
-
-    def covering(self, others: Sequence["Grid"]) -> "Grid":
-        """This grid's pixels, over all the ground of some others in the same CRS."""
-        corners = np.linalg.solve(self._matrix, np.hstack([one._corners for one in others]))[:2]
-        left, top = np.floor(corners.min(1) + _GRID_TOLERANCE).astype(int).tolist()
-        right, bottom = np.ceil(corners.max(1) - _GRID_TOLERANCE).astype(int).tolist()
-        return self._moved(top, left, 1, Area(0, 0, bottom - top, right - left))
-
-    def is_bare(self, area: Area) -> bool:
-        """Whether it has that size and no georeferencing."""
-        return self.transform.is_identity and not self.crs and self.area == area
-
-    @property
-    def _corners(self) -> np.ndarray:
-        """(x, y, 1) of each."""
-        height, width = self.area[2:]
-        return self._matrix @ np.array([[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]])
-
-    @property
-    def _matrix(self) -> np.ndarray:
-        """From (column, row, 1) to (x, y, 1)."""
-        return np.reshape(tuple(self.transform), (3, 3))
-
-    def degrees(self, areas: Sequence[Area], down: float = 0.5, across: float = 0.5) -> np.ndarray:
-        """(latitude, longitude) of a point in each area, by default its centre; NaN if unknown."""
-        from rasterio.warp import transform
-
-        points = np.full((len(areas), 2), np.nan)
-        if self.crs and (self.crs.is_projected or self.crs.is_geographic):
-            top, left, height, width = np.array(areas).T
-            x, y, _ = self._matrix @ [left + across * width, top + down * height, np.ones_like(top)]
-            with suppress(Exception):  # GDAL's errors, as for a point off the Earth, are private
-                points = np.stack(transform(self.crs, "EPSG:4326", x, y)[::-1], 1)
-        points[~(np.isfinite(points).all(1) & (np.abs(points[:, 0]) <= 90))] = np.nan
-        return signed_longitudes(points)
-
-    def pixel_degrees(self) -> list[float]:
-        """The central pixel's height in degrees of latitude, and its width in longitude."""
-        pixel = [Area(self.area.height // 2, self.area.width // 2, 1, 1)]
-        squeeze = np.cos(np.radians(self.degrees(pixel)[0, 0]))  # of a degree of longitude
-        down = self.degrees(pixel, down=1) - self.degrees(pixel, down=0)
-        across = self.degrees(pixel, across=1) - self.degrees(pixel, across=0)
-        sides = (np.concatenate([down, across]) + 180) % 360 - 180
-        height, width = np.hypot(sides[:, 0], sides[:, 1] * squeeze)
-        return [float(height), float(width / squeeze)]
-
-    def matches(self, other: "Grid") -> bool:
-        if self.area != other.area or self.crs != other.crs:
-            return False
-        moved = np.linalg.solve(self._matrix, other._corners - self._corners)
-        return bool(np.abs(moved).max() < _GRID_TOLERANCE)
-
-    def __str__(self) -> str:
-        a, _, x, _, e, y = self.transform[:6]
-        size = f"{self.area.width} x {self.area.height} pixels of {a:g} x {-e:g}"
-        return f"{size} from ({x:.10g}, {y:.10g}) in {self.crs or 'no CRS'}"
+_GDAL_OPTIONS = {"PROJ_NETWORK": "OFF", "GDAL_TIFF_INTERNAL_MASK": True}
+_HTTP_OPTIONS = {
+    # Only the listed URL has its ETag checked, so GDAL must not look for side files.
+    "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
+    "GDAL_HTTP_MAX_RETRY": 3,
+    "GDAL_HTTP_RETRY_DELAY": 1,
+    "GDAL_HTTP_CONNECTTIMEOUT": 30,
+    # A transfer that stalls for a minute fails.
+    "GDAL_HTTP_LOW_SPEED_LIMIT": 1,
+    "GDAL_HTTP_LOW_SPEED_TIME": 60,
+}
 
 
 @contextmanager
-def opened(file: Path, mode: str = "r", **profile: Any) -> Iterator[Any]:
+def opened(file: RasterFile, mode: str = "r", **profile: Any) -> Iterator[Any]:
+    """Open a raster. GDAL's errors, also those inside the block, become ones that name it."""
     try:
         import rasterio
     except ImportError:
         raise KilnlineError(f"GeoTIFFs need rasterio. {install_advice('geo')}") from None
-    # No grid downloads; and these drivers only, since others can name remote files.
+    # Only these two drivers are allowed, since a file of another format can name remote files.
     driver = "JP2OpenJPEG" if file.suffix.lower() == JPEG_2000 else "GTiff"
-    with warnings.catch_warnings(), rasterio.Env(PROJ_NETWORK="OFF", GDAL_TIFF_INTERNAL_MASK=True):
+    if isinstance(file, Url):
+        name = f"/vsicurl/{file.signed}"
+        options = _GDAL_OPTIONS | _HTTP_OPTIONS
+    else:
+        name = str(file.absolute())
+        options = _GDAL_OPTIONS
+    with warnings.catch_warnings(), rasterio.Env(**options):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         try:
-            with rasterio.open(file.absolute(), mode, **profile | {"driver": driver}) as raster:
+            with rasterio.open(name, mode, driver=driver, **profile) as raster:
                 yield raster
         except rasterio.errors.RasterioError as error:
-            problem = "is damaged or is no GeoTIFF" if mode == "r" else "could not be written"
-            fix = "Copy it again." if mode == "r" else "Check the free space."
-            raise KilnlineError(f"{file} {problem} ({error.__cause__ or error}). {fix}") from None
+            raise KilnlineError(_failure(file, mode, str(error.__cause__ or error))) from None
+
+
+def _failure(file: RasterFile, mode: str, reason: str) -> str:
+    if isinstance(file, Url):
+        return (
+            f"{file} cannot be read ({file.redact(reason)}). Check the network, that it is a "
+            "GeoTIFF on a server that takes range requests, and that its signature has not expired."
+        )
+    if mode == "r":
+        return f"{file} is damaged or is no GeoTIFF ({reason}). Copy it again."
+    return f"{file} could not be written ({reason}). Check the free space."
 
 
 @contextmanager
 def created(file: Path, grid: Grid, **profile: Any) -> Iterator[Any]:
-    """A tiled, lossless GeoTIFF that appears only when it is whole."""
+    """Write a tiled, lossless GeoTIFF that appears only when it is whole."""
     profile |= grid.profile() | {"compress": "deflate", "tiled": True, "bigtiff": "if_safer"}
     with atomic_file(file) as scratch:
         with opened(scratch, "w", **profile) as raster:
@@ -182,7 +77,59 @@ def created(file: Path, grid: Grid, **profile: Any) -> Iterator[Any]:
                 raster.read(window=window, masked=True)
 
 
-def sample(file: Path, number: int) -> np.ndarray:
-    """Some pixels from all over a band."""
+@contextmanager
+def on_grid(file: RasterFile, grid: Grid) -> Iterator[Any]:
+    """Open a raster as if it lay on `grid`. Taking the nearest pixel keeps values and flags."""
+    from rasterio.vrt import WarpedVRT
+
     with opened(file) as raster:
-        return raster.read(number, out_shape=Grid.of(raster).area.sample_shape())
+        own = Grid.of(raster)
+        if grid.matches(own) or own.is_bare(grid.area):
+            yield raster
+        else:
+            with WarpedVRT(raster, **grid.profile(), add_alpha=True) as warped:
+                yield warped
+
+
+def valid_pixels(raster: Any, numbers: list[int], window: dict[str, Any]) -> np.ndarray | bool:
+    """Return what the file's mask band shows, or its alpha band unless `numbers` reads that."""
+    if raster.colorinterp[-1].name == "alpha" and raster.count not in numbers:
+        return raster.read(raster.count, **window) != 0
+    if [flag.name for flag in raster.mask_flag_enums[0]] == ["per_dataset"]:
+        return raster.read_masks(1, **window) != 0
+    return True
+
+
+def sample(file: RasterFile) -> np.ndarray:
+    """Read a few thousand pixels from all over the first band."""
+    with opened(file) as raster:
+        return raster.read(1, out_shape=Grid.of(raster).area.sample_shape())
+
+
+def has_one_band(file: RasterFile) -> bool:
+    with opened(file) as raster:
+        return raster.count == 1
+
+
+def one_band_grid(file: RasterFile, what: str) -> Grid:
+    """Return the grid of a mask or a label raster, as `what` calls it."""
+    with opened(file) as raster:
+        if raster.count != 1:
+            raise KilnlineError(
+                f"{file}: expected 1 band but found {raster.count}. Give a {what} of one band."
+            )
+        return Grid.of(raster)
+
+
+def require_grid(
+    file: RasterFile, grid: Grid, other: object, expected: Grid, may_be_bare: bool = False
+) -> None:
+    """Refuse a file whose `grid` is not the one that `other` has."""
+    # A mask is often saved without georeferencing; then only its size can be checked.
+    if may_be_bare and grid.is_bare(expected.area):
+        return
+    if not expected.matches(grid):
+        raise KilnlineError(
+            f"{file} is {grid}, but {other} is {expected}. Warp it to that grid, or, if it "
+            "shows another site, give it its own folder or site in the manifest."
+        )

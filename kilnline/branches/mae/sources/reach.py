@@ -1,50 +1,60 @@
-"""The folders outside `mae.source` whose images the ingest stage may read.
+"""What the ingest stage reads beyond the files of `mae.source`, for its fingerprint.
 
 A manifest may list images anywhere, and a single image has its masks and other bands beside it.
 """
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from kilnline.branches.mae.sources.manifests import MANIFEST_SUFFIXES, listed_names
+from kilnline.branches.mae.sources.manifests import MANIFEST_SUFFIXES, listed_paths
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import local_path
 
-# Images, and the files in which GDAL finds their tags, masks and grids.
-ENDINGS = (".tif", ".tiff", ".jp2", ".xml", ".msk", ".tfw")
+# Images, their metadata, and the files in which GDAL finds their tags, masks and grids.
+ENDINGS = (".tif", ".tiff", ".jp2", ".xml", "_l2a.json", ".msk", ".tfw")
 
 
 def further_folders(source: str, manifest: str | None) -> list[str]:
-    """Spelt as `source` is, so that they are the same in every clone."""
+    """Return the folders outside the source from which images may be read.
+
+    They are relative if `source` is, so that they are the same in every clone.
+    """
     path = local_path(source)
     if path is None or not path.exists():
         return []
     folder = os.path.dirname(source) if path.is_file() else source
     if path.is_file() and source.lower().endswith(ENDINGS):
         return [_scene_folder(folder)]
-    if path.is_file() and path.suffix.lower() in MANIFEST_SUFFIXES:
-        manifest = source
-    elif path.is_dir() and manifest is None:
-        tables = (name for name in sorted(os.listdir(path)) if not name.startswith("."))
-        table = next((name for name in tables if name.lower().endswith(MANIFEST_SUFFIXES)), None)
-        manifest = table and os.path.join(source, table)
-    if not manifest:
+    manifest = manifest_of(source, manifest)
+    if manifest is None:
         return []
-    found = set()
-    with suppress(KilnlineError, OSError):  # the ingest stage says what is wrong with it
-        found = set(_listed_folders(manifest, folder))
-    return sorted(name for name in found if path.is_file() or not _lies_in(name, source))
+    try:
+        folders = set(_listed_folders(manifest, folder))
+    except (KilnlineError, OSError):  # the ingest stage says what is wrong with the table
+        return []
+    return sorted(name for name in folders if path.is_file() or not _lies_in(name, source))
+
+
+def manifest_of(source: str, manifest: str | None) -> str | None:
+    """Return the local table that the params name, or else the one at the top of the source."""
+    path = local_path(source)
+    if path and path.is_file() and path.suffix.lower() in MANIFEST_SUFFIXES:
+        return source
+    if manifest is None and path and path.is_dir():
+        for name in sorted(os.listdir(path)):
+            if name.lower().endswith(MANIFEST_SUFFIXES) and not name.startswith("."):
+                return os.path.join(source, name)
+    return manifest
 
 
 def _listed_folders(manifest: str, source: str) -> Iterator[str]:
-    """A row's path starts at the source, or else at the manifest's folder."""
-    names = listed_names(local_path(manifest) or Path())
-    an_image_by_folder = {os.path.dirname(name): name for name in names}
-    for folder, image in an_image_by_folder.items():
-        starts = (source, os.path.dirname(manifest))
-        fitting = [start for start in starts if _exists(os.path.join(start, image))]
+    """Yield the folder of each row's path, which starts at the source or beside the manifest."""
+    names = listed_paths(local_path(manifest) or Path())
+    examples = {os.path.dirname(name): name for name in names}
+    starts = [source, os.path.dirname(manifest)]
+    for folder, example in examples.items():
+        fitting = [start for start in starts if _exists(os.path.join(start, example))]
         for start in fitting[:1] or starts:
             yield _scene_folder(os.path.join(start, folder))
 
@@ -60,5 +70,6 @@ def _exists(location: str) -> bool:
 
 
 def _lies_in(folder: str, source: str) -> bool:
-    inner, outer = (os.path.abspath(local_path(name) or "") for name in (folder, source))
+    inner = os.path.abspath(local_path(folder) or "")
+    outer = os.path.abspath(local_path(source) or "")
     return Path(inner).is_relative_to(outer)

@@ -25,19 +25,23 @@ _COVERS = {  # share of the parcels, bare spectrum, least and most leaf, spread 
 }
 _SHARE, _BARE, _LEAST, _MOST, _SPREAD = map(np.array, zip(*_COVERS.values(), strict=True))
 _PARCEL_SIDE = 11  # pixels, on average
-_NORTHERN_PEAK, _YEAR = 200, 365
+_NORTHERN_PEAK = 200  # the greenest day of the year
+_YEAR = 365
 _SENSOR_NOISE = 25
 _CLOUDY_SHARE = 0.15
 
 
 def landscape(seed: int, number: int, dates: int, size: int) -> Chip:
+    """Make one chip. Each pixel mixes its parcel's bare soil with leaves, snow and haze."""
     rng = np.random.default_rng([seed, number])
-    latitude, longitude = rng.uniform(-55, 68), rng.uniform(-180, 180)
+    latitude = rng.uniform(-55, 68)
+    longitude = rng.uniform(-180, 180)
     elapsed = rng.integers(8 * _YEAR) + rng.integers(15, 75, dates).cumsum()
     day = elapsed % _YEAR + 1
     from_peak = day[:, None] - _NORTHERN_PEAK - (_YEAR / 2 if latitude < 0 else 0)
     seasonality = min(abs(latitude) / 40, 1.0)
 
+    # Each parcel has one cover, whose leaves come and go with the season.
     parcel = _parcels(rng, size)
     count = parcel.max() + 1
     cover = rng.choice(len(_COVERS), count, p=rng.dirichlet(8 * _SHARE))
@@ -49,6 +53,7 @@ def landscape(seed: int, number: int, dates: int, size: int) -> Chip:
     ground = bare[parcel].transpose(2, 0, 1) * (1 + 0.08 * _smooth(rng, size, 1))
     pixels = ground * (1 - leaf) + _LEAF[:, None, None] * leaf
 
+    # Snow, shade, haze and noise lie over the ground.
     relief = _smooth(rng, size, 5)
     winter = -np.cos(2 * np.pi * from_peak / _YEAR)[..., None, None]
     snow = np.clip((abs(latitude) - 68) / 12 + winter + 0.15 * relief, 0, 0.8)
@@ -67,20 +72,22 @@ def landscape(seed: int, number: int, dates: int, size: int) -> Chip:
 
 
 def _parcels(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Each pixel's parcel number: strips at a random angle, each cut at its own places."""
+    """Number each pixel's parcel. Strips run at a random angle, each cut at its own places."""
     angle = rng.uniform(0, np.pi)
     rows, columns = np.mgrid[:size, :size] + 0.6 * _smooth(rng, size, 4)
     across = rows * np.cos(angle) + columns * np.sin(angle)
     along = columns * np.cos(angle) - rows * np.sin(angle)
     cuts = 6 * size // _PARCEL_SIDE + 2
     strip = np.digitize(across, (rng.uniform(0.5, 1.5, cuts) * _PARCEL_SIDE).cumsum() - 2 * size)
-    length, shift = rng.uniform(0.7, 2, cuts + 1) * _PARCEL_SIDE, rng.random(cuts + 1)
-    piece = np.floor(along / length[strip] + shift[strip])
-    return np.unique(strip * 8 * size + piece, return_inverse=True)[1].reshape(size, size)
+    length = rng.uniform(0.7, 2, cuts + 1) * _PARCEL_SIDE
+    shift = rng.random(cuts + 1)
+    segment = np.floor(along / length[strip] + shift[strip])
+    _, numbers = np.unique(strip * 8 * size + segment, return_inverse=True)
+    return numbers.reshape(size, size)
 
 
 def _smooth(rng: np.random.Generator, size: int, scale: float) -> np.ndarray:
-    """Noise of about unit spread, blurred over `scale` pixels."""
+    """Draw noise of about unit spread, blurred over `scale` pixels."""
     margin = int(3 * scale)
     distance = np.arange(size)[:, None] - np.arange(-margin, size + margin)
     blur = np.exp(-0.5 * (distance / scale) ** 2)
