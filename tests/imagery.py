@@ -120,3 +120,8 @@ def ingested(source, folder, **changes):
     folder.mkdir()
     settings = DataSettings(**{"frames": 2, "image_size": 8, "chip_windows": 2} | changes)
     return ingest(str(source), settings, folder)
+
+
+def stored_chips(folder):
+    """The bytes of both splits' pixels, masks and indexes."""
+    return {file.name: file.read_bytes() for file in folder.glob("*.*.*")}

@@ -14,12 +14,8 @@ from kilnline.branches.mae.sources.dates import date_in_name, read_dates
 from kilnline.branches.mae.sources.synthetic import landscape
 from kilnline.branches.mae.windows import Windows
 from kilnline.core.errors import KilnlineError
-from tests.imagery import DATES, NODATA, ingested, write_npz, write_site, write_tiff
+from tests.imagery import DATES, NODATA, ingested, stored_chips, write_npz, write_site, write_tiff
 from tests.project import SHARED, needs_shared
-
-
-def stored(folder):
-    return {file.name: file.read_bytes() for file in folder.glob("*.*.*")}
 
 
 def all_chips(folder):
@@ -62,7 +58,7 @@ def test_chips_hold_the_files_pixels_dates_and_place(tmp_path, monkeypatch):
         assert np.array_equal(np.block(rows), expected)
     monkeypatch.setattr(geotiff, "_BLOCK_BYTES", 1)
     ingested(tmp_path / "in", tmp_path / "by chip")
-    assert stored(tmp_path / "by chip") == stored(tmp_path / "out")
+    assert stored_chips(tmp_path / "by chip") == stored_chips(tmp_path / "out")
 
 
 def test_windows_cover_every_pixel_and_date(tmp_path):
@@ -261,7 +257,7 @@ def test_the_sample_imagery_reads_alike_with_and_without_its_manifest(tmp_path):
     shutil.copytree(SHARED / "imagery", tmp_path / "bare", ignore=shutil.ignore_patterns("*.csv"))
     ingested(SHARED / "imagery", tmp_path / "listed", image_size=16)
     ingested(tmp_path / "bare", tmp_path / "found", image_size=16)
-    assert stored(tmp_path / "listed") == stored(tmp_path / "found")
+    assert stored_chips(tmp_path / "listed") == stored_chips(tmp_path / "found")
     manifest = json.loads((tmp_path / "found" / "dataset.json").read_text())
     assert manifest["description"].startswith("220 GeoTIFFs, 220 with a cloud mask")
     assert [len(manifest["counts"][split]) for split in SPLITS] == [5, 5]

@@ -18,6 +18,7 @@ from kilnline.project.dependencies import (
     path_hashes,
     stage_code,
     take_fingerprint,
+    url_list_hash,
 )
 from kilnline.project.fingerprint import Fingerprint, read_fingerprint
 from kilnline.project.pins import Pins
@@ -49,6 +50,7 @@ def with_present_data(last: Fingerprint, branch: Branch[Any], stage: str) -> Fin
     data = {name: content for name, content in last.data.items() if is_kept(name)}
     for path in present:
         data |= path_hashes(path, stage)
+    data |= url_list_hash(branch, stage)
     return last if data == last.data else replace(last, data=data)
 
 

@@ -74,6 +74,14 @@ class Server(NamedTuple):
     sample: Callable[["Runtime", bool], Any]
 
 
+class UrlList(NamedTuple):
+    """A local table that lists files on web servers. Their URLs may be signed with secrets."""
+
+    location: str
+    urls: dict[str, str]  # each URL as it is listed, by its address without any secret
+    content: Any  # what the table says apart from those secrets, as JSON would hold it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kind(Generic[S]):
     """All that shared code knows about a kind. Each optional part is absent by default."""
@@ -103,6 +111,7 @@ class Kind(Generic[S]):
     # The folders that `source` leads to, with the endings of the files that are read there.
     further_folders: Callable[[S], dict[str, tuple[str, ...]]] | None = None
     server: Callable[[S], Server | None] | None = None
+    url_list: Callable[[S], UrlList | None] | None = None  # the URLs that ingest reads
 
     @property
     def start_kind(self) -> str:
@@ -132,6 +141,10 @@ class Branch(Generic[S]):
     @property
     def server(self) -> Server | None:
         return self.kind.server(self.settings) if self.kind.server else None
+
+    @property
+    def url_list(self) -> UrlList | None:
+        return self.kind.url_list(self.settings) if self.kind.url_list else None
 
     def is_chosen(self, key: str) -> bool:
         """Whether the user set this dotted key, instead of leaving it to the preset."""

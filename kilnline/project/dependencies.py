@@ -22,6 +22,7 @@ from kilnline.project.kinds import KINDS
 from kilnline.project.pins import Pins, read_pins
 
 SERVER = "server"
+URLS = "urls"
 _MOST_FILES_NAMED = 10_000  # git holds the list, so a larger source gets one hash
 # What the stages read of a starting model's folder. None reads its card or its scores.
 _RECORD_FILES = ("config.json", "kilnline.json", "trained_scenes.json")  # what it was trained on
@@ -55,7 +56,7 @@ class Remote(NamedTuple):
 
     key: str
     name: str  # as params spell it
-    kind: str  # the Hub's MODEL or DATASET, or SERVER
+    kind: str  # the Hub's MODEL or DATASET, SERVER, or the URLS of a table
 
 
 def take_fingerprint(branch: Branch[Any], stage: str, pins: Pins | None = None) -> Fingerprint:
@@ -65,6 +66,7 @@ def take_fingerprint(branch: Branch[Any], stage: str, pins: Pins | None = None) 
     data: dict[str, str] = {}
     for named in named_paths(branch, stage):
         data |= path_hashes(named, stage)
+    data |= url_list_hash(branch, stage)
     for remote in remote_names(branch, stage):
         data |= _remote_hashes(remote, stage, pins)
     return Fingerprint(stage_params(branch, stage), stage_code(branch, stage), data)
@@ -176,6 +178,12 @@ def path_hashes(named: NamedPath, stage: str) -> dict[str, str]:
     return abridged(named.location, hashes)
 
 
+def url_list_hash(branch: Branch[Any], stage: str) -> dict[str, str]:
+    """Hash a table of URLs by what it lists, so that signing them again reruns nothing."""
+    table = branch.url_list if stage == "ingest" else None
+    return {str(PurePosixPath(table.location)): digest(table.content)} if table else {}
+
+
 def abridged(name: str, hashes: dict[str, str]) -> dict[str, str]:
     """Give very many files one hash, under `name`."""
     return {name: digest(hashes)} if len(hashes) > _MOST_FILES_NAMED else hashes
@@ -237,7 +245,7 @@ def _is_read(model_file: str, stage: str) -> bool:
 
 
 def remote_names(branch: Branch[Any], stage: str) -> list[Remote]:
-    """Return the Hub's models and data sets, and the server, that the stage reads."""
+    """Return the Hub's models and data sets, the server and the URLs that the stage reads."""
     local_models = {named.model for named in named_paths(branch, stage)}
     found = []
     for key, value, is_model in _path_values(branch, stage):
@@ -248,6 +256,9 @@ def remote_names(branch: Branch[Any], stage: str) -> list[Remote]:
     server = branch.server
     if server and stage in server.stages:
         found.append(Remote(f"{branch.name}.source", server.url, SERVER))
+    table = branch.url_list if stage == "ingest" else None
+    if table:
+        found.append(Remote(f"{branch.name}.source", table.location, URLS))
     return found
 
 
@@ -262,6 +273,8 @@ def hub_model_files(files: dict[str, str]) -> dict[str, str]:
 
 def _remote_hashes(remote: Remote, stage: str, pins: Pins) -> dict[str, str]:
     files = pins[remote.name].files if remote.name in pins else {}
+    if remote.kind == URLS:
+        return abridged(f"urls://{remote.name}", files)
     if remote.kind == MODEL:
         files = {name: content for name, content in files.items() if _is_read(name, stage)}
     # With the scheme, so that nothing takes a Hub model's files for a folder's.

@@ -16,8 +16,8 @@ PINS = Format("kilnline-pins", 1)
 
 @dataclass(frozen=True)
 class Pin:
-    commit: str
-    files: dict[str, str]  # path -> hash, of those that the branch reads
+    commit: str  # empty for what is not on the Hub
+    files: dict[str, str]  # path or URL -> hash, of those that the branch reads
     chosen_by: str  # a hash of the params that decide which files those are
 
 

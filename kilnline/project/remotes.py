@@ -1,4 +1,4 @@
-"""Asks the Hub, or an environment's server, what a branch's remote names stand for now."""
+"""Asks the Hub and other servers what a branch's remote names stand for now."""
 
 import json
 import sys
@@ -16,6 +16,7 @@ from kilnline.core.locations import STATE, HubDataset, hub_dataset, hub_model, o
 from kilnline.project.branch import STAGES, Branch
 from kilnline.project.dependencies import (
     SERVER,
+    URLS,
     Remote,
     abridged,
     absent_paths,
@@ -80,7 +81,7 @@ def reading_pinned(branch: Branch[Any], stage: str, pins: Pins) -> Iterator[None
     commits = {
         _repository(remote): pins[remote.name].commit
         for remote in remote_names(branch, stage)
-        if remote.kind != SERVER
+        if remote.kind in (hub.MODEL, hub.DATASET)
     }
     with hub.reading_at(commits):
         yield
@@ -101,8 +102,12 @@ class _Resolver:
         # A snapshot starts with the workspace's pin, which may be older than the last named run's.
         is_workspace = self.branch.paths.root.resolve() == origin().resolve()
         last = (own or remembered) if is_workspace else (remembered or own)
-        ask = self._ask_server if remote.kind == SERVER else self._ask_hub
-        pin = ask(remote, last)
+        if remote.kind == SERVER:
+            pin = self._ask_server(remote, last)
+        elif remote.kind == URLS:
+            pin = self._ask_urls(remote, last)
+        else:
+            pin = self._ask_hub(remote, last)
         if self.remember:
             write_pins(memory, {remote.name: pin})
         return pin
@@ -186,6 +191,32 @@ class _Resolver:
                 f"cannot be seen. After one, run `dvc repro -f ingest@{self.branch.name}`."
             )
         return Pin("", {"episodes": digest(found)}, chosen_by)
+
+    def _ask_urls(self, remote: Remote, last: Pin | None) -> Pin:
+        """Pin each listed file's ETag. A file that cannot be asked about keeps its last one."""
+        from kilnline.project.etags import UNVERSIONED, ask_versions  # httpx is slow to import
+
+        table = self.branch.url_list
+        assert table is not None
+        known = last.files if last else {}
+        hashes, failures = _once(tuple(table.urls), lambda: ask_versions(table.urls, known))
+        for address, error in failures.items():
+            if address not in known:
+                raise KilnlineError(f"{remote.name}: {error}")
+        if failures:
+            self.say(
+                f"{remote.key}: {len(failures):,} URLs of {remote.name} cannot be checked, so they "
+                f"count as unchanged. {next(iter(failures.values()))}"
+            )
+        unversioned = [address for address in hashes if hashes[address] == UNVERSIONED]
+        if unversioned:
+            self.say(
+                f"{remote.key}: {len(unversioned):,} URLs, such as {unversioned[0]}, come without "
+                "an ETag or a date, so a change to them cannot be seen. After one, run "
+                f"`dvc repro -f ingest@{self.branch.name}`."
+            )
+        files = {address: hashes.get(address) or known[address] for address in sorted(table.urls)}
+        return Pin("", files, self.chosen_by(remote))
 
 
 def _repository(remote: Remote) -> hub.Repository:

@@ -3,9 +3,9 @@
 from kilnline.branches.mae import stages
 from kilnline.branches.mae.cost import masked_cost, with_refiner
 from kilnline.branches.mae.settings import Settings
-from kilnline.core.locations import HubDataset, local_path
+from kilnline.core.locations import BUILTIN, HubDataset, local_path
 from kilnline.engine.cost import Cost
-from kilnline.project.branch import Branch, Kind, Stages
+from kilnline.project.branch import Branch, Kind, Stages, UrlList
 from kilnline.report.stage import report
 
 _TERMS = {
@@ -44,6 +44,16 @@ def _further_folders(settings: Settings) -> dict[str, tuple[str, ...]]:
     return dict.fromkeys(further_folders(settings.source, settings.data.manifest), ENDINGS)
 
 
+def _url_list(settings: Settings) -> UrlList | None:
+    """A manifest may list the URLs of cloud-optimised GeoTIFFs."""
+    if settings.source == BUILTIN:
+        return None
+    from kilnline.branches.mae.sources.reach import urls_in_manifest
+
+    found = urls_in_manifest(settings.source, settings.data.manifest)
+    return UrlList(*found) if found else None
+
+
 def _hub_files(dataset: HubDataset, name: str, settings: Settings) -> dict[str, str]:
     from kilnline.branches.mae.sources.remote import hub_files
 
@@ -68,4 +78,5 @@ KIND = Kind(
     takes_bare_weights=True,
     further_folders=_further_folders,
     hub_files=_hub_files,
+    url_list=_url_list,
 )

@@ -61,7 +61,8 @@ class ModelSettings(StartSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for part in ("", "decoder_"):
-            width, heads = (getattr(self.shape, part + name) for name in ("width", "heads"))
+            width = getattr(self.shape, f"{part}width")
+            heads = getattr(self.shape, f"{part}heads")
             if width % 16 or width % heads:
                 raise SettingError(
                     f"{part}width", f"is {width}. Use a multiple of 16 and of the {heads} heads."
@@ -127,7 +128,8 @@ class Settings(DataStages):
             check_patches(self.data.frames, self.data.image_size, patch, self.model.mask_ratio)
 
     def _check_colours(self) -> None:
-        bands, colours = self.data.channels, self.evaluate.true_colour
+        bands = self.data.channels
+        colours = self.evaluate.true_colour
         if len(colours) != 3 or max(colours) > bands:
             raise SettingError("evaluate.true_colour", f"give three bands from 1 to {bands}.")
 
@@ -135,7 +137,7 @@ class Settings(DataStages):
 def check_patches(
     frames: int, size: int, patch: Sequence[int], mask_ratio: float, branch: str = ""
 ) -> None:
-    """`patch` is its dates and its side."""
+    """Refuse a window that patches do not fit. `patch` holds their dates and their side."""
     depth, side = patch[:2]
     if size % side:
         raise SettingError(

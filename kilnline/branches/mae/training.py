@@ -246,6 +246,12 @@ def train_and_save(
             f"starting from {shape.checkpoint}: {weights:,} weights, at the rate {settings.lr:g}",
             file=sys.stderr,
         )
+    if shape.norm_pix_loss and (shape.refiner or settings.loss != "squared") and is_main_rank():
+        print(
+            "mae.model.norm_pix_loss predicts no brightness, so this model has no refiner and "
+            "takes the squared loss",
+            file=sys.stderr,
+        )
     objective = MaskedObjective(model, folders.tokens, settings)
     planned = replace(settings, validations=validation_count(settings, objective))
     history = train(objective, planned, runtime, folders.checkpoints(commit=commit))

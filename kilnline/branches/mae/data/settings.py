@@ -65,7 +65,7 @@ class StartSettings:
 class DataStages:
     source: str = setting(
         BUILTIN,
-        "builtin, a train.npz, a folder of GeoTIFFs, or hf://OWNER/NAME[@REVISION]",
+        "builtin, a train.npz, a folder of GeoTIFFs, their manifest, or hf://OWNER/NAME[@REVISION]",
         path=True,
     )
     data: DataSettings = field(default_factory=DataSettings)
@@ -83,7 +83,8 @@ class DataStages:
         if self.source == BUILTIN and bands != BUILTIN_BANDS:
             raise SettingError("data.channels", f"builtin has {BUILTIN_BANDS} bands. Set it so.")
         for name in ("mean", "std"):
-            if (given := len(getattr(self.tokenizer, name))) not in (0, bands):
+            given = len(getattr(self.tokenizer, name))
+            if given not in (0, bands):
                 raise SettingError(
                     f"tokenizer.{name}", f"has {given} values. Give one for each of {bands} bands."
                 )

@@ -79,6 +79,17 @@ def listed_urls(manifest: Path) -> list[Url]:
     return [parse_url(cell, place) for place, cell in _file_cells(manifest) if is_url(cell)]
 
 
+def unsigned_rows(manifest: Path) -> list[dict[str, str]]:
+    """Return the cells that are read, with each URL as its address alone."""
+    return [
+        {
+            column: str(parse_url(cell, place)) if is_url(cell) else cell
+            for column, cell in row.items()
+        }
+        for place, row in _rows(manifest)
+    ]
+
+
 def _file_cells(manifest: Path) -> Iterator[tuple[str, str]]:
     for place, row in _rows(manifest):
         for column in ("path", "mask"):

@@ -18,6 +18,7 @@ from kilnline.branches.mae.sources.rasters import has_one_band
 from kilnline.branches.mae.sources.urls import RasterFile
 
 SENTINEL_METADATA = "MTD_MSIL2A.xml"
+STAC_ITEM_ENDING = "_l2a.json"  # of an Earth Search item's metadata, in lower case
 RESOLUTION_FOLDER = re.compile(r"R\d\dm")  # R10m, R20m and R60m hold one Sentinel-2 scene
 QUALITY_LAYER = re.compile(r"(?<![a-z0-9])(fmask|scl|qa_pixel)(?![a-z0-9])", re.IGNORECASE)
 

@@ -7,7 +7,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from kilnline.branches.mae.sources.manifests import MANIFEST_SUFFIXES, listed_paths
+from kilnline.branches.mae.sources.manifests import (
+    MANIFEST_SUFFIXES,
+    listed_paths,
+    listed_urls,
+    unsigned_rows,
+)
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import local_path
 
@@ -26,7 +31,7 @@ def further_folders(source: str, manifest: str | None) -> list[str]:
     folder = os.path.dirname(source) if path.is_file() else source
     if path.is_file() and source.lower().endswith(ENDINGS):
         return [_scene_folder(folder)]
-    manifest = manifest_of(source, manifest)
+    manifest = _manifest_of(source, manifest)
     if manifest is None:
         return []
     try:
@@ -36,7 +41,22 @@ def further_folders(source: str, manifest: str | None) -> list[str]:
     return sorted(name for name in folders if path.is_file() or not _lies_in(name, source))
 
 
-def manifest_of(source: str, manifest: str | None) -> str | None:
+def urls_in_manifest(
+    source: str, manifest: str | None
+) -> tuple[str, dict[str, str], list[dict[str, str]]] | None:
+    """Return the manifest, its signed URLs by address, and its unsigned rows; None without URLs."""
+    try:
+        manifest = _manifest_of(source, manifest)
+        file = local_path(manifest)
+        if manifest is None or file is None:
+            return None
+        urls = {str(url): url.signed for url in listed_urls(file)}
+        return (manifest, urls, unsigned_rows(file)) if urls else None
+    except (KilnlineError, OSError):  # the ingest stage says what is wrong with the table
+        return None
+
+
+def _manifest_of(source: str, manifest: str | None) -> str | None:
     """Return the local table that the params name, or else the one at the top of the source."""
     path = local_path(source)
     if path and path.is_file() and path.suffix.lower() in MANIFEST_SUFFIXES:
