@@ -9,7 +9,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.files import content_hash
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.tokens.bpe import load_tokenizer, save_tokenizer, set_options
-from kilnline.tokens.chat import PLAIN_TEMPLATE
+from kilnline.tokens.chat_template import PLAIN_TEMPLATE
 from tests import games
 from tests.audit import audit_server
 from tests.browser import check_report

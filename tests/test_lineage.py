@@ -21,8 +21,8 @@ from kilnline.core.errors import KilnlineError
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.scoring.lineage import LINEAGE_FILE, Lineage, read_lineage
 from kilnline.scoring.seen_text import Document, record_text, seen_documents
-from kilnline.tokens.chat import Turn
 from kilnline.tokens.packed import TOKENS, TOKENS_FILE
+from kilnline.tokens.turns import Turn
 from tests import imagery, tuning
 from tests.corpora import ingested, json_lines, write_files
 from tests.hub_server import NAME, serve_dataset

@@ -18,9 +18,10 @@ from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError
 from kilnline.export.llama_cpp import llama_server
 from kilnline.export.settings import find_llama_server
-from kilnline.tokens.chat import ChatFormat, Turn
+from kilnline.tokens.chat import ChatFormat
 from kilnline.tokens.packed import IGNORED, START, TARGET, Span, TokenFile
 from kilnline.tokens.pretrained import open_tokenizer
+from kilnline.tokens.turns import Turn
 from tests.corpora import PARAGRAPHS, ingested, json_lines, parquet, table, write_files
 from tests.odd_files import STORED
 from tests.project import ROOT, STAGES, Project
@@ -99,7 +100,7 @@ def test_every_usual_layout_gives_the_same_conversations(
 ):
     monkeypatch.chdir(tmp_path)
     found = ingested(write_files(tmp_path, {name: content}) / name, **values)
-    expected = sorted([("user", a), ("assistant", b)] for a, b in PAIRS)
+    expected = sorted([Turn("user", a), Turn("assistant", b)] for a, b in PAIRS)
     assert sorted(one.turns for one in found.all) == expected
 
 
@@ -125,10 +126,14 @@ def test_a_faulty_turn_is_never_trained_on_in_silence(tmp_path, monkeypatch):
 
     def twice(role, prompt="So?"):
         return {
-            "messages": [*CHATS[9], *map(Turn._asdict, [Turn("user", prompt), Turn(role, "!")])]
+            "messages": [
+                *CHATS[9],
+                {"role": "user", "content": prompt},
+                {"role": role, "content": "!"},
+            ]
         }
 
-    assert ("assistant", "!") in [one.turns[-1] for one in read(twice(" Assistant ")).all]
+    assert Turn("assistant", "!") in [one.turns[-1] for one in read(twice(" Assistant ")).all]
     assert read(twice("assistant", " ")).noted("null") == 1
     with pytest.raises(KilnlineError, match="line 7: a turn has the role 'asistant'"):
         read(twice("asistant"))
@@ -201,7 +206,9 @@ def test_the_token_file_labels_responses_alone(tutor):
     said = tokenizer.decode(labels[labels != IGNORED]).split("<eos>")
     assert set(said) == {"", *(response for _, response in PAIRS)}
     turns = next(read_documents(tutor.paths.dataset, "train")).turns
-    first = tokenizer.apply_chat_template([one._asdict() for one in turns])["input_ids"]
+    first = tokenizer.apply_chat_template(
+        [{"role": turn.role, "content": turn.content} for turn in turns]
+    )["input_ids"]
     assert file.tokens[: len(first)].tolist() == first
     assert "held-out responses" in tutor.page() and "The held-out response: It is" in tutor.page()
 

@@ -18,9 +18,10 @@ from kilnline.lm.locate import find_model
 from kilnline.lm.models import load_with_tokenizer
 from kilnline.project.checks import check_project
 from kilnline.tokens.bpe import special_ids
-from kilnline.tokens.chat import ChatFormat, Turn
+from kilnline.tokens.chat import ChatFormat
 from kilnline.tokens.packed import TokenFile
 from kilnline.tokens.pretrained import open_tokenizer
+from kilnline.tokens.turns import Turn
 from tests.corpora import DOCUMENTS, PARAGRAPHS
 from tests.downloads import CHAT_MODEL, downloads, skip_unless_served
 from tests.odd_files import STORED
@@ -180,11 +181,11 @@ def test_what_a_checkpoint_cannot_do_is_refused_before_training(root, number, ch
 
 def test_models_that_would_score_falsely_are_refused(root, tmp_path, capsys):
     write_foreign(tmp_path / "bert", "bert")
-    write_foreign(tmp_path / "small", vocab_size=292)
+    write_foreign(tmp_path / "small", vocab_size=289, eos_token_id=1)
     (write_foreign(tmp_path / "bare") / "tokenizer.json").unlink()
     for name, said in {
         "bert": "sees later tokens",
-        "small": "293 tokens but the model has 292",
+        "small": "293 tokens but the model has 289",
         "bare": "without a tokenizer",
     }.items():
         assert main(["score", str(tmp_path / name), str(root / "corpus.txt")]) == 1
@@ -218,6 +219,7 @@ def test_smollm2s_own_template_is_followed_token_for_token():
     turns.append(Turn("assistant", "Yes,\nquite."))
     ids, is_scored = ChatFormat(open_tokenizer(folder, "")).encode(turns)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    assert ids == theirs.apply_chat_template([one._asdict() for one in turns])["input_ids"][:-1]
+    messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+    assert ids == theirs.apply_chat_template(messages)["input_ids"]
     scored = [token for token, flag in zip(ids, is_scored, strict=True) if flag]
     assert theirs.decode(scored) == "4.<|im_end|>Yes,\nquite.<|im_end|>"

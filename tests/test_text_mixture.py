@@ -128,7 +128,7 @@ def test_a_stored_mixture_opens_whole():
     sources = by_source(corpus_files(stored / "dataset", "train"))
     plain, chats = (list(documents_in(files)) for files in sources.values())
     assert plain[0] == "Document №0." and isinstance(chats[0], Conversation)
-    assert chats[0].turns == [("user", "0 clay?"), ("assistant", "It is grey.")]
+    assert chats[0] == "user: 0 clay?\nassistant: It is grey."
     file = TokenFile(stored / "tokens", "train")
     assert [*file.sources] == [*sources] == ["a.txt", "b.jsonl"]
     assert sum(one.rows for one in file.sources.values()) == file.rows

@@ -181,7 +181,7 @@ def test_every_usual_layout_gives_the_same_question(tmp_path, name, row):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"answer": 2}, "the answer 2 is none of its 2 choices"),
+        ({"answer": 3}, "the answer 3 is none of its 2 choices"),
         ({"answer": -1}, "none of its 2 choices"),
         ({"answer": True}, "none of its 2 choices"),
         ({"choices": ["1", "0"], "answer": "1"}, "text of one choice and the place of another"),

@@ -15,13 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # With nargs="?", Python 3.11 would refuse a message that follows a flag.
     parser.add_argument("message", metavar="[message]", help="answer it, and end").required = False
     parser.add_argument("--system", metavar="TEXT", help="a system message to begin with")
+    parser.add_argument(
+        "--no-think", action="store_true", help="ask a reasoning model to answer at once"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from kilnline.branches.text.sampling import reply
     from kilnline.core.text_files import is_undecoded
     from kilnline.tokens.bpe import options_of
-    from kilnline.tokens.chat import ASSISTANT, SYSTEM, USER, ChatFormat, Turn
+    from kilnline.tokens.turns import ASSISTANT, SYSTEM, USER, Turn
 
     model, tokenizer, sampling = sampler(arguments, "chat")
     if not options_of(tokenizer).get("chat_template"):
@@ -29,24 +32,28 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.model} has no chat template, so it only continues text. Use `kilnline "
             "generate`, or train it on conversations with text.model.checkpoint."
         )
-    chat, turns = ChatFormat(tokenizer), [Turn(SYSTEM, arguments.system)] * bool(arguments.system)
+    turns = [Turn(SYSTEM, arguments.system)] if arguments.system else []
+    variables = {"enable_thinking": False} if arguments.no_think else {}
     messages = _typed() if arguments.message is None else [arguments.message]
     for number, message in enumerate(filter(str.strip, messages)):
         turns.append(Turn(USER, message))
         if any(is_undecoded(turn.content) for turn in turns):
             raise KilnlineError("a message is not UTF-8 text. Set your terminal to UTF-8.")
-        response, own = "", dataclasses.replace(sampling, seed=sampling.seed + number)
-        for piece in reply(model, tokenizer, chat, turns, own):
-            print(piece, end="", flush=True)
-            response += piece
+        reseeded = dataclasses.replace(sampling, seed=sampling.seed + number)
+        response = ""
+        for text in reply(model, tokenizer, turns, reseeded, variables):
+            print(text, end="", flush=True)
+            response += text
         print(flush=True)
         turns.append(Turn(ASSISTANT, response))
 
 
 def _typed() -> Iterator[str]:
-    """Only a terminal is prompted, so that piped output holds the responses alone."""
-    if is_terminal := sys.stdin.isatty():
+    """Yield each line of input. Only a terminal is prompted, so a pipe gets only responses."""
+    prompt = ""
+    if sys.stdin.isatty():
+        prompt = "> "
         print("Type a message and press Enter. Ctrl-D ends the conversation.", file=sys.stderr)
     with suppress(EOFError):
         while True:
-            yield input("> " * is_terminal).removesuffix("\r")
+            yield input(prompt).removesuffix("\r")

@@ -27,18 +27,22 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def sampler(arguments: argparse.Namespace, command: str) -> tuple[Any, Any, Any]:
-    """The model, its tokenizer, and how to sample from it."""
+    """Return the model that the arguments name, its tokenizer, and how to sample from it."""
     from kilnline.branches.text.models import open_model
     from kilnline.branches.text.sampling import Sampling
     from kilnline.config.schema import build
     from kilnline.engine.devices import pick_device
 
-    given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
-    sampling, device = build(Sampling, given, command), pick_device(arguments.device, "--device")
-    trust, branches = arguments.trust_remote_code, ("text", "physics", "agent")
-    return *open_model(
-        arguments.model, device, trust_remote_code=trust, branches=branches
-    ), sampling
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    given = {name: value for name, value in options.items() if value is not None}
+    sampling = build(Sampling, given, command)
+    model, tokenizer = open_model(
+        arguments.model,
+        pick_device(arguments.device, "--device"),
+        trust_remote_code=arguments.trust_remote_code,
+        branches=("text", "physics", "agent"),
+    )
+    return model, tokenizer, sampling
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -46,6 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
 
     model, tokenizer, sampling = sampler(arguments, "generate")
     print(arguments.prompt, end="", flush=True)
-    for piece in generate(model, tokenizer, arguments.prompt, sampling):
-        print(piece, end="", flush=True)
+    for text in generate(model, tokenizer, arguments.prompt, sampling):
+        print(text, end="", flush=True)
     print()

@@ -10,6 +10,8 @@ from kilnline.cli.options import add_model_options
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import absence, is_absent, local_path, model_location
 
+_LONGEST_CONTEXT = 2**20  # for a model that has no limit of its own
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -31,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="how to read it: a key of text.data or mae.data, as in field=body or nodata=0",
+        help="how to read it: a key of text.data or mae.data, as in field=body or nodata=0; for a "
+        "test, answers_from or rename",
     )
     parser.add_argument("--labels", metavar="FOLDER", help="SITE.tif rasters, to probe a MAE")
     parser.add_argument(
@@ -69,16 +72,19 @@ def run(arguments: argparse.Namespace) -> None:
         raise KilnlineError(
             f"{arguments.source} {absence(arguments.source)}. Give a file or folder."
         )
-    scores, tables = (_score_text if arguments.task == "text" else _score_choices)(arguments)
+    if arguments.task == "text":
+        scores, tables = _score_text(arguments)
+    else:
+        scores, tables = _score_choices(arguments)
     if arguments.json:
         listed = [{"model": name, **scores[name]} for name in arguments.models]
-        print(json.dumps(listed if listed[1:] else listed[0], indent=1))
+        print(json.dumps(listed if len(listed) > 1 else listed[0], indent=1))
     else:
         print(*map(plain_table, tables), sep="\n\n")
 
 
 def _scores_scenes(arguments: argparse.Namespace) -> bool:
-    """A physics model reads only scenes. For any other, the files tell."""
+    """Whether scenes are to be scored. A physics model reads no other; else the files tell."""
     if arguments.codec or _physics_export(arguments.models[0], ("text", "physics")):
         return True
     source = local_path(arguments.source)
@@ -90,11 +96,15 @@ def _scores_scenes(arguments: argparse.Namespace) -> bool:
 
 
 def _physics_export(name: str, branches: tuple[str, ...]) -> Path | None:
-    """A run's name stands for its model of the first of these branches that it has."""
+    """Return the folder of a physics export, or None for any other model.
+
+    A run's name stands for its model of the first of these branches that it has.
+    """
     from kilnline.export.folder import EXPORT, EXPORT_FILE
 
     for branch in branches:
-        if (folder := local_path(model_location(name, branch))) and folder.is_dir():
+        folder = local_path(model_location(name, branch))
+        if folder and folder.is_dir():
             is_export = (folder / EXPORT_FILE).is_file()
             is_physics = is_export and EXPORT.read(folder / EXPORT_FILE)["branch"] == "physics"
             return folder if is_physics else None
@@ -102,19 +112,21 @@ def _physics_export(name: str, branches: tuple[str, ...]) -> Path | None:
 
 
 def _models(arguments: argparse.Namespace) -> Iterator[tuple[str, Any, Any, int]]:
-    """One at a time, each with its tokenizer and context. All are found before any is scored."""
+    """Yield each name, model, tokenizer and context. All are found before any is scored."""
     from kilnline.branches.text.likelihood import usual_context
     from kilnline.branches.text.models import open_model
     from kilnline.engine.devices import pick_device
     from kilnline.lm.locate import find_model
     from kilnline.lm.pretrained import context_length
 
-    device, context = pick_device(arguments.device, "--device"), arguments.context
+    device = pick_device(arguments.device, "--device")
+    context = arguments.context
     for name in arguments.models[1:]:
         find_model(name, "text", "MODEL")
     for name in dict.fromkeys(arguments.models):
         model, tokenizer = open_model(name, device, trust_remote_code=arguments.trust_remote_code)
-        if context is not None and not 1 <= context <= (limit := context_length(model) or 2**20):
+        limit = context_length(model) or _LONGEST_CONTEXT
+        if context is not None and not 1 <= context <= limit:
             raise KilnlineError(f"--context: {name} takes 1 to {limit} tokens. Choose among those.")
         yield name, model, tokenizer, context or usual_context(model)
 
@@ -137,9 +149,13 @@ def _score_text(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any
 
 def _score_choices(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any]]:
     from kilnline.branches.text.choices import accuracy_table, group_tables, score_questions
-    from kilnline.branches.text.questions import read_questions
+    from kilnline.branches.text.score import read_test
+    from kilnline.branches.text.settings import QuestionSettings
+    from kilnline.config.layers import with_overrides
+    from kilnline.config.schema import build
 
-    questions = read_questions(arguments.source, pairs=arguments.task == "minimal-pairs")
+    settings = build(QuestionSettings, with_overrides({}, arguments.data), "--data")
+    questions = read_test(arguments.source, settings, pairs=arguments.task == "minimal-pairs")
     scores = {
         name: score_questions(model, tokenizer, questions, context, shown=True)
         for name, model, tokenizer, context in _models(arguments)
@@ -180,13 +196,15 @@ def _score_images(arguments: argparse.Namespace) -> None:
     from kilnline.engine.devices import pick_device
     from kilnline.scoring.tables import plain_table
 
-    if arguments.models[1:]:
+    if len(arguments.models) > 1:
         raise KilnlineError("MAEs are scored one at a time. Give only one.")
     if arguments.task != "text" or arguments.context is not None:
         raise KilnlineError("--task and --context are for text models. Leave them out.")
-    for path in filter(is_absent, (arguments.source, arguments.labels)):
-        raise KilnlineError(f"{path} {absence(path)}. Check the path.")
-    name, data = arguments.models[0], with_overrides({}, arguments.data)
+    for path in (arguments.source, arguments.labels):
+        if is_absent(path):
+            raise KilnlineError(f"{path} {absence(path)}. Check the path.")
+    name = arguments.models[0]
+    data = with_overrides({}, arguments.data)
     device = pick_device(arguments.device, "--device")
     evaluation, metrics = score_images(name, arguments.source, data, arguments.labels, device)
     if arguments.json:

@@ -1,7 +1,10 @@
 """What a `source` can be (`builtin`, a Hub data set, a server, a path), and a model's name."""
 
+import json
 import os
 import re
+import shlex
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +16,7 @@ BUILTIN = "builtin"
 STATE = Path(".kilnline")  # untracked: checkpoints, runs, locks and remembered hashes
 RUNS = STATE / "runs"
 ORIGIN_VARIABLE = "KILNLINE_ORIGIN"
+ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that peft saved
 _DVC_EXPERIMENTS = (".dvc", "tmp", "exps")  # where `dvc exp run --temp` copies the project
 _HUB_MODEL = re.compile(r"(hf://)?\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 _HUB_DATASET = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([\w./-]+))?/?")
@@ -148,8 +152,31 @@ def missing_model(name: str, branch: str) -> Wording:
         return (
             f"{name!r} has no {branch} export ({location}). Choose a finished run of that branch."
         )
+    folder = local_path(location)
+    if folder and os.path.isfile(folder / ADAPTER_CONFIG):
+        return adapter_advice(name, folder)
     problem = "is neither a folder nor a run" if is_absent(name) else "holds no config.json"
     return (
         f"{name!r} {problem}. Give a model's folder, a name that `kilnline runs` lists, or the "
         "Hub's OWNER/NAME."
+    )
+
+
+def adapter_advice(name: str, folder: Path) -> Wording:
+    """Say that a folder holds only an adapter, with a command that merges it into its model."""
+    quoted = partial(json.dumps, ensure_ascii=False)  # in double quotes, which the shell leaves
+    adapter = name if local_path(name) == folder else hub_model(name)[0]
+    merged = f"{Path(adapter).name}-merged"
+    words = "m.active_peft_config.base_model_name_or_path"
+    if os.path.isfile(folder / "tokenizer_config.json"):
+        words = quoted(adapter)
+    code = (
+        "import peft, transformers; "
+        f"m = peft.AutoPeftModelForCausalLM.from_pretrained({quoted(adapter)}); "
+        f"transformers.AutoTokenizer.from_pretrained({words}).save_pretrained({quoted(merged)}); "
+        f"m.merge_and_unload().save_pretrained({quoted(merged)})"
+    )
+    return (
+        f"{name!r} is a peft adapter and no whole model, so merge it into its base model and give "
+        f"{merged!r}:\n  python -c {shlex.quote(code)}"
     )

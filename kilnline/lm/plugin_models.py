@@ -54,7 +54,7 @@ def checked_trial(plugin: Plugin, model: Any, block_size: int) -> tuple[Any, Any
     if "input_ids" not in accepted_inputs(trial, input_ids=tokens):
         raise plugin.error("returned a model whose forward takes no `input_ids`. Name it so.")
     logits = logits_of(trial, tokens)
-    if logits is None or logits.shape != (*tokens.shape, model.config.vocab_size):
+    if logits is None or logits.shape != (*tokens.shape, model.config.get_text_config().vocab_size):
         raise plugin.error(
             "returned a model whose output has no `logits` of shape (batch, length, vocab_size). "
             "Use a class with a language-modelling head, or return CausalLMOutput(logits=...)."

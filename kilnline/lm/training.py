@@ -26,6 +26,7 @@ from kilnline.lm.objective import LanguageObjective
 from kilnline.lm.pretrained import starting_model, tuning_share, with_lora
 from kilnline.lm.settings import HF_ENGINE, LmSettings, LmTrainSettings
 from kilnline.tokens.bpe import load_tokenizer
+from kilnline.tokens.chat import turn_tokens
 from kilnline.tokens.packed import TokenFile
 
 COMMIT = "checkpoint_commit"  # among the recorded `model` params, for a Hub model
@@ -58,7 +59,8 @@ def train_and_save(
         settings = replace(settings, lr=_automatic_rate(shape, settings, model))
     adapted = None
     if shape.lora_rank:
-        adapted = with_lora(model, shape.lora_rank, settings.seed, f"{branch}.model.lora_rank")
+        key = f"{branch}.model.lora_rank"
+        adapted = with_lora(model, shape.lora_rank, settings.seed, key, turn_tokens(tokenizer))
 
     if mixture:
         objective: LanguageObjective = MixedObjective(model, folders.tokens, settings, mixture)

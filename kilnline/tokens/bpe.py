@@ -13,7 +13,10 @@ from kilnline.core.files import write_text
 from kilnline.core.formats import Format
 from kilnline.tokens.splitting import SPACED_WORD
 
-PAD, BOS, EOS = SPECIAL_TOKENS = ("<pad>", "<bos>", "<eos>")
+PAD = "<pad>"
+BOS = "<bos>"
+EOS = "<eos>"
+SPECIAL_TOKENS = (PAD, BOS, EOS)
 TOKENIZER_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
@@ -32,14 +35,14 @@ _USUAL_OPTIONS: dict[str, Any] = {
 
 
 def split_at_spaces() -> Any:
-    """Unlike GPT-2's way to split text, this leaves a number its sign."""
+    """Return a pre-tokenizer that, unlike GPT-2's, keeps a number together with its sign."""
     words = pre_tokenizers.Split(Regex(SPACED_WORD), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return pre_tokenizers.Sequence([words, as_bytes])
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, splitter: Any = None) -> Tokenizer:
-    """Only word counts are held in memory. The vocabulary is smaller if the merges run out."""
+    """Train a BPE, with only word counts in memory. It is smaller if the merges run out."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = splitter or pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -55,11 +58,12 @@ def train_bpe(texts: Iterable[str], vocab_size: int, splitter: Any = None) -> To
 
 
 def options_of(tokenizer: Tokenizer) -> dict[str, Any]:
-    """What transformers keeps beside a tokenizer: special tokens' roles, and a chat template."""
+    """Return what transformers keeps beside a tokenizer: its tokens' roles and its template."""
     return _USUAL_OPTIONS | getattr(tokenizer, "options", {})
 
 
 def set_options(tokenizer: Tokenizer, **options: Any) -> None:
+    """Keep options on the tokenizer itself, so that they travel and are saved with it."""
     options = options_of(tokenizer) | options
     if options.get("chat_template"):  # whose special tokens transformers must see
         options["split_special_tokens"] = False
@@ -67,14 +71,14 @@ def set_options(tokenizer: Tokenizer, **options: Any) -> None:
 
 
 def as_transformers(tokenizer: Tokenizer) -> Any:
-    """What `AutoTokenizer` gives for an export."""
+    """Return the tokenizer as `AutoTokenizer` would load it from an export."""
     import transformers
 
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options_of(tokenizer))
 
 
 def special_ids(tokenizer: Tokenizer) -> tuple[int, int, int]:
-    """The ids of <pad>, <bos> and <eos>. In a foreign tokenizer, all may be one token."""
+    """Return the ids of <pad>, <bos> and <eos>. In a foreign tokenizer, all may be one token."""
     names = [options_of(tokenizer)[role] for role in _ROLES]
     pad, bos, eos = map(tokenizer.token_to_id, names)
     if pad is None or bos is None or eos is None:
@@ -95,7 +99,8 @@ def begin_with_bos(tokenizer: Tokenizer) -> None:
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_str(pretty=True).encode())
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **options_of(tokenizer)}
-    if template := config.pop("chat_template", None):
+    template = config.pop("chat_template", None)
+    if template:
         write_text(folder / TEMPLATE_FILE, template)
     TOKENIZER_CONFIG.write(folder / CONFIG_FILE, config)
 
@@ -131,6 +136,7 @@ def read_tokenizer_file(path: Path) -> Tokenizer:
 
 
 def prepared(tokenizer: Tokenizer) -> Tokenizer:
+    """Turn off whatever would make a tokenizer give more or less than the text's own tokens."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # "<eos>" inside a user's text is only text
@@ -138,7 +144,7 @@ def prepared(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def length_statistics(lengths: Iterable[int], vocab_size: int, unit: str) -> dict[str, int]:
-    """`unit` is what each length measures, such as "scene"."""
+    """Summarise lengths in tokens. `unit` is what each of them measures, such as "scene"."""
     values, counts = np.array(sorted(Counter(lengths).items())).T
     cumulative = np.cumsum(counts)
     median, p90 = values[np.searchsorted(cumulative, np.array([0.5, 0.9]) * cumulative[-1])]

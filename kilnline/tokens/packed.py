@@ -4,6 +4,7 @@ A split is two flat arrays: `SPLIT.tokens`, and `SPLIT.flags` with a byte for ea
 reads `block_size` tokens from i * block_size and predicts the same span one token later.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +16,9 @@ from kilnline.core.formats import Format
 
 TOKENS = Format("kilnline-tokens", 2)  # version 1 had no `sources`
 TOKENS_FILE = "tokens.json"
-START, TARGET = 1, 2  # flags: begins a document; is predicted, with a loss
-IGNORED = -100
+START = 1  # a flag: this token begins a document
+TARGET = 2  # a flag: this token is predicted, with a loss
+IGNORED = -100  # the label of a token without a loss
 
 
 class Span(NamedTuple):
@@ -39,7 +41,7 @@ def padding(size: int, pad_id: int) -> Span:
 
 
 def document_starts(flags: np.ndarray) -> np.ndarray:
-    """Padding is flagged as documents of one token, which do not count."""
+    """Mark each document's first token. Padding is flagged as documents of one, and is left out."""
     starts = flags & START > 0
     return starts & ~np.append(starts[1:], True)
 
@@ -55,6 +57,7 @@ def write_token_files(
     vocab_size: int,
     pad_id: int,
 ) -> dict[str, dict[str, int]]:
+    """Write each split's files and the manifest, and return the counts of each split."""
     dtype = token_type(vocab_size)
     counts = {}
     for split, spans in splits.items():
@@ -69,7 +72,7 @@ def write_token_files(
                 length += len(span.tokens)
                 documents += int(np.count_nonzero(document_starts(span.flags)))
                 targets += int(np.count_nonzero(span.flags & TARGET))
-            rows = -(-(length - 1) // block_size)
+            rows = math.ceil((length - 1) / block_size)
             rest = padding(rows * block_size + 1 - length, pad_id)
             tokens.write(rest.tokens.astype(dtype).tobytes())
             flags.write(rest.flags.tobytes())
@@ -86,13 +89,16 @@ def record_sources(folder: Path, sources: Mapping[str, Source]) -> None:
 
 
 class TokenFile:
+    """One split of a token folder, mapped into memory."""
+
     def __init__(self, folder: Path, split: str) -> None:
         manifest = TOKENS.read(folder / TOKENS_FILE)
         self.block_size: int = manifest["block_size"]
         self.vocab_size: int = manifest["vocab_size"]
         self.rows: int = manifest["splits"][split]["rows"]
         self.targets: int = manifest["splits"][split]["targets"]
-        self.sources = {name: Source(**one) for name, one in manifest.get("sources", {}).items()}
+        sources = manifest.get("sources", {})
+        self.sources = {name: Source(**fields) for name, fields in sources.items()}
         self.tokens = self._mapped(folder / f"{split}.tokens", manifest["dtype"])
         self.flags = self._mapped(folder / f"{split}.flags", "u1")
 
@@ -105,10 +111,14 @@ class TokenFile:
         return np.memmap(path, dtype, "r")
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Inputs, labels and positions. A position restarts at 0 where a document begins."""
+        """Return the inputs, labels and positions of these rows, each as (rows, block_size).
+
+        A position restarts at 0 where a document begins.
+        """
         columns = np.arange(self.block_size + 1)
         at = rows[:, None] * self.block_size + columns
-        tokens, flags = self.tokens[at].astype(np.int64), self.flags[at]
+        tokens = self.tokens[at].astype(np.int64)
+        flags = self.flags[at]
         starts = np.maximum.accumulate(np.where(flags & START, columns, 0), axis=1)
         return {
             "input_ids": np.ascontiguousarray(tokens[:, :-1]),

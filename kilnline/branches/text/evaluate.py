@@ -34,6 +34,7 @@ from kilnline.branches.text.ngram import ngram_losses
 from kilnline.branches.text.questions import read_questions
 from kilnline.branches.text.sampling import Sampling, generate, reply
 from kilnline.branches.text.settings import CHOICE_KEYS, EvaluateSettings
+from kilnline.branches.text.tokenize import as_written
 from kilnline.core.formats import MANIFEST_FILE
 from kilnline.core.processes import keep_freed_memory
 from kilnline.core.progress import Progress
@@ -50,8 +51,8 @@ from kilnline.scoring.finite import perplexity, require_finite_scores
 from kilnline.scoring.lineage import Lineage, read_lineage
 from kilnline.scoring.metrics import with_extra_metrics
 from kilnline.tokens.bpe import FOREIGN, as_transformers, options_of
-from kilnline.tokens.chat import ASSISTANT, ChatFormat, Turn
 from kilnline.tokens.packed import TARGET, TokenFile, document_starts
+from kilnline.tokens.turns import ASSISTANT, Turn, turn_text
 
 MODEL, BEFORE, NGRAM = "model", "starting model", "4-gram"
 _METRIC_KEYS = {BEFORE: "starting_model", NGRAM: "ngram"}
@@ -92,7 +93,7 @@ def evaluate(
 ) -> tuple[Evaluation, dict[str, Any]]:
     """`data` is data/text."""
     questions = {
-        (key, location): read_questions(location, pairs=key == "minimal_pairs")
+        (key, location): read_questions(location, pairs=key == "minimal_pairs", settings=settings)
         for key in CHOICE_KEYS
         for location in settings.locations(key)
     }
@@ -104,7 +105,7 @@ def evaluate(
     owners = np.cumsum(document_starts(val.flags)[1:])  # the document of each label
     targets = np.bincount(owners, val.flags[1:] & TARGET > 0)
     lineage = read_lineage(data / "tokenizer", training["params"]["model"].get("checkpoint"))
-    held = _held_out(data / "dataset", train, targets, lineage)
+    held = _held_out(data / "dataset", train, targets, lineage, tokenizer)
     losses = {name: _losses(one.to(device), val, name, shown) for name, one in models.items()}
     losses[NGRAM], counted = ngram_losses(train, val, settings.ngram_tokens)
     losses["unigram"] = unigram_losses(train, val)
@@ -172,10 +173,12 @@ def _before(params: Mapping[str, Any], tokenizer: Tokenizer, block_size: int) ->
     return {BEFORE: starting_model(folder, tokenizer, block_size, "text")}
 
 
-def _held_out(corpus: Path, train: TokenFile, targets: np.ndarray, lineage: Lineage) -> _HeldOut:
+def _held_out(
+    corpus: Path, train: TokenFile, targets: np.ndarray, lineage: Lineage, tokenizer: Tokenizer
+) -> _HeldOut:
     files = corpus_files(corpus, "val")
     by_file = [list(file.read(unseen_in(file, lineage))) for file in files]
-    documents = [document for own in by_file for document in own]
+    documents = [as_written(tokenizer, document) for own in by_file for document in own]
     dropped = sum(file.documents for file in files) - len(documents)
     names = list(by_source(files))
     sources = np.repeat([file.source for file in files], [len(own) for own in by_file])
@@ -328,9 +331,9 @@ def _samples(
         document, sampling = held.documents[at], Sampling(settings.sample_tokens, seed=seed)
         if isinstance(document, Conversation):
             *asked, expected = document.turns
-            written = "".join(reply(model, tokenizer, ChatFormat(tokenizer), asked, sampling))
+            written = "".join(reply(model, tokenizer, asked, sampling, document.variables))
             text = str(Conversation([*asked, Turn(ASSISTANT, written)]))
-            text += f"\n\nThe held-out response: {expected.content}"
+            text += f"\n\nThe held-out response: {turn_text(expected)}"
             samples.append(Sample("A held-out conversation", text))
         else:
             prompt = " ".join(document[:200].split(" ")[:_PROMPT_WORDS])

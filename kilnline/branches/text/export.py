@@ -29,7 +29,8 @@ def export_text(folder: Path, data: Path, settings: ExportSettings) -> None:
     tokenizer = load_tokenizer(data / "tokenizer")
     if options_of(tokenizer).get("chat_template"):
         export_language_model(folder, "text", data, settings, about=_ABOUT_CHAT, usage=_USAGE_CHAT)
-        _stop_at(ChatFormat(tokenizer).end, folder / "generation_config.json")
+        for token in sorted(ChatFormat(tokenizer).ends):
+            _stop_at(token, folder / "generation_config.json")
     else:
         export_language_model(folder, "text", data, settings, about=_ABOUT, usage=_USAGE)
     params = TRAINING.read(data / "model" / TRAINING_FILE)["params"]

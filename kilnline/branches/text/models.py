@@ -17,7 +17,7 @@ def open_model(
     trust_remote_code: bool,
     branches: tuple[str, ...] = ("text", "agent"),
 ) -> tuple[Any, Tokenizer]:
-    """An export must be from one of `branches`."""
+    """Load a model and its tokenizer by name. An export must be from one of `branches`."""
     folder = find_model(name, "text", "MODEL").folder
     if (folder / EXPORT_FILE).exists():
         read_export(folder, *branches)

@@ -1,42 +1,52 @@
-"""Reading minimal pairs and multiple-choice questions, in the layouts that benchmarks come in."""
+"""Reading files of minimal pairs and of multiple-choice questions. No row is skipped."""
 
 import itertools
-import re
-import string
+from collections import Counter
 from collections.abc import Iterator
-from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
 
-from kilnline.branches.text.sources.conversations import CHOICES_KEYS
-from kilnline.branches.text.sources.documents import (
-    COLUMNAR,
-    JSON,
-    TABLES,
-    Extent,
+from kilnline.branches.text.question_rows import (
+    ANSWER_KEYS,
+    QUESTION_KEYS,
+    Asked,
+    no_such_choice,
+    read_asked,
+    required_text,
 )
-from kilnline.core.columnar_files import columnar_records
+from kilnline.branches.text.settings import QuestionSettings
+from kilnline.branches.text.sources.keyed import BadRow, Keyed, usual_name
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import list_files
-from kilnline.core.json_files import json_records
 from kilnline.core.locations import local_path
-from kilnline.core.table_files import column_name, find_header, table_records
+from kilnline.core.row_files import ROW_KINDS, TABLES, file_rows
+from kilnline.core.table_files import TITLE_LINES, column_name, find_header
 from kilnline.core.text_files import (
     Corrupt,
-    Records,
     as_text,
     file_kind,
     naming_damage,
     numbered_lines,
     open_unpacked,
-    whole_characters,
 )
+from kilnline.core.unread import print_notes
 
 _PAIR_KEYS = (("sentence_good", "sentence_bad"), ("good", "bad"))
-_QUESTION_KEYS = ("question", "prompt", "query", "goal", "ctx", "context")
-_ANSWER_KEYS = ("answer", "label", "answerkey", "answer_key", "gold")
 _GROUP_KEYS = ("group", "linguistics_term", "subject", "category", "uid")
-_CHOICE_COLUMN = re.compile(r"(?:(?:choice|option|ending|sol)_?([a-z]|\d+)|([a-z]))")
-_TITLE_LINES = 50
+# What benchmarks document beside their questions: other forms of them, and notes on their making.
+_METADATA = (
+    *_GROUP_KEYS,
+    *ANSWER_KEYS,
+    *("activity_label", "ctx_a", "ctx_b", "split_type", "question_concept", "mc2_targets", "src"),
+    *("sent1", "sent2", "gold_source", "fold_ind", "qid", "link", "dialect", "ds", "field"),
+    *("one_prefix_prefix", "one_prefix_word_good", "one_prefix_word_bad", "two_prefix_word"),
+    *("two_prefix_prefix_good", "two_prefix_prefix_bad", "dependency_prefix"),
+)
+_TO_READ_IT = "text.evaluate.rename can give it a usual name, such as context"
+_ANSWERS_FROM = "text.evaluate.answers_from"
+# In so few rows, it says nothing that the first choice is never right.
+_TOO_FEW_TO_TELL = 10
 
 
 class Question(NamedTuple):
@@ -48,130 +58,182 @@ class Question(NamedTuple):
     group: str
 
 
-class _BadRow(Exception):
-    """What is wrong, and the fix."""
+class _Row(NamedTuple):
+    place: str
+    asked: Asked
+    group: str
 
 
-def read_questions(location: str, *, pairs: bool) -> list[Question]:
-    """Of a file, or of all such files in a folder. No row is skipped."""
-    source, kinds = local_path(location), (*JSON, *TABLES, *COLUMNAR)
+def read_questions(
+    location: str,
+    *,
+    pairs: bool,
+    settings: QuestionSettings | None = None,
+    notes: Counter[str] | None = None,
+) -> list[Question]:
+    """Read a file, or all such files in a folder. Without `notes` to count in, they are printed."""
+    settings = settings or QuestionSettings()
+    source = local_path(location)
     assert source is not None
-    files = [file for file in list_files(source) if file_kind(file) in kinds]
+    files = [file for file in list_files(source) if file_kind(file) in ROW_KINDS]
+    counted = Counter[str]() if notes is None else notes
     questions = []
     for file in files:
-        extent = Extent(file, str(PurePosixPath(location, *file.relative_to(source).parts)))
-        for number, record in _records(extent, pairs):
-            try:
-                questions.append(_parsed(record, pairs))
-            except _BadRow as error:
-                raise KilnlineError(f"{extent.place(number)}: {error}.") from None
+        name = str(PurePosixPath(location, *file.relative_to(source).parts))
+        rows = list(_rows(file, name, pairs, settings, counted))
+        questions += _answered(rows, name, settings, counted)
     if not questions:
-        fix = "Add some" if files else f"Give a file that ends in {', '.join(kinds)}"
+        fix = "Add some" if files else f"Give a file that ends in {', '.join(ROW_KINDS)}"
         raise KilnlineError(f"{location} holds no rows. {fix}.")
+    if notes is None:
+        print_notes(counted, f"{location}: ")
     return questions
 
 
-def _records(extent: Extent, pairs: bool) -> Records:
-    kind = file_kind(extent.path)
-    with naming_damage(extent.name):
-        if kind in COLUMNAR:
-            yield from columnar_records(extent.path, extent.name)
-            return
-        with open_unpacked(extent.path) as stream:
-            text = as_text(stream)
-            if kind in JSON:
-                yield from json_records(text, extent.name)
-                return
-            lines = numbered_lines(text, extent.name)
-            top = list(itertools.islice(lines, _TITLE_LINES))
-            wanted = _PAIR_KEYS if pairs else tuple(itertools.product(_QUESTION_KEYS, _ANSWER_KEYS))
-            header = next(filter(None, (find_header(top, _key, one) for one in wanted)), None)
-            if header is None:
-                names = " and ".join(wanted[0])
-                raise KilnlineError(f"{extent.name}: no header names the columns {names}. Add one.")
-            yield from table_records(itertools.chain(top[header.line :], lines), header)
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise KilnlineError(f"{place}: {error}.") from None
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[ -]", "_", column_name(name))
+def _rows(
+    file: Path, name: str, pairs: bool, settings: QuestionSettings, notes: Counter[str]
+) -> Iterator[_Row]:
+    needed = _header_names(file, name, pairs, settings) if file_kind(file) in TABLES else ()
+    for place, record in file_rows(file, name, needed):
+        if isinstance(record, Corrupt):
+            raise KilnlineError(f"{place}: {record.problem}. {record.fix}.")
+        row = Keyed(record if isinstance(record, dict) else {}, settings.rename)
+        with _at(place):
+            asked = _read_pair(row) if pairs else read_asked(row)
+        group = next((str(row.peek(key)).strip() for key in _GROUP_KEYS if row.peek(key)), "")
+        notes.update(row.unread(_METADATA, _TO_READ_IT))
+        yield _Row(place, asked, group)
 
 
-def _parsed(record: Any, pairs: bool) -> Question:
-    if isinstance(record, Corrupt):
-        raise _BadRow(f"{record.problem}. {record.fix}")
-    row = {_key(key): one for key, one in record.items()} if isinstance(record, dict) else {}
-    group = next((str(row[key]).strip() for key in _GROUP_KEYS if row.get(key)), "")
-    if pairs:
-        keys = next((pair for pair in _PAIR_KEYS if set(pair) <= set(row)), None)
-        if keys is None:
-            raise _BadRow(f"{_found(row)}. A minimal pair needs {' and '.join(_PAIR_KEYS[0])}")
-        return Question("", [_text(row[key], key) for key in keys], 0, group)
-    asked, answered = (
-        next((key for key in keys if key in row), None) for keys in (_QUESTION_KEYS, _ANSWER_KEYS)
+def _header_names(file: Path, name: str, pairs: bool, settings: QuestionSettings) -> list[str]:
+    """Return two columns by which a table's header is known, as the table names them."""
+    with naming_damage(name), open_unpacked(file) as stream:
+        top = _top_lines(as_text(stream), name)
+    renamed = {usual_name(own): usual_name(usual) for own, usual in settings.rename.items()}
+
+    def usual(cell: str) -> str:
+        key = usual_name(column_name(cell))
+        return renamed.get(key, key)
+
+    wanted = _PAIR_KEYS if pairs else tuple(itertools.product(QUESTION_KEYS, ANSWER_KEYS))
+    for keys in wanted:
+        header = find_header(top, usual, keys)
+        if header:
+            cells = dict(top)[header.line].split(header.separator)
+            return [column_name(cell) for cell in cells if usual(cell) in keys]
+    raise KilnlineError(
+        f"{name}: no header names the columns {' and '.join(wanted[0])}. Add one, or give its "
+        "columns those names with text.evaluate.rename."
     )
-    labels, choices = _choices(row)
-    if not (asked and answered and len(choices) > 1):
-        raise _BadRow(
-            f"{_found(row)}. A question needs question, answer, and two or more choices: a list "
-            "under choices, or columns A, B and so on"
+
+
+def _top_lines(text: IO[str], name: str) -> list[tuple[int, str]]:
+    return list(itertools.islice(numbered_lines(text, name), TITLE_LINES))
+
+
+def _read_pair(row: Keyed) -> Asked:
+    keys = next((pair for pair in _PAIR_KEYS if row.has(*pair)), None)
+    if keys is None:
+        raise BadRow(
+            f"the row has {row.described()}",
+            f"A minimal pair needs {' and '.join(_PAIR_KEYS[0])}. Give other keys those names "
+            "with text.evaluate.rename",
         )
-    text = _text(row[asked], asked)
-    if asked != "context" and isinstance(row.get("context"), str) and row["context"].strip():
-        text = f"{_text(row['context'], 'context')}\n{text}"
-    choices = [_text(one, "a choice") for one in choices]
-    return Question(text, choices, _answer(row[answered], labels, choices), group)
+    sentences = [required_text(row.take(key), key) for key in keys]
+    return Asked("", sentences, answer=0, number=None, first_number=None, is_listed=False)
 
 
-def _choices(row: dict[str, Any]) -> tuple[list[str], list[Any]]:
-    """The labels that the file gives them, if any, and the choices."""
-    match next((row[key] for key in CHOICES_KEYS if key in row), None):
-        case {"text": list(texts), "label": list(labels)} if len(texts) == len(labels):  # ARC's
-            return [*map(str, labels)], texts
-        case dict(labelled):
-            return [*labelled], [*labelled.values()]
-        case list(texts):
-            return [], texts
-    columns = dict(sorted(_choice_columns(row), key=lambda pair: (len(pair[0]), pair[0])))
-    # Beside numbered columns, an answer counts from 0 in some benchmarks and from 1 in others.
-    return [label for label in columns if label.isalpha()], [*columns.values()]
+def _answered(
+    rows: list[_Row], name: str, settings: QuestionSettings, notes: Counter[str]
+) -> list[Question]:
+    """Return a file's questions, once it is settled where its numbered answers start."""
+    numbered = [row for row in rows if row.asked.number is not None]
+    first = _first_number(numbered, name, settings, notes) if numbered else 0
+    questions = []
+    for place, asked, group in rows:
+        is_stated = settings.answers_from is not None or asked.first_number is not None
+        with _at(place):
+            answer = _right_choice(asked, first, is_stated)
+        questions.append(Question(asked.text, asked.choices, answer, group))
+    return questions
 
 
-def _choice_columns(row: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in row.items():
-        if (found := _CHOICE_COLUMN.fullmatch(key)) and value is not None and str(value).strip():
-            yield found[1] or found[2], value
+def _first_number(
+    rows: list[_Row], name: str, settings: QuestionSettings, notes: Counter[str]
+) -> int:
+    """Return whether a file's answers count from 0 or from 1, or refuse it if nothing tells.
 
-
-def _answer(value: Any, labels: list[str], choices: list[str]) -> int:
-    """A number is a position. Text may be a label, a choice itself, or a position too."""
-    place = "label" if labels else "position, counting from 0, or its letter"
-    fix = f"Give the right choice's {place}, or its text"
-    if type(value) in (int, float) and value in range(len(choices)) and str(value) not in labels:
-        return int(value)
-    text, own = str(value).strip(), [label.lower() for label in labels]
-    if text.lower() in own:
-        return own.index(text.lower())
-    readings = {at for at, choice in enumerate(choices) if choice == text}
-    if not labels:
-        names = enumerate(zip(string.ascii_lowercase, choices, strict=False))
-        readings |= {at for at, (letter, _) in names if text.lower() in (letter, str(at))}
-    if not readings or not isinstance(value, str):
-        raise _BadRow(f"the answer {value!r:.60} is none of its {len(choices)} choices. {fix}")
-    if len({choices[at] for at in readings}) > 1:
-        raise _BadRow(
-            f"the answer {text!r} is the text of one choice and the place of another. Give the "
-            "right choice's letter, or in JSON its position as a number"
+    An answer of 0 shows the first, and one that equals the number of its choices the second.
+    """
+    if settings.answers_from is not None:
+        return settings.answers_from
+    documented = rows[0].asked.first_number
+    if documented is None:  # a string that is a choice's text need be no position
+        rows = [row for row in rows if row.asked.answer is None]
+    if not rows:
+        return 0
+    for place, asked, _ in rows:
+        if asked.number not in range(len(asked.choices) + 1):
+            with _at(place):
+                raise no_such_choice(asked.number, len(asked.choices))
+    from_zero = next((row.place for row in rows if row.asked.number == 0), None)
+    from_one = next((row.place for row in rows if row.asked.number == len(row.asked.choices)), None)
+    if from_zero and from_one:
+        raise KilnlineError(
+            f"{from_one}: the answer counts from 1, but at {from_zero} it counts from 0. Correct "
+            "one of them."
         )
-    return min(readings)
+    if from_zero:
+        return 0
+    if documented is None:
+        _require_positions(rows, name)
+    if from_one or documented == 1:
+        notes["questions whose answers are read as counting from 1"] += len(rows)
+        return 1
+    if documented is None:
+        _require_usual_layout(rows, name)
+        notes["questions whose answers are read as counting from 0"] += len(rows)
+    return 0
 
 
-def _text(value: Any, name: str) -> str:
-    if type(value) not in (str, int, float) or value != value or not str(value).strip():
-        raise _BadRow(f"{name} holds no text. Fill it in, or remove the row")
-    if isinstance(text := whole_characters(str(value).strip()), Corrupt):
-        raise _BadRow(f"{text.problem}. {text.fix}")
-    return text
+def _require_positions(rows: list[_Row], name: str) -> None:
+    if all(str(row.asked.number) in row.asked.choices for row in rows):
+        raise KilnlineError(
+            f"{name}: the answers are ambiguous, since each may be a position or a choice's text. "
+            f"For positions, set {_ANSWERS_FROM} to 0 or 1. Otherwise put them in quotes."
+        )
 
 
-def _found(row: dict[str, Any]) -> str:
-    return f"the row has {', '.join(row)[:200] or 'no keys'}"
+def _require_usual_layout(rows: list[_Row], name: str) -> None:
+    """A few rows with a list of choices are taken at the manual's word, which counts from 0."""
+    if len(rows) < _TOO_FEW_TO_TELL and all(row.asked.is_listed for row in rows):
+        return
+    raise KilnlineError(
+        f"{name}: the answers are ambiguous. None is 0 and none is the number of its choices, so "
+        f"they may count from 0 or from 1. Say which: set {_ANSWERS_FROM} to 0 or 1."
+    )
+
+
+def _right_choice(asked: Asked, first: int, is_stated: bool) -> int:
+    """`is_stated` says that numbers are known to be positions, even those that are a choice too."""
+    position = None
+    if asked.number is not None and asked.number - first in range(len(asked.choices)):
+        position = asked.number - first
+    if position is None:
+        if asked.answer is None:
+            raise no_such_choice(asked.number, len(asked.choices))
+        return asked.answer
+    if is_stated or asked.answer is None or asked.choices[asked.answer] == asked.choices[position]:
+        return position
+    raise BadRow(
+        f"the answer '{asked.number}' is the text of one choice and the place of another",
+        f"Give the right choice's letter, or for positions set {_ANSWERS_FROM} to 0 or 1",
+    )

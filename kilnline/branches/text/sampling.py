@@ -1,4 +1,4 @@
-"""Sampling text, piece by piece."""
+"""Sampling text, which is yielded as it is written."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,10 @@ from kilnline.lm.decoding import decoder_for
 from kilnline.lm.pretrained import context_length
 from kilnline.scoring.finite import DIVERGED
 from kilnline.tokens.bpe import special_ids
-from kilnline.tokens.chat import SYSTEM, USER, ChatFormat, Turn
+from kilnline.tokens.chat import chat_format
+from kilnline.tokens.turns import SYSTEM, USER, Turn, Variables
+
+_HALF_A_CHARACTER = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,27 @@ def generate(model: Any, tokenizer: Tokenizer, prompt: str, sampling: Sampling) 
 
 
 def reply(
-    model: Any, tokenizer: Tokenizer, chat: ChatFormat, turns: Sequence[Turn], sampling: Sampling
+    model: Any,
+    tokenizer: Tokenizer,
+    turns: Sequence[Turn],
+    sampling: Sampling,
+    variables: Variables | None = None,
 ) -> Iterator[str]:
     """Yield the next response. The oldest exchanges give way if it might not fit the context."""
-    window, turns = context_length(model), list(turns)
+    chat = chat_format(tokenizer)
+    window = context_length(model)
     room = window - min(sampling.max_tokens, window // 4) if window else math.inf
-    first = int(turns[0].role == SYSTEM)
-    while len(ids := chat.prompt(turns)) > room:
-        later = [at for at in range(first + 1, len(turns)) if turns[at].role == USER]
-        if not later:
+    turns = list(turns)
+    oldest = 1 if turns[0].role == SYSTEM else 0
+    ids = chat.prompt(turns, variables)
+    while len(ids) > room:
+        later_prompts = [at for at in range(oldest + 1, len(turns)) if turns[at].role == USER]
+        if not later_prompts:
             break
-        del turns[first : later[0]]
-    return _continued(model, tokenizer, ids, {chat.end, special_ids(tokenizer)[2]}, sampling)
+        del turns[oldest : later_prompts[0]]
+        ids = chat.prompt(turns, variables)
+    eos = special_ids(tokenizer)[2]
+    return _continued(model, tokenizer, ids, {*chat.ends, eos}, sampling)
 
 
 def _continued(
@@ -55,39 +67,44 @@ def _continued(
 ) -> Iterator[str]:
     generator = torch.Generator().manual_seed(sampling.seed)
     window = context_length(model) or len(ids) + sampling.max_tokens
-    barred, size = sorted(set(special_ids(tokenizer)) - ends), tokenizer.get_vocab_size()
-    shown = len(tokenizer.decode(ids))
-    start, decoder, cached = decoder_for(model), None, 0
+    barred = sorted(set(special_ids(tokenizer)) - ends)
+    vocab_size = tokenizer.get_vocab_size()
+    shown = len(tokenizer.decode(ids))  # characters
+    start_decoder = decoder_for(model)
+    decoder = None
+    cached = 0
     for _ in range(sampling.max_tokens):
         if decoder is None or cached >= window:
             # Attention was trained on no longer distance, so start again from the recent text.
-            recent = ids[-(window if decoder is None else window // 2) :]
-            decoder, cached = (
-                start(torch.tensor([recent], device=model.device)),
-                len(recent),
-            )
+            kept = window if decoder is None else window // 2
+            recent = ids[-kept:]
+            decoder = start_decoder(torch.tensor([recent], device=model.device))
+            cached = len(recent)
         else:
             decoder.advance(torch.tensor(ids[-1:], device=model.device))
             cached += 1
-        logits = decoder.logits[0, :size].cpu()  # a table may have rows that no token has
+        logits = decoder.logits[0, :vocab_size].cpu()  # a table may have rows that no token has
         if not logits.max().isfinite():  # the largest is NaN if any is
             raise KilnlineError(f"the next token's logits are not finite. {DIVERGED}")
         logits[barred] = -torch.inf
-        if (token := draw(logits, sampling, generator)) in ends:
+        token = draw(logits, sampling, generator)
+        if token in ends:
             break
         ids.append(token)
         text = tokenizer.decode(ids)
-        if not text.endswith("\ufffd"):  # wait for the rest of a character's bytes
+        if not text.endswith(_HALF_A_CHARACTER):  # or wait for the rest of its bytes
             yield text[shown:]
             shown = len(text)
     yield tokenizer.decode(ids)[shown:]
 
 
 def draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    """Draw a token from logits of the shape (vocabulary,)."""
     if sampling.temperature == 0:
         return int(logits.argmax())
     ordered, tokens = logits.double().sort(descending=True, stable=True)
     kept = ordered[: sampling.top_k or None]
     probabilities = ((kept - kept[0]) / sampling.temperature).softmax(-1)
-    probabilities[probabilities.cumsum(-1) - probabilities >= sampling.top_p] = 0
+    likelier = probabilities.cumsum(-1) - probabilities  # the total of the tokens before each
+    probabilities[likelier >= sampling.top_p] = 0
     return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])

@@ -13,7 +13,22 @@ CHOICE_KEYS = ("minimal_pairs", "multiple_choice")
 
 
 @dataclass(frozen=True)
-class EvaluateSettings:
+class QuestionSettings:
+    """How tests are read. `kilnline score` takes these keys with --data."""
+
+    answers_from: int | None = setting(
+        None,
+        "an answer's number for the first choice; auto: as each file shows",
+        at_least=0,
+        at_most=1,
+    )
+    rename: dict[str, str] = setting(
+        {}, "usual names for a test's own keys, as in {task: question}"
+    )
+
+
+@dataclass(frozen=True)
+class EvaluateSettings(QuestionSettings):
     samples: int = setting(4, "texts to generate", at_least=0)
     sample_tokens: int = setting(80, "the longest sample", at_least=1)
     ngram_tokens: int = setting(

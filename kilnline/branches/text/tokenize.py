@@ -1,17 +1,20 @@
-"""The tokenizer and tokenize stages. A document's tokens are <bos>, its text and <eos>.
+"""The tokenizer and tokenize stages.
 
-A conversation's are what the chat template writes.
+A document's tokens are <bos>, its text and <eos>. A conversation's are what the chat template
+writes.
 """
 
 import functools
 import hashlib
 import itertools
 import json
+import math
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -33,9 +36,10 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.hashes import file_hashes
 from kilnline.core.locations import local_path
 from kilnline.core.processes import batches_by_size
+from kilnline.core.unread import print_notes
 from kilnline.lm.locate import find_model
 from kilnline.scoring.lineage import Lineage, inherit_lineage, read_lineage
-from kilnline.shards.cache import Job, Shards
+from kilnline.shards.cache import Job, Shard, Shards
 from kilnline.tokens.bpe import (
     CONFIG_FILE,
     FOREIGN,
@@ -50,7 +54,9 @@ from kilnline.tokens.bpe import (
     special_ids,
     train_bpe,
 )
-from kilnline.tokens.chat import PLAIN_TEMPLATE, ChatFormat
+from kilnline.tokens.chat import chat_format
+from kilnline.tokens.chat_template import PLAIN_TEMPLATE
+from kilnline.tokens.landmarks import has_inline_reasoning
 from kilnline.tokens.packed import (
     START,
     TARGET,
@@ -67,11 +73,12 @@ _BATCH_CHARACTERS = 2**20
 _SAMPLE_BYTES_A_TOKEN = 2000
 _LEAST_SAMPLE_BYTES = 4e6
 _MEASURED_BYTES = 3e6  # for the statistics
-_SAMPLED_FILES = 32  # at least
-_LIGHT_BYTES = 2**23
+_LEAST_SAMPLED_FILES = 32
+_OPENED_PER_SAMPLED_BYTE = 8
+_LIGHT_BYTES = 2**23  # less is encoded without starting workers
 
 
-class _Order(NamedTuple):
+class _EncodingJob(NamedTuple):
     file: CorpusFile
     tokenizer: Path
     tokenizer_hash: str
@@ -87,23 +94,20 @@ def write_tokenizer(
     The checkpoint's lineage comes with its tokenizer, which is how the later stages get it.
     """
     files = corpus_files(corpus, "train")
-
-    def evenly(size: float) -> list[str]:
-        """As much from each corpus of a mixture, whatever their weights."""
-        sources = by_source(files).values()
-        return [text for own in sources for text in sample(own, size / len(sources), settings.seed)]
-
+    given = local_path(settings.file)
     if checkpoint:
-        tokenizer, measured = _of_checkpoint(checkpoint, folder), evenly(_MEASURED_BYTES)
-    elif path := local_path(settings.file):
-        tokenizer, measured = read_given(path), evenly(_MEASURED_BYTES)
+        tokenizer = _checkpoint_tokenizer(checkpoint, folder)
+        measured = _even_sample(files, _MEASURED_BYTES, settings.seed)
+    elif given:
+        tokenizer = read_given(given)
         begin_with_bos(tokenizer)
+        measured = _even_sample(files, _MEASURED_BYTES, settings.seed)
     else:
-        size = max(_LEAST_SAMPLE_BYTES, _SAMPLE_BYTES_A_TOKEN * settings.vocab_size)
-        texts = evenly(settings.sample_megabytes * 1e6 if settings.sample_megabytes else size)
+        texts = _even_sample(files, _sample_bytes(settings), settings.seed)
         tokenizer = train_bpe(texts, settings.vocab_size)
-        measured = texts[:: int(sum(map(len, texts)) // _MEASURED_BYTES) + 1]
         begin_with_bos(tokenizer)
+        stride = int(sum(map(len, texts)) // _MEASURED_BYTES) + 1
+        measured = texts[::stride]
     if has_conversations(corpus) and not options_of(tokenizer).get("chat_template"):
         set_options(tokenizer, chat_template=PLAIN_TEMPLATE)
     spans = encode_documents(tokenizer, measured)
@@ -114,7 +118,7 @@ def write_tokenizer(
     return statistics | {"n_train_documents": total, "n_measured_documents": len(lengths)}
 
 
-def _of_checkpoint(name: str, output: Path) -> Tokenizer:
+def _checkpoint_tokenizer(name: str, output: Path) -> Tokenizer:
     folder, commit = find_model(name, "text", _CHECKPOINT, weights=())
     if (folder / "codec.json").exists():
         raise KilnlineError(f"{_CHECKPOINT}: {name} is a physics model. Give one that reads text.")
@@ -123,16 +127,32 @@ def _of_checkpoint(name: str, output: Path) -> Tokenizer:
     return open_tokenizer(folder, f"{_CHECKPOINT}: {name}")
 
 
+def _sample_bytes(settings: TokenizerSettings) -> float:
+    if settings.sample_megabytes:
+        return settings.sample_megabytes * 1e6
+    size = max(_LEAST_SAMPLE_BYTES, _SAMPLE_BYTES_A_TOKEN * settings.vocab_size)
+    print(f"auto: text.tokenizer.sample_megabytes is {size / 1e6:g}", file=sys.stderr)
+    return size
+
+
+def _even_sample(files: list[CorpusFile], most_bytes: float, seed: int) -> list[str]:
+    """Sample as much from each corpus of a mixture, whatever their weights."""
+    sources = by_source(files).values()
+    return [text for own in sources for text in sample(own, most_bytes / len(sources), seed)]
+
+
 def sample(files: list[CorpusFile], most_bytes: float, seed: int) -> Iterator[str]:
-    """About so many bytes of documents. Of a very large corpus, only some files are opened."""
+    """Yield about so many bytes of documents. Of a very large corpus, only some files are read."""
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(files))
     sizes = np.cumsum([files[at].size for at in order])
-    count = min(len(files), max(_SAMPLED_FILES, int(sizes.searchsorted(8 * most_bytes)) + 1))
+    enough = int(sizes.searchsorted(_OPENED_PER_SAMPLED_BYTE * most_bytes)) + 1
+    count = min(len(files), max(_LEAST_SAMPLED_FILES, enough))
     share = most_bytes / sizes[count - 1]
     for number, at in enumerate(sorted(order[:count])):
         chosen = rng.random(files[at].documents) < share
-        chosen[0] |= number == 0 and not chosen.any()
+        if number == 0 and not chosen.any():  # a sample is never empty
+            chosen[0] = True
         yield from files[at].read(chosen)
 
 
@@ -141,67 +161,89 @@ def write_tokens(
 ) -> int:
     """Write both splits, and return the number of training tokens."""
     tokenizer = load_tokenizer(tokenizer_folder)
-    pad, size = special_ids(tokenizer)[0], tokenizer.get_vocab_size()
-    stored = (tokenizer_folder / name for name in (TOKENIZER_FILE, CONFIG_FILE, TEMPLATE_FILE))
-    own = " ".join(file_hashes([file for file in stored if file.exists()], linked=True))
+    pad = special_ids(tokenizer)[0]
+    vocab_size = tokenizer.get_vocab_size()
+    kept = _kept_for_validation(corpus, read_lineage(tokenizer_folder))
     packers = {split: Packer(block_size, pad) for split in SPLITS}
     sources: dict[str, Source] = {}
-    kept = _kept_for_validation(corpus, read_lineage(tokenizer_folder))
+    notes = Counter[str]()
 
     def spans(split: str) -> Iterator[Span]:
-        files, packer = corpus_files(corpus, split), packers[split]
-        hashes = file_hashes([file.path for file in files], linked=True)
-        jobs = [
-            Job(
-                _Order(
-                    file._replace(path=file.path.absolute()),
-                    tokenizer_folder.absolute(),
-                    own,
-                    split == "val",
-                    kept.get(file),
-                ),
-                [digest, file.documents, own, split, tokenizers.__version__, _hash(kept.get(file))],
-                -(-file.size // 10**6),
-            )
-            for file, digest in zip(files, hashes, strict=True)
-        ]
-        light = sum(file.size for file in files) < _LIGHT_BYTES
-        made = shards.map(encode_file, jobs, f"tokenize {split}", "MB", light=light)
-        for name, pairs in itertools.groupby(zip(files, made, strict=True), lambda p: p[0].source):
-            first_row, before = packer.rows, packer.tokens
-            for _, shard in pairs:
-                tokens = np.fromfile(shard.folder / "tokens", token_type(size))
-                flags = zlib.decompress((shard.folder / "flags").read_bytes())
-                yield from packer.add(Span(tokens, np.frombuffer(flags, np.uint8)))
-            if name:  # no row holds two corpora of a mixture
+        packer = packers[split]
+        files = corpus_files(corpus, split)
+        encoded = zip(files, _encode(files, split, tokenizer_folder, kept, shards), strict=True)
+        for source, of_source in itertools.groupby(encoded, lambda pair: pair[0].source):
+            first_row = packer.rows
+            tokens_before = packer.tokens
+            for _, shard in of_source:
+                notes.update(shard.result)
+                yield from packer.add(_read_span(shard.folder, vocab_size))
+            if source:  # no row holds two corpora of a mixture
                 yield packer.end_row()
-            if name and split == "train":
-                sources[name] = Source(first_row, packer.rows - first_row, packer.tokens - before)
+            if source and split == "train":
+                rows = packer.rows - first_row
+                sources[source] = Source(first_row, rows, packer.tokens - tokens_before)
 
     # Validation goes first, so that a tokenizer which cannot score it is refused at once.
     splits = {split: spans(split) for split in reversed(SPLITS)}
-    write_token_files(folder, splits, block_size, size, pad)
+    write_token_files(folder, splits, block_size, vocab_size, pad)
     if sources:
         record_sources(folder, sources)
-    if (tokens := packers["train"].tokens) <= block_size:
+    tokens = packers["train"].tokens
+    if tokens <= block_size:
         raise KilnlineError(
             f"text.tokenize.block_size: the corpus has {tokens} training tokens, less than one "
             f"block of {block_size}. Give more text, or lower the block size."
         )
-    if too_long := [length for packer in packers.values() for length in packer.too_long]:
-        print(
-            f"warning: {len(too_long):,} conversations are longer than a row, so their responses "
-            f"see only part of what comes before. The longest needs a text.tokenize.block_size of "
-            f"{max(too_long):,}.",
-            file=sys.stderr,
-        )
+    print_notes(notes)
+    _warn_of_long_conversations(packers.values())
     return tokens
 
 
+def _encode(
+    files: list[CorpusFile],
+    split: str,
+    tokenizer_folder: Path,
+    kept: dict[CorpusFile, bytes],
+    shards: Shards,
+) -> Iterable[Shard]:
+    """Encode each file into a shard, or find that shard in the cache."""
+    paths = (tokenizer_folder / name for name in (TOKENIZER_FILE, CONFIG_FILE, TEMPLATE_FILE))
+    tokenizer_hash = " ".join(file_hashes([path for path in paths if path.exists()], linked=True))
+    jobs = []
+    hashes = file_hashes([file.path for file in files], linked=True)
+    for file, file_hash in zip(files, hashes, strict=True):
+        work = _EncodingJob(
+            file=file._replace(path=file.path.absolute()),
+            tokenizer=tokenizer_folder.absolute(),
+            tokenizer_hash=tokenizer_hash,
+            is_scored=split == "val",
+            kept=kept.get(file),
+        )
+        kept_hash = hashlib.sha256(kept[file]).hexdigest() if file in kept else None
+        key = [file_hash, file.documents, tokenizer_hash, split, tokenizers.__version__, kept_hash]
+        jobs.append(Job(work, key, math.ceil(file.size / 1e6)))
+    light = sum(file.size for file in files) < _LIGHT_BYTES
+    return shards.map(encode_file, jobs, f"tokenize {split}", "MB", light=light)
+
+
+def _warn_of_long_conversations(packers: Iterable[Packer]) -> None:
+    lengths = [length for packer in packers for length in packer.too_long]
+    if lengths:
+        print(
+            f"warning: {len(lengths):,} conversations are longer than a row, so their responses "
+            f"see only part of what comes before. The longest needs a text.tokenize.block_size of "
+            f"{max(lengths):,}.",
+            file=sys.stderr,
+        )
+
+
 def _kept_for_validation(corpus: Path, lineage: Lineage) -> dict[CorpusFile, bytes]:
-    """For each file that loses documents, a byte for each of them, which is 1 if it stays."""
+    """Return for each file that loses documents a byte for each of them, which is 1 if it stays."""
+    if not lineage.records:
+        return {}
     kept = {}
-    for file in corpus_files(corpus, "val") if lineage.records else ():
+    for file in corpus_files(corpus, "val"):
         is_unseen = unseen_in(file, lineage)
         if not is_unseen.any():
             raise KilnlineError(_nothing_held_out(file))
@@ -217,9 +259,11 @@ def _kept_for_validation(corpus: Path, lineage: Lineage) -> dict[CorpusFile, byt
 
 
 def _nothing_held_out(file: CorpusFile) -> str:
-    place, key = "", "text.data.validation"
+    place = ""
+    key = "text.data.validation"
     if file.source:
-        place, key = f" of {file.source}", "`data: {validation: PATH}` in that entry of text.source"
+        place = f" of {file.source}"
+        key = "`data: {validation: PATH}` in that entry of text.source"
     return (
         f"{_CHECKPOINT}: this model, or one that it started from, was trained on all "
         f"{file.documents:,} validation documents{place}, so they are dropped and none is left to "
@@ -228,62 +272,104 @@ def _nothing_held_out(file: CorpusFile) -> str:
     )
 
 
-def _hash(content: bytes | None) -> str | None:
-    return None if content is None else hashlib.sha256(content).hexdigest()
-
-
-def encode_file(order: _Order, folder: Path) -> None:
-    tokenizer, flags = _loaded(order.tokenizer, order.tokenizer_hash), []
-    documents = order.file.read(None if order.kept is None else map(bool, order.kept))
+def encode_file(job: _EncodingJob, folder: Path) -> dict[str, int]:
+    """Write a corpus file's tokens and flags. Return notes on what the template left out."""
+    tokenizer = _cached_tokenizer(job.tokenizer, job.tokenizer_hash)
+    documents = job.file.read(None if job.kept is None else map(bool, job.kept))
+    flags = []
+    notes = Counter[str]()
     with (folder / "tokens").open("wb") as file:
-        for span in encode_documents(tokenizer, documents, is_scored=order.is_scored):
+        for span in encode_documents(tokenizer, documents, is_scored=job.is_scored, notes=notes):
             file.write(span.tokens.tobytes())
-            flags.append(span.flags)
-    (folder / "flags").write_bytes(zlib.compress(b"".join(one.tobytes() for one in flags), 1))
+            flags.append(span.flags.tobytes())
+    (folder / "flags").write_bytes(zlib.compress(b"".join(flags), 1))
+    return dict(notes)
+
+
+def _read_span(folder: Path, vocab_size: int) -> Span:
+    tokens = np.fromfile(folder / "tokens", token_type(vocab_size))
+    flags = zlib.decompress((folder / "flags").read_bytes())
+    return Span(tokens, np.frombuffer(flags, np.uint8))
 
 
 def encode_documents(
-    tokenizer: Tokenizer, documents: Iterable[str], *, is_scored: bool = False
+    tokenizer: Tokenizer,
+    documents: Iterable[str],
+    *,
+    is_scored: bool = False,
+    notes: Counter[str] | None = None,
 ) -> Iterator[Span]:
-    """Whole documents. All but <bos> is predicted, or of a conversation its responses."""
-    (_, bos, eos), dtype = special_ids(tokenizer), token_type(tokenizer.get_vocab_size())
-    for is_chat, alike in itertools.groupby(documents, lambda one: isinstance(one, Conversation)):
+    """Yield spans of whole documents. All but <bos> is predicted, or only a chat's responses."""
+    dtype = token_type(tokenizer.get_vocab_size())
+    groups = itertools.groupby(documents, lambda document: isinstance(document, Conversation))
+    for is_chat, alike in groups:
         for batch in batches_by_size(alike, len, _BATCH_CHARACTERS):
             if is_chat:
-                if _needs_check(tokenizer):
-                    encode_losslessly(tokenizer, batch, is_scored=is_scored)
-                chats = (one.turns for one in batch if isinstance(one, Conversation))
-                rows, marks = zip(*map(_chat(tokenizer).encode, chats), strict=True)
-                flags = np.concatenate(marks).astype(np.uint8) * np.uint8(TARGET)
+                rows, flags = _encode_conversations(tokenizer, batch, is_scored, notes)
             else:
-                rows = tuple([bos, *ids, eos] for ids in _encoded(tokenizer, batch, is_scored))
-                flags = np.full(sum(map(len, rows)), TARGET, np.uint8)
-            flags[np.cumsum([0, *map(len, rows[:-1])])] = START
+                rows, flags = _encode_texts(tokenizer, batch, is_scored)
+            first_tokens = np.cumsum([0, *map(len, rows[:-1])])
+            flags[first_tokens] = START
             yield Span(np.fromiter(itertools.chain.from_iterable(rows), dtype), flags)
 
 
-def _encoded(tokenizer: Tokenizer, texts: list[str], is_scored: bool) -> list[list[int]]:
-    if _needs_check(tokenizer):
-        return encode_losslessly(tokenizer, texts, is_scored=is_scored)
-    return [one.ids for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+def as_written(tokenizer: Tokenizer, document: str) -> str:
+    """Return a document without what the chat template leaves out, so that it is not counted."""
+    if not isinstance(document, Conversation):
+        return document
+    turns = document.turns
+    if not any(turn.reasoning or turn.calls or has_inline_reasoning(turn) for turn in turns):
+        return document
+    written = chat_format(tokenizer).as_written(turns, document.variables)
+    return Conversation(written, document.variables)
+
+
+def _encode_conversations(
+    tokenizer: Tokenizer, batch: list[Any], is_scored: bool, notes: Counter[str] | None
+) -> tuple[list[list[int]], np.ndarray]:
+    """`ChatFormat.encode` refuses any whose tokens would not be those of `apply_chat_template`."""
+    if _may_lose_text(tokenizer):
+        encode_losslessly(tokenizer, batch, is_scored=is_scored)
+    chat = chat_format(tokenizer)
+    encoded = [chat.encode(talk.turns, talk.variables, notes) for talk in batch]
+    has_loss = np.concatenate([talk.is_scored for talk in encoded])
+    return [talk.ids for talk in encoded], np.where(has_loss, TARGET, 0).astype(np.uint8)
+
+
+def _encode_texts(
+    tokenizer: Tokenizer, texts: list[str], is_scored: bool
+) -> tuple[list[list[int]], np.ndarray]:
+    if _may_lose_text(tokenizer):
+        encoded = encode_losslessly(tokenizer, texts, is_scored=is_scored)
+    else:
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        encoded = [encoding.ids for encoding in encodings]
+    _, bos, eos = special_ids(tokenizer)
+    rows = [[bos, *ids, eos] for ids in encoded]
+    return rows, np.full(sum(map(len, rows)), TARGET, np.uint8)
 
 
 @functools.lru_cache(maxsize=1)
-def _needs_check(tokenizer: Tokenizer) -> bool:
-    """One that `train_bpe` built cannot lose text, and a checkpoint's cannot be refused."""
+def _may_lose_text(tokenizer: Tokenizer) -> bool:
+    """Whether each text must be shown to come back from its tokens.
+
+    A tokenizer that is built as `train_bpe` builds them cannot lose text, and a checkpoint's cannot
+    be refused.
+    """
     if options_of(tokenizer).get(FOREIGN):
         return False
-    stored, plain = (json.loads(one.to_str()) for one in (tokenizer, train_bpe([], 0)))
-    vocab, alphabet = (one["model"].pop("vocab") for one in (stored, plain))
-    for one in (stored, plain):
-        one["model"].pop("merges", None)
+    given = json.loads(tokenizer.to_str())
+    untrained = json.loads(train_bpe([], 0).to_str())
+    vocabulary = given["model"].pop("vocab")
+    alphabet = untrained["model"].pop("vocab")
+    given["model"].pop("merges", None)
+    untrained["model"].pop("merges", None)
     parts = ("model", "normalizer", "pre_tokenizer", "decoder", "added_tokens")
-    return any(stored[part] != plain[part] for part in parts) or not set(alphabet) <= set(vocab)
-
-
-_chat = functools.lru_cache(maxsize=1)(ChatFormat)
+    is_alike = all(given[part] == untrained[part] for part in parts)
+    return not (is_alike and set(alphabet) <= set(vocabulary))
 
 
 @functools.lru_cache(maxsize=1)
-def _loaded(folder: Path, _digest: str) -> Tokenizer:
+def _cached_tokenizer(folder: Path, _hash: str) -> Tokenizer:
+    """A worker loads the tokenizer once. The hash tells apart those that shared a folder."""
     return load_tokenizer(folder)

@@ -1,6 +1,7 @@
 """The stored corpus: gzipped files with one document a line, listed in its manifest.
 
-A document is a JSON string, or for a conversation a list of [role, content].
+A document is a JSON string. A conversation is a list of [role, content], or, if it holds more than
+that, an object with its `turns` and with the `variables` of its chat template.
 """
 
 import gzip
@@ -8,36 +9,71 @@ import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import MANIFEST_FILE, Format
-from kilnline.tokens.chat import ASSISTANT, Turn
+from kilnline.tokens.turns import Call, Turn, Variables, trained_text, turn_text, variables_text
 
-# Version 1 had one plain file for each split, and version 2 no conversations or mixtures.
-CORPUS = Format("kilnline-corpus", 3)
+# Version 1 had one plain file for each split, version 2 no conversations or mixtures, and version 3
+# no conversations as objects.
+CORPUS = Format("kilnline-corpus", 4)
 SPLITS = ("train", "val")
 ENDING = ".jsonl.gz"
+_LINE_ENDINGS = (b'"\n', b"]\n", b"}\n")
+_SERIALISE = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Conversation(str):
     """Its text has a line for each turn, so it is hashed and sampled like any document."""
 
     turns: list[Turn]
+    variables: Variables
 
-    def __new__(cls, turns: list[Turn]) -> "Conversation":
-        text = super().__new__(cls, "\n".join(f"{role}: {content}" for role, content in turns))
-        text.turns = turns
-        return text
+    def __new__(cls, turns: list[Turn], variables: Variables | None = None) -> "Conversation":
+        lines = [f"{turn.role}: {turn_text(turn)}" for turn in turns]
+        given = variables_text(variables) if variables else ""
+        conversation = super().__new__(cls, "\n".join([given, *lines] if given else lines))
+        conversation.turns = turns
+        conversation.variables = variables or {}
+        return conversation
 
 
 def scored_text(document: str) -> str:
-    """The part that a model is trained and scored on."""
+    """Return the part of a document that a model is trained and scored on."""
     if isinstance(document, Conversation):
-        return "\n".join(content for role, content in document.turns if role == ASSISTANT)
+        return "\n".join(trained_text(turn) for turn in document.turns if turn.is_trained)
     return document
+
+
+def stored_line(document: str) -> str:
+    """Serialise a document as a line of a corpus file."""
+    if not isinstance(document, Conversation):
+        return f"{_SERIALISE(document)}\n"
+    turns = [_stored_turn(turn) for turn in document.turns]
+    if document.variables or any(len(turn) > 2 for turn in turns):
+        return f"{_SERIALISE({'turns': turns, 'variables': document.variables})}\n"
+    return f"{_SERIALISE([[turn.role, turn.content] for turn in document.turns])}\n"
+
+
+def _stored_turn(turn: Turn) -> dict[str, Any]:
+    fields = turn._asdict() | {"calls": [call._asdict() for call in turn.calls]}
+    return {name: value for name, value in fields.items() if value or name == "content"}
+
+
+def _document(stored: Any) -> str:
+    if isinstance(stored, str):
+        return stored
+    if isinstance(stored, list):
+        return Conversation([Turn(role, content) for role, content in stored])
+    turns = []
+    for fields in stored["turns"]:
+        calls = tuple(Call(**call) for call in fields.get("calls", ()))
+        masked = tuple((start, end) for start, end in fields.get("masked", ()))
+        turns.append(Turn(**fields | {"calls": calls, "masked": masked}))
+    return Conversation(turns, stored["variables"])
 
 
 class CorpusFile(NamedTuple):
@@ -47,31 +83,36 @@ class CorpusFile(NamedTuple):
     source: str = ""  # its path, in a mixture
 
     def lines(self) -> Iterator[bytes]:
-        left = self.documents
+        """Yield each document's line. A file with a broken line or a wrong count is damaged."""
+        count = 0
         opener = gzip.open if self.path.name.endswith(ENDING) else open
-        with opener(self.path, "rb") as lines, suppress(EOFError, gzip.BadGzipFile, zlib.error):
-            for line in lines:
-                if not line.endswith((b'"\n', b"]\n")):
-                    break
-                yield line
-                left -= 1
-            else:
-                if not left:
-                    return
-        raise KilnlineError(f"{self.path} is damaged. {RESTORE}")
+        try:
+            with opener(self.path, "rb") as lines:
+                for line in lines:
+                    if not line.endswith(_LINE_ENDINGS):
+                        raise self._damage()
+                    yield line
+                    count += 1
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            raise self._damage() from None
+        if count != self.documents:
+            raise self._damage()
 
     def read(self, chosen: Iterable[bool] | None = None) -> Iterator[str]:
         lines = self.lines() if chosen is None else itertools.compress(self.lines(), chosen)
         try:
-            for one in map(json.loads, lines):
-                yield one if isinstance(one, str) else Conversation([Turn(*turn) for turn in one])
-        except (ValueError, TypeError):
-            raise KilnlineError(f"{self.path} is damaged. {RESTORE}") from None
+            for line in lines:
+                yield _document(json.loads(line))
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise self._damage() from None
+
+    def _damage(self) -> KilnlineError:
+        return KilnlineError(f"{self.path} is damaged. {RESTORE}")
 
 
 @contextmanager
 def create_part(path: Path) -> Iterator[gzip.GzipFile]:
-    """Without a name or a time inside, so that equal documents give equal bytes."""
+    """Open a file to write. It holds no name or time, so that equal documents give equal bytes."""
     with path.open("wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
         yield packed
 
@@ -81,10 +122,9 @@ def corpus_files(folder: Path, split: str) -> list[CorpusFile]:
     if manifest["format_version"] == 1:
         path = folder / f"{split}.jsonl"
         return [CorpusFile(path, manifest["counts"][split]["documents"], path.stat().st_size)]
-    listed = manifest["files"][split]
     return [
-        CorpusFile(folder / one["name"], one["documents"], one["bytes"], one.get("source", ""))
-        for one in listed
+        CorpusFile(folder / file["name"], file["documents"], file["bytes"], file.get("source", ""))
+        for file in manifest["files"][split]
     ]
 
 

@@ -33,6 +33,8 @@ class DataSettings:
     chat: bool = setting(True, "train on a conversation's responses only; false: on it as text")
     prompt_field: str | None = setting(None, "a prompt's key or column; auto: the usual names")
     response_field: str | None = setting(None, "its response's key or column")
+    rename: dict[str, str] = setting({}, "usual names for a conversation's own keys and roles")
+    flatten_turns: bool = setting(False, "write tools, calls and reasoning into the turns' text")
 
     def __post_init__(self) -> None:
         if bool(self.prompt_field) != bool(self.response_field):

@@ -15,10 +15,11 @@ from kilnline.branches.text.data.corpus import (
 )
 from kilnline.scoring.lineage import Lineage, Record
 from kilnline.scoring.seen_text import Document, record_text, seen_documents
+from kilnline.tokens.turns import turn_text
 
 
 def as_document(text: str) -> Document:
-    turns = [turn.content for turn in text.turns] if isinstance(text, Conversation) else []
+    turns = [*map(turn_text, text.turns)] if isinstance(text, Conversation) else []
     return Document(text, scored_text(text), turns)
 
 

@@ -11,6 +11,7 @@ from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.sources.conversations import chat_columns, pair_keys
 from kilnline.branches.text.sources.plain_text import plain_documents
 from kilnline.branches.text.sources.rows import OR_A_PAIR, column_notes, documents_of
+from kilnline.branches.text.sources.tool_use import has_merged_keys, without_merged_keys
 from kilnline.core.columnar_files import columnar_records, readable_columns
 from kilnline.core.errors import KilnlineError
 from kilnline.core.json_files import json_records
@@ -111,16 +112,21 @@ class _ByteRange(io.FileIO):
 
 
 def _columnar_rows(extent: Extent, settings: DataSettings, notes: Counter[str]) -> Records:
+    merged: set[str] = set()
+
     def choose(schema: Any) -> list[str]:
+        merged.update(field.name for field in schema if has_merged_keys(field.type))
         return _needed_columns(schema, settings)
 
     unread = Counter[str]()
     row_groups = slice(extent.start, extent.end)
-    for numbered_row in columnar_records(extent.path, extent.name, choose, row_groups, unread):
+    for number, row in columnar_records(extent.path, extent.name, choose, row_groups, unread):
         while unread:  # as each batch begins, since reading may stop at any row
             name, count = unread.popitem()
             notes.update(dict.fromkeys(column_notes(name), count))
-        yield numbered_row
+        for name in merged.intersection(row):
+            row[name] = without_merged_keys(row[name])
+        yield number, row
 
 
 def _needed_columns(schema: Any, settings: DataSettings) -> list[str]:

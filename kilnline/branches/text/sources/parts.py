@@ -1,19 +1,17 @@
 """Documents as reading stores them: in parts, each with the hashes that choosing a split needs."""
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kilnline.branches.text.data.corpus import ENDING, Conversation, create_part, scored_text
+from kilnline.branches.text.data.corpus import ENDING, create_part, scored_text, stored_line
 from kilnline.scoring.seen_text import passages_of
 
 INDEX = np.dtype([("hash", "<u8"), ("bytes", "<u4")])  # a row for each document of a part
 PART_BYTES = 2**24
 _INDEX_ENDING = ".index"
 _PASSAGES_ENDING = ".passages"
-_ENCODE = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Part(NamedTuple):
@@ -47,7 +45,7 @@ class PartWriter:
         self._begin_part()
 
     def add(self, document: str, digest: int) -> None:
-        line = stored_line(document)
+        line = stored_line(document).encode()
         self._lines.append(line)
         self._scored_texts.append(scored_text(document))
         self._index.append((digest, len(line)))
@@ -77,8 +75,3 @@ class PartWriter:
         stem.with_suffix(_PASSAGES_ENDING).write_bytes(passages.tobytes())
         self._written.append(stem.name)
         self._begin_part()
-
-
-def stored_line(document: str) -> bytes:
-    stored = document.turns if isinstance(document, Conversation) else document
-    return f"{_ENCODE(stored)}\n".encode()

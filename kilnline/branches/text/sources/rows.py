@@ -50,8 +50,8 @@ def _row_texts(row: Any, settings: DataSettings, notes: Counter[str]) -> list[Fo
     path = settings.field if isinstance(row, dict | list) else ""  # a row may be a bare text
     found: list[Found] = []
     has_turns = False
-    for value in _values_at(row, path):
-        if is_turn_list(value):
+    for value in _values_at(row, path, settings):
+        if is_turn_list(value, settings):
             has_turns = True
             found += _counted(read_turns(value, row, settings), notes)
         else:
@@ -68,16 +68,16 @@ def _counted(reading: Reading, notes: Counter[str]) -> list[Found]:
     return reading.documents
 
 
-def _values_at(value: Any, path: str) -> Iterator[Any]:
+def _values_at(value: Any, path: str, settings: DataSettings) -> Iterator[Any]:
     """Follow a dotted path. Where it passes through a list, each item gives a value."""
-    if isinstance(value, list) and (path or not is_turn_list(value)):
+    if isinstance(value, list) and (path or not is_turn_list(value, settings)):
         for item in value or [None]:
-            yield from _values_at(item, path)
+            yield from _values_at(item, path, settings)
     elif not path or value is None:
         yield value
     elif isinstance(value, dict):
         key, rest = _first_step(value, path)
-        yield from _values_at(value.get(key, _MISSING), rest)
+        yield from _values_at(value.get(key, _MISSING), rest, settings)
     else:
         yield _MISSING
 
