@@ -1,9 +1,10 @@
 version: 1
-preset: laptop       # smoke (under 2 minutes a branch), laptop (about 15) or gpu
+preset: laptop       # smoke (a quick trial), laptop (minutes on a CPU) or gpu
 branches: [physics]  # any of physics, text, mae, agent
 
-# A value here beats the preset's (presets/BRANCH.yaml); `auto` or no key leaves it to the preset.
+# A value here beats the preset's (presets/KIND.yaml); `auto` or no key leaves it to the preset.
 # `kilnline params` lists every key. Keep each section, even when empty: DVC tracks it.
+# For two branches of one kind, add `NAME: {kind: text}`, list NAME, and run `kilnline init .`.
 physics:
   source: builtin    # or a path, or hf://AlexWortega/physics-scenarios-packed
   data:

@@ -10,10 +10,8 @@ laptop:
   tokenizer: {max_scenes: 100}
   tokenize: {}
   model: {size: tiny, hidden: 96, mlp: 288, layers: 4}
-  # As many steps as keep the whole run under 15 minutes on two cores without bfloat16.
   train: {steps: 3200, batch_size: 48, lr: 0.003, wsd_warmup: 20}
   evaluate: {scenes_per_type: 3}
-# 300 times the laptop's compute, where its trend nears the codec's floor (docs/physics-figures.md).
 gpu:
   data: {train_per_type: 3000, val_per_type: 50, random_scenes: 50000}
   tokenizer: {max_scenes: 1000}

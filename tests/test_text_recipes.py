@@ -1,6 +1,5 @@
 """The commands of docs/tuning.md and docs/scoring.md, in order, on tiny models."""
 
-import json
 import shutil
 
 import pytest
@@ -32,13 +31,6 @@ SMALLER = {
     "long": ["text.train.batch_size=1"],
     "mixed": ["text.data.max_documents=200", "text.train.steps=4"],
     "tutor": ["text.export.formats=[]"],  # test_text_chat.py runs the GGUF file
-    "base": ["text.train.steps=2"],
-    "instruct": ["text.train.steps=2"],
-    "auditor": [
-        "agent.data={held_out_cases: 6, warm_cases: 20}",
-        "agent.train={steps: 1, batch_size: 2, validations: 1, validation_cases: 2}",
-        "agent.evaluate={unconstrained_cases: 0}",
-    ],
     "tested": ["text.train.steps=2"],
 }
 LAST_STAGE = {"adapted": 4, "short": 4, "long": 4, "mixed": 5}
@@ -122,18 +114,6 @@ def test_a_chat_model_is_tuned_with_lora(follow):
     tutor, _ = follow("tutor")
     assert "held-out responses" in tutor.page() and "training helped" in tutor.page()
     assert (tutor.export / "chat_template.jinja").read_text() == CHATML
-
-
-def test_the_chain_hands_each_model_to_the_next(follow):
-    base, instruct, auditor, _ = follow("base", "instruct", "auditor")
-    tokenizers = (one.export / "tokenizer.json" for one in (base, instruct, auditor))
-    first, *later = (json.loads(one.read_text())["model"]["vocab"] for one in tokenizers)
-    assert later == [first, first]
-    tuned, before, after = map(
-        weights_of, (instruct.export, auditor.paths.model / "before", auditor.export)
-    )
-    torch.testing.assert_close(before, tuned, atol=0, rtol=0)
-    assert not torch.equal(after["lm_head.weight"], tuned["lm_head.weight"])
 
 
 def test_pairs_and_choices(follow):

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from kilnline.core.plugins import load_plugin
     from kilnline.project.absent import absence_notes
+    from kilnline.project.chains import is_in_step
     from kilnline.project.checks import check_project
     from kilnline.project.dependencies import plugin_names
     from kilnline.project.estimates import describe_cost
@@ -32,6 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(note)
     print(f"params.yaml is valid: preset {params.preset}, branches {', '.join(params.branches)}")
     print(*lines, sep="\n")
+    if not arguments.set and not is_in_step(Path.cwd(), params):
+        print("DVC does not know these branches yet. Run `kilnline init .` before `dvc repro`.")
 
 
 def _device_plan(params: "Params", precision: str | None) -> tuple[int, float]:

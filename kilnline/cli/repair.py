@@ -1,4 +1,4 @@
-"""Check DVC's records and cached results, and clear what is damaged."""
+"""Clear damage from DVC's records and cache, and make dvc.yaml follow the branches."""
 
 import argparse
 from pathlib import Path
@@ -9,7 +9,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.project.installation import update_pipeline
     from kilnline.runs.repair import repair
 
-    repair(arguments.project.resolve())
+    root = arguments.project.resolve()
+    repair(root)
+    for note in update_pipeline(root):
+        print(note)
     print("DVC's records and cache are sound; `dvc repro` makes anything that is missing")

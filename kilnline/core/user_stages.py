@@ -36,8 +36,23 @@ def outputs_at(root: Path, path: Path) -> list[Output]:
         written, template_folders = _written_outputs(root, file, version)
         if any(_overlap(path, template) for template in template_folders):
             written = _resolved_outputs(root, file, version)
+        if file == PIPELINE_FILE:
+            written = written + _chained_exports(root)
         found += [output for output in written if _overlap(path, output.path)]
     return found
+
+
+def chained_branches(root: Path) -> dict[str, Any]:
+    """Return the branches that the link stage lists itself, as `project/chains.py` writes them."""
+    stages = _mapping(_mapping(read_yaml(root / PIPELINE_FILE)).get("stages"))
+    return _mapping(_mapping(stages.get("link")).get("foreach"))
+
+
+def _chained_exports(root: Path) -> list[Output]:
+    """To a branch that starts from another's export, that is just one more output of a stage."""
+    paths = [Path(str(_mapping(item).get("after"))) for item in chained_branches(root).values()]
+    exports = [path for path in paths if path.name == "export"]
+    return [Output(path, PIPELINE_FILE, f"export@{path.parent.name}") for path in exports]
 
 
 def _overlap(first: Path, second: Path) -> bool:

@@ -15,9 +15,7 @@ from typing import Any
 from kilnline.core.files import atomic_file
 from kilnline.core.hashes import file_hashes
 from kilnline.core.yaml_files import read_yaml
-from kilnline.project.fingerprint import (
-    Fingerprint,
-)
+from kilnline.project.fingerprint import Fingerprint
 
 Output = Mapping[str, Any]  # an entry of `outs` in dvc.lock
 
@@ -53,7 +51,9 @@ def repair_objects(
     `trust_unchanged`, an object that was sound before is read only if its size or date has moved.
     """
     removed = []
-    for output in (one for one in outputs if "md5" in one):
+    for output in outputs:
+        if "md5" not in output:
+            continue
         top = _stored(cache, output["md5"])
         if top.suffix == ".dir" and _md5(top) not in (None, _name(top)):
             print(f"the cached listing of {output['path']} was damaged; removed", file=sys.stderr)
@@ -66,7 +66,8 @@ def repair_objects(
             if found in (None, _name(stored)):
                 continue
             stored.unlink(missing_ok=True)
-            outcome = "replaced" if _take_from(root / path, stored) else "removed"
+            is_replaced = _take_from(root / path, stored)
+            outcome = "replaced" if is_replaced else "removed"
             print(f"the cached copy of {path} was damaged; {outcome}", file=sys.stderr)
             if _md5(root / path) == found:
                 (root / path).unlink()
@@ -82,6 +83,7 @@ def recache(root: Path, cache: Path, output: Output) -> None:
 
 
 def _take_from(file: Path, stored: Path) -> bool:
+    """Copy a workspace file into the cache if it has the object's hash, and say whether it did."""
     if _md5(file) != _name(stored):
         return False
     with atomic_file(stored) as scratch:
@@ -90,14 +92,15 @@ def _take_from(file: Path, stored: Path) -> bool:
 
 
 def _listed(cache: Path, output: Output) -> dict[Path, Path] | None:
-    path, top = Path(output["path"]), _stored(cache, output["md5"])
+    """Map each file of an output to its object. None if a folder's listing is lost or damaged."""
+    path = Path(output["path"])
+    top = _stored(cache, output["md5"])
     if top.suffix != ".dir":
         return {path: top}
     if _md5(top) != _name(top):
         return None
-    return {
-        path / one["relpath"]: _stored(cache, one["md5"]) for one in json.loads(top.read_bytes())
-    }
+    entries = json.loads(top.read_bytes())
+    return {path / entry["relpath"]: _stored(cache, entry["md5"]) for entry in entries}
 
 
 def _stored(cache: Path, md5: str) -> Path:
@@ -105,6 +108,7 @@ def _stored(cache: Path, md5: str) -> Path:
 
 
 def _name(stored: Path) -> str:
+    """Return the hash that an object's path claims for it."""
     return stored.parent.name + stored.stem
 
 

@@ -74,7 +74,10 @@ def open_checkpoints(
     *,
     prepare: bool,
 ) -> Checkpoints:
-    """`keys` are prefixes of the params that this phase reads. Only one rank may `prepare`."""
+    """Find the folder for one phase of training, and the relatives that it may go on from.
+
+    `keys` are prefixes of the params that this phase reads. Only one rank may `prepare` the folder.
+    """
     whole = replace(inputs, data=inputs.data | ({_COMMIT: commit} if commit else {}))
     prefixes = tuple(f"{branch}.{key}" for key in keys)
     params = {key: value for key, value in whole.params.items() if key.startswith(prefixes)}
@@ -87,13 +90,7 @@ def open_checkpoints(
     forced = is_forced(last.notes, inputs, declared)
     is_redone = forced and (last.is_done or not last.step)
     others = [] if forced else list_trainings(origin(), branch)
-    relatives = tuple(
-        other.folder
-        for other in others
-        if other.folder.name.startswith(phase) and other.folder != folder
-        if not (other.is_finished and other.folder == Checkpoints(folder).replaced)
-        if (other.step or other.is_finished) and other.inputs and are_relatives(other.inputs, own)
-    )
+    relatives = tuple(other.folder for other in others if _can_lend(other, folder, own, phase))
     _prepare(folder, own, phase, relatives, is_redone=is_redone)
     with editing_notes(folder) as notes:
         notes.waiting = sorted({*notes.waiting, run})
@@ -117,7 +114,7 @@ def are_relatives(first: Fingerprint, second: Fingerprint) -> bool:
 
 
 def list_trainings(root: Path, branch: str = "*") -> list[Training]:
-    """Newest first."""
+    """List the folders of checkpoints, newest first."""
     found = []
     for folder in filter(Path.is_dir, (root / CHECKPOINTS).glob(f"{branch}/*")):
         with suppress(FileNotFoundError):  # a run that has just ended prunes old ones
@@ -149,6 +146,16 @@ def _folder(branch: str, phase: str, inputs: Fingerprint) -> Path:
     return origin() / CHECKPOINTS / branch / f"{phase}-{digest[:12]}"
 
 
+def _can_lend(other: Training, folder: Path, inputs: Fingerprint, phase: str) -> bool:
+    """Whether the training in `folder` could go on from one of the other's checkpoints."""
+    if other.folder == folder or not other.folder.name.startswith(phase):
+        return False
+    if other.is_finished and other.folder == Checkpoints(folder).replaced:
+        return False  # the very result that is being redone
+    has_trained = other.step > 0 or other.is_finished
+    return has_trained and other.inputs is not None and are_relatives(other.inputs, inputs)
+
+
 def _prepare(
     folder: Path, inputs: Fingerprint, phase: str, relatives: tuple[Path, ...], *, is_redone: bool
 ) -> None:
@@ -157,7 +164,8 @@ def _prepare(
         if not is_idle:
             return
         own = _read(folder)
-        # Or a run that tries another accumulation, say, would report the old one's speed.
+        # A change that keeps the result, such as another accumulation, trains again all the same.
+        # Otherwise the new run would report the old one's speed.
         changed = own.inputs.changes(inputs) if own.inputs else [""]
         is_altered = not all(key.endswith(".train.keep") for key in changed)
         if own.is_done and (is_redone or is_altered):
@@ -173,7 +181,8 @@ def _say_why_afresh(folder: Path, inputs: Fingerprint, phase: str) -> None:
         is_same_phase = other.folder.name.startswith(phase) if other.inputs else phase == "train"
         if other.step and is_same_phase and not other.is_finished:
             with if_idle(other.folder) as is_idle:
-                interrupted += [other] * is_idle
+                if is_idle:
+                    interrupted.append(other)
     if interrupted:
         nearest = min(interrupted, key=lambda other: len(other.differences(inputs)))
         print(
@@ -193,11 +202,12 @@ def _read(folder: Path) -> Training:
 
 
 def _decisive(inputs: Fingerprint) -> Fingerprint:
+    """Keep only the inputs that change the weights."""
     return _without(inputs, ())
 
 
 def _without(inputs: Fingerprint, train_keys: tuple[str, ...]) -> Fingerprint:
-    """Without these keys, and those that leave the result as it is."""
+    """Drop these keys of `train`, and those that leave the result as it is."""
     dropped = {f"train.{key}" for key in (*RESUMABLE_KEYS, *train_keys)}
     keys = sorted(key for key in inputs.params if key.partition(".")[2] not in dropped)
     return replace(inputs, params={key: inputs.params[key] for key in keys})

@@ -1,9 +1,10 @@
 """The list of the kinds of branch."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kilnline.project.branch import Kind
+if TYPE_CHECKING:
+    from kilnline.project.branch import Kind
 
 # Each module defines KIND, and presets/NAME.yaml holds its presets.
 KINDS = {
@@ -14,5 +15,5 @@ KINDS = {
 }
 
 
-def load_kind(name: str) -> Kind[Any]:
+def load_kind(name: str) -> "Kind[Any]":
     return importlib.import_module(KINDS[name]).KIND

@@ -19,6 +19,7 @@ from kilnline.core.user_stages import PIPELINE_FILE
 from kilnline.project.absent import absence_notes, current_fingerprints
 from kilnline.project.branch import STAGES, Branch
 from kilnline.project.cache import cache_folder, locked_stages, repair_objects
+from kilnline.project.chains import follow_branches
 from kilnline.project.checks import check_project, reads_produced, require_paths
 from kilnline.project.layout import PIN_FILE
 from kilnline.project.pins import write_pins
@@ -33,6 +34,9 @@ from kilnline.project.remotes import current_pins
 
 def link(root: Path, name: str) -> None:
     params = check_project(root)
+    rewritten = follow_branches(root, params)
+    if rewritten:  # the DVC that started us has read the files as they were
+        raise KilnlineError(f"{' '.join(rewritten)} Nothing has run yet, so run the command again.")
     if name not in params.branches:
         raise KilnlineError(f"branches: {name} is switched off. Add it in params.yaml.")
     branch = params.branches[name]

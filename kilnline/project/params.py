@@ -124,7 +124,7 @@ def _build_branch(paths: Layout, kind: Kind[Any], raw: dict[str, Any], preset: s
     own = _own_values(raw, name)
     if isinstance(own, dict):
         reject_unknown(own, SECTIONS, name)
-    if name in KINDS:  # a branch with its own name gets its missing sections from `chains`
+    if name in KINDS:  # `chains` adds the sections that a branch with its own name lacks
         _require_sections(own, name)
     layers = branch_layers(kind.settings, preset, _read_preset(paths.root, kind.name, preset), own)
     values = merge(layer.values for layer in layers)
@@ -134,6 +134,11 @@ def _build_branch(paths: Layout, kind: Kind[Any], raw: dict[str, Any], preset: s
 
 
 def _require_sections(own: Any, name: str) -> None:
+    if not own:
+        raise KilnlineError(
+            f"params.yaml has no block for {name}. Copy it from a new project, which "
+            f"`kilnline init --branch {name} DIR` writes."
+        )
     for section in SECTIONS:
         if not isinstance(own, dict) or section not in own:
             empty = "builtin" if section == "source" else "{}"

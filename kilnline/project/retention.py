@@ -30,7 +30,7 @@ def model_id(paths: Layout) -> str | None:
 
 
 def models_in_use(root: Path, branch: str) -> dict[str, str | None]:
-    """By run. Runs that took a model from the cache share it, and a renamed run still has it."""
+    """Map each run to its model. Runs that took a model from the cache share it."""
     folders = {WORKSPACE: root} | {folder.name: folder for folder in _kept_runs(root)}
     return {name: model_id(Layout(folder, branch)) for name, folder in folders.items()}
 

@@ -11,6 +11,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.user_stages import PIPELINE_FILE
 from kilnline.core.yaml_files import read_yaml
 from kilnline.project.absent import absence_notes
+from kilnline.project.chains import follow_branches
 from kilnline.project.link import write_fingerprints
 from kilnline.project.params import Params, load_params
 from kilnline.project.pins import write_pins
@@ -82,6 +83,9 @@ def prepare(root: Path, request: Request, log: Log) -> Iterator[Run]:
             stack.enter_context(project_lock(root, "the workspace", log))
             folder = root
         check_name(root, request.name)
+        for note in follow_branches(folder, load_params(folder)):
+            if folder == root:
+                log(note)
         params = load_params(folder)
         graph = read_graph(folder)
         if folder != root:
