@@ -10,6 +10,8 @@ from kilnline.core.files import read_json, write_json
 
 EXPORT_FILE = "kilnline.json"  # the manifest, which marks a model's folder as ours
 MANIFEST_FILE = "dataset.json"  # a data set's
+# A safetensors file, under an ending that no tool takes for weights.
+LINEAGE_FILE = "lineage.index"
 
 
 class _Stored(dict[str, Any]):

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilnline.core.errors import SettingError, Wording
-from kilnline.core.files import walk_files
+from kilnline.core.files import read_json, walk_files
+from kilnline.core.formats import MANIFEST_FILE, Format
 from kilnline.core.user_stages import Output, outputs_at
+from kilnline.core.yaml_files import read_yaml
 
 BUILTIN = "builtin"
 STATE = Path(".kilnline")  # untracked: checkpoints, runs, locks and remembered hashes
 RUNS = STATE / "runs"
+SAVED_STEPS = "steps"  # in a model's folder, with a folder for each step of `train.save_every`
+_RUN_AT_STEP = re.compile(r"(.+)@([0-9]{1,18})")
 ORIGIN_VARIABLE = "KILNLINE_ORIGIN"
 ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that peft saved
 _DVC_EXPERIMENTS = (".dvc", "tmp", "exps")  # where `dvc exp run --temp` copies the project
@@ -126,31 +130,107 @@ def hub_model(name: str) -> tuple[str, str | None]:
     return repository, revision or None
 
 
-def model_location(name: str, branch: str) -> str | None:
+def model_location(name: str, kind: str) -> str | None:
     """Return the folder that a model's name stands for, or None for a model on the Hub.
 
-    A run or a project stands for its export of this branch. The folder may be absent.
+    A run, a project or a branch stands for its export, or for its trained model if it stopped
+    before that. With @STEP, it stands for the weights kept at that step. The folder may be absent.
     """
     path = local_path(name)
     if path is None:
         return None
     if os.path.isfile(path / "config.json"):
         return name
-    if os.path.isdir(origin() / RUNS / name) and "/" not in name:
-        return f"{RUNS.as_posix()}/{name}/data/{branch}/export"
-    if os.path.isfile(path / "params.yaml"):
-        return f"{name.rstrip('/')}/data/{branch}/export"
+    outputs, step = _named_outputs(name, kind)
+    if outputs and step is not None:
+        return f"{outputs}/model/{SAVED_STEPS}/{step}"
+    if outputs:
+        has_stopped = is_absent(f"{outputs}/export") and not is_absent(f"{outputs}/model")
+        return f"{outputs}/model" if has_stopped else f"{outputs}/export"
     if _HUB_MODEL.fullmatch(name) and is_absent(name) and not outputs_behind(origin(), name):
         return None
     return name
 
 
-def missing_model(name: str, branch: str) -> Wording:
+def split_step(name: str) -> tuple[str, int | None]:
+    """Split NAME@STEP. Any other name comes back whole, with None."""
+    match = _RUN_AT_STEP.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+def _named_outputs(name: str, kind: str) -> tuple[str | None, int | None]:
+    """Return the data/BRANCH folder that a name stands for, if any, and the step that it gives.
+
+    OWNER/NAME@123 stays a revision on the Hub, unless OWNER/NAME is the folder of a project.
+    """
+    outputs = _branch_outputs(name, kind)
+    run, step = split_step(name)
+    if outputs or step is None:
+        return outputs, None
+    return _branch_outputs(run, kind), step
+
+
+def _branch_outputs(name: str, kind: str) -> str | None:
+    """Find data/BRANCH for the name of a run, of a project's folder, or of a branch here.
+
+    Of a run's or a project's branches, the last one of this kind counts.
+    """
+    is_run = "/" not in name and name not in (".", "..") and os.path.isdir(origin() / RUNS / name)
+    project = f"{RUNS.as_posix()}/{name}" if is_run else name.rstrip("/")
+    folder = local_path(project)
+    if folder and (is_run or os.path.isfile(folder / "params.yaml")):
+        of_kind = [branch for branch, its_kind in _kinds(folder).items() if its_kind == kind]
+        return f"{project}/data/{of_kind[-1] if of_kind else kind}"
+    if "/" not in name and is_absent(name) and name in _kinds(origin()):
+        return f"data/{name}"
+    return None
+
+
+def _kinds(project: Path) -> dict[str, str]:
+    """Return each of a project's branches, in order, with its kind."""
+    file = project / "params.yaml"
+    params = read_yaml(file) if file.is_file() else None
+    names = params.get("branches") if isinstance(params, dict) else None
+    if not isinstance(params, dict) or not isinstance(names, list):
+        return {}
+    kinds = {}
+    for name in map(str, names):
+        block = params.get(name)
+        kinds[name] = block.get("kind", name) if isinstance(block, dict) else name
+    return kinds
+
+
+def outputs_around(model: Path, dataset: Format) -> Path | None:
+    """Return data/BRANCH if `model` is its train stage's output, or one of its saved steps.
+
+    Unlike an export, such a model holds no record of its training data, which lies there instead.
+    `dataset` is the format of the data sets of the kind that asks.
+    """
+    model = model.absolute()
+    if model.parent.name == SAVED_STEPS:
+        model = model.parents[1]
+    manifest = model.parent / "dataset" / MANIFEST_FILE
+    if model.name != "model" or not manifest.is_file():
+        return None
+    stored = read_json(manifest)
+    is_this_kind = isinstance(stored, dict) and stored.get("format") == dataset.name
+    return model.parent if is_this_kind else None
+
+
+def missing_model(name: str, kind: str) -> Wording:
     """Say why a name that is not the Hub's gives no model, and what to do."""
-    location = model_location(name, branch)
-    if location not in (name, None):
+    outputs, step = _named_outputs(name, kind)
+    if outputs and step is not None:
+        folders = (origin() / os.path.expanduser(outputs)).glob(f"model/{SAVED_STEPS}/*")
+        steps = sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+        fix = "Train it with train.save_every."
+        if steps:
+            fix = f"Choose among the steps {', '.join(map(str, steps))}."
+        return f"{split_step(name)[0]!r} kept no {kind} model at step {step}. {fix}"
+    if outputs:
         return (
-            f"{name!r} has no {branch} export ({location}). Choose a finished run of that branch."
+            f"{name!r} has no {kind} export ({outputs}/export). Choose a finished run of that "
+            "branch."
         )
     folder = local_path(location)
     if folder and os.path.isfile(folder / ADAPTER_CONFIG):

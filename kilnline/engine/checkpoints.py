@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from kilnline.core.files import list_files
+from kilnline.core.formats import LINEAGE_FILE
+
 FINISHED = "finished"  # an empty file that marks a folder whose training has ended
 _KEPT = 2  # the newest, and one to fall back on if that is damaged
 
@@ -71,6 +74,11 @@ class Checkpoints:
                 return file
         return None
 
+    def remove(self, step: int) -> None:
+        for file in self.files():
+            if step_of(file) == step:
+                file.unlink()
+
     def prune(self, spared: Collection[int], newest: int = _KEPT) -> None:
         """Delete all checkpoints but the `newest` few, and those of the `spared` steps."""
         for old in self.files()[newest:]:
@@ -104,6 +112,15 @@ class Folders(NamedTuple):
     output: Path
     reports: Path
     checkpoints: Callable[..., Checkpoints]  # see `project.checkpoints.open_checkpoints`
+
+    def add_tokenizer(self, model: Path) -> None:
+        """Copy the tokenizer into a model's folder, so that it loads without being exported.
+
+        The lineage stays behind, since it lists only what earlier runs were trained on.
+        """
+        for file in list_files(self.tokenizer):
+            if file.parent == self.tokenizer and file.name != LINEAGE_FILE:
+                shutil.copyfile(file, model / file.name)
 
 
 def step_of(file: Path) -> int:

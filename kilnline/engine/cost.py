@@ -15,23 +15,30 @@ class Cost:
     weights: int
     trained: int
     row_flops: float = 0.0  # forward and backward
-    row_bytes: float = 0.0  # what each row of a piece holds, at the backward pass's peak
-    scratch_bytes: float = 0.0  # what a piece needs whatever its size
+    row_bytes: float = 0.0  # what a row of a micro-batch holds at the backward pass's peak
+    scratch_bytes: float = 0.0  # what a micro-batch needs whatever its size
     chunked_row_bytes: float = 0.0  # what a row adds to work that is done in chunks
     chunk_bytes: float = 0.0
     embedded: int = 0  # the weights that Muon leaves to AdamW
 
     def state_bytes(self, settings: TrainSettings, ranks: int = 1, sharded: bool = False) -> float:
-        """Weights with their 16-bit copies, and gradients, moments and the average."""
+        """Return what one rank holds between steps: weights, gradients, moments and the average."""
         moments = 1 if settings.optimizer in ("muon", "lion") else 2
-        buckets = ranks > 1 and not sharded  # DDP's copy of the gradients
-        held = 4 * self.weights + 4 * self.trained * (1 + moments + bool(settings.ema) + buckets)
-        held += 4 * min(self.embedded, self.trained) * (settings.optimizer == "muon")
-        return held / (ranks if sharded else 1) + 2 * self.weights
+        copies = 1 + moments  # of each trained weight, beginning with its gradient
+        if settings.ema:
+            copies += 1
+        if ranks > 1 and not sharded:
+            copies += 1  # DDP's buckets
+        numbers = self.weights + copies * self.trained
+        if settings.optimizer == "muon":
+            numbers += min(self.embedded, self.trained)  # AdamW's second moment
+        held = 4 * numbers / (ranks if sharded else 1)
+        return held + 2 * self.weights  # with autocast's 16-bit copies
 
     def step_bytes(
         self, settings: TrainSettings, accumulation: int, ranks: int = 1, sharded: bool = False
     ) -> float:
+        """Return one rank's peak in a step of `accumulation` micro-batches."""
         rows = math.ceil(settings.batch_size / (ranks * accumulation))
         state = self.state_bytes(settings, ranks, sharded)
         chunk = min(rows * self.chunked_row_bytes, self.chunk_bytes)
@@ -40,7 +47,7 @@ class Cost:
     def accumulation(
         self, settings: TrainSettings, room: float, ranks: int = 1, sharded: bool = False
     ) -> int:
-        """The fewest pieces that fit into `room` bytes, or else one row a piece."""
+        """Return the fewest micro-batches that fit into `room` bytes, or else one for each row."""
         most = settings.batch_size // ranks
         fitting = (
             count
@@ -50,10 +57,10 @@ class Cost:
         fewest = next(fitting, most)
         if fewest == settings.accumulation:
             return fewest
-        # Pieces of one size are compiled once.
+        # A few more are worth it if they all have one size, which is compiled once.
         return next((count for count in range(fewest, 2 * fewest) if most % count == 0), fewest)
 
 
 def usable_bytes(free: float) -> float:
-    """Of a card's memory. Libraries keep workspaces, and the allocator leaves gaps."""
+    """Return the part of free memory to plan for, leaving room for workspaces and gaps."""
     return 0.9 * free - 0.5 * GIB

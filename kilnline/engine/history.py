@@ -7,10 +7,12 @@ from typing import Any
 
 from kilnline.core.files import write_csv, write_json
 from kilnline.core.formats import Format
+from kilnline.core.locations import SAVED_STEPS
 
 TRAINING = Format("kilnline-training", 1)
 TRAINING_FILE = "training.json"
 _LOSS_COLUMNS = ("step", "loss", "learning_rate", "gradient_norm")
+OWN_LOSS = "own_loss"  # what a `train.loss` plug-in gave, while `loss` stays cross-entropy
 
 
 @dataclass
@@ -57,8 +59,11 @@ def first_score(entry: Mapping[str, float]) -> float:
 
 def write_curves(history: History, reports: Path) -> None:
     """Write loss.csv and validation.csv."""
-    rows = [[entry[name] for name in _LOSS_COLUMNS] for entry in history.train]
-    write_csv(reports / "loss.csv", _LOSS_COLUMNS, rows)
+    columns = list(_LOSS_COLUMNS)
+    if history.train and OWN_LOSS in history.train[0]:
+        columns.append(OWN_LOSS)
+    rows = [[entry[name] for name in columns] for entry in history.train]
+    write_csv(reports / "loss.csv", columns, rows)
     scores = [(entry["step"], first_score(entry)) for entry in history.validation]
     write_csv(reports / "validation.csv", ("step", "loss"), scores)
 
@@ -68,6 +73,7 @@ def write_history(
 ) -> None:
     """Write training.json into the folder `model`, and the curves and the speed into `reports`.
 
+    The folder of each saved step gets the same record, with that step as its `kept_step`.
     Times go to `reports` only, so that the model's folder has the same bytes in every run.
     """
     record = {
@@ -82,6 +88,8 @@ def write_history(
         "validation": history.validation,
     }
     TRAINING.write(model / TRAINING_FILE, record)
+    for folder in model.glob(f"{SAVED_STEPS}/*"):
+        TRAINING.write(folder / TRAINING_FILE, record | {"kept_step": int(folder.name)})
     write_curves(history, reports)
     speed = {
         "seconds": round(history.seconds, 1),

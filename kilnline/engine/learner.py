@@ -80,9 +80,9 @@ class Learner:
             may_skip_weights = not objective.uses_every_weight
             self._ddp = DistributedDataParallel(objective, find_unused_parameters=may_skip_weights)
         self._forward: Any = self._ddp or objective
-        is_compiled = self._should_compile()
-        self._summing = ordered_sums if is_compiled and device.type == "cpu" else nullcontext
-        if is_compiled:
+        self.is_compiled = self._should_compile()
+        self._summing = ordered_sums if self.is_compiled and device.type == "cpu" else nullcontext
+        if self.is_compiled:
             self._forward = compiled_or_eager(self._forward, device)
 
     def _groups(self) -> list[dict[str, Any]]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kilnline.config.runtime import Runtime
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.packages import versions
+from kilnline.core.plugins import is_plugin
 from kilnline.core.progress import Progress, say
 from kilnline.engine.checkpoints import Checkpoints
 from kilnline.engine.cost import GIB
@@ -25,6 +26,7 @@ from kilnline.engine.peak import peak_flops
 from kilnline.engine.precision import type_name
 from kilnline.engine.ranks import join_ranks
 from kilnline.engine.resuming import starting_point
+from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import total_steps, validation_steps
 from kilnline.engine.settings import TrainSettings
 from kilnline.engine.snapshots import Stored, Writer
@@ -63,7 +65,7 @@ def log_interval(steps: int) -> int:
     return min(math.ceil(steps / _LOG_ENTRIES), _MOST_STEPS_AN_ENTRY)
 
 
-def epochs_warning(objective: Objective, settings: TrainSettings) -> str | None:
+def epochs_warning(objective: Objective, settings: TrainSettings) -> Wording | None:
     """Say that the run is cut short for lack of data, or repeats its data very often, if it is."""
     steps = total_steps(settings, objective)
     if steps < total_steps(replace(settings, max_epochs=None), objective):
@@ -81,7 +83,19 @@ def epochs_warning(objective: Objective, settings: TrainSettings) -> str | None:
     )
 
 
-def describe_validation(step: int, scores: dict[str, float]) -> str:
+def describe_recipe(settings: TrainSettings, steps: int, *, is_compiled: bool) -> Wording:
+    """State the values that the run really has, among them those that `auto` became."""
+    values = [f"steps {steps:,}", f"optimizer {settings.optimizer}", f"lr {peak_lr(settings):g}"]
+    if not is_plugin(settings.optimizer):
+        values.append(f"beta2 {settings.second_beta:g}")
+    values.append(f"schedule {settings.schedule}")
+    if not is_plugin(settings.schedule):
+        values.append(f"warm-up steps {settings.warmup_length(steps):,}")
+    values.append("compile true" if is_compiled else "compile false")
+    return ", ".join(values)
+
+
+def describe_validation(step: int, scores: dict[str, float]) -> Wording:
     figures = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
     return f"step {step}, validation {figures}"
 
@@ -110,6 +124,7 @@ class _Loop:
         self.is_main = self.ranks.rank == 0
         self.is_sharded = learner.sharding is not None
         self.writer = Writer(checkpoints, self.ranks)
+        self.saved_steps = SavedSteps(checkpoints.folder, self.settings.save_every)
         self.history = History()
         self.on_device: list[Tensors] = []  # the figures of steps that the host has not seen
         self.unlogged: list[dict[str, float]] = []  # and those since the last log entry
@@ -168,8 +183,12 @@ class _Loop:
                 if done in validated:
                     self._validate()
                 curves.update(now=done in validated)
-            if self.is_main or self.is_sharded:
-                self._save_if_due(done, is_logged)
+            if not (self.is_main or self.is_sharded):
+                continue
+            if self.saved_steps.is_due(done):
+                with self.learner.average.applied():
+                    self.saved_steps.save(done, self.learner.objective.model, self.ranks)
+            self._save_if_due(done, is_logged)
 
     def _introduce(self) -> None:
         """Say where and how the run trains, and note it in the history."""
@@ -187,6 +206,7 @@ class _Loop:
         )
         gibibytes = math.ceil(100 * needed_bytes / GIB) / 100
         self.say(f"{machine}; {batch}, in up to {gibibytes:.2f} GiB")
+        self.say(describe_recipe(self.settings, learner.steps, is_compiled=learner.is_compiled))
         warning = epochs_warning(learner.objective, self.settings)
         if warning:
             self.say(warning)

@@ -10,6 +10,7 @@ from kilnline.core.errors import KilnlineError, listed
 from kilnline.engine.checkpoints import Checkpoints, is_sound, step_of
 from kilnline.engine.history import History
 from kilnline.engine.learner import Learner
+from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import validation_steps
 from kilnline.engine.settings import TrainSettings
 from kilnline.engine.snapshots import read_alone
@@ -20,6 +21,11 @@ def starting_point(
 ) -> Path | None:
     """Return the checkpoint to resume from, or None. `say` gets the reasons for starting afresh."""
     own = checkpoints.newest()
+    saved_steps = SavedSteps(checkpoints.folder, learner.settings.save_every)
+    if own and not saved_steps.are_complete(step_of(own)):
+        say("starting afresh, because weights that train.save_every kept are missing")
+        checkpoints.set_aside()
+        own = None
     keeps_best = learner.settings.keep == "best"
     needed = _changes_needed_to_extend(learner.settings)
     can_extend = learner.objective.ignores_length and not needed
@@ -35,7 +41,7 @@ def starting_point(
     if keeps_best or not learner.objective.ignores_length:
         return own
 
-    shared = _last_shared_checkpoint(learner, checkpoints, after=step_of(own) if own else 0)
+    shared = _adopt_shared_checkpoint(learner, checkpoints, after=step_of(own) if own else 0)
     if shared or own:
         return shared or own
     if checkpoints.relatives:
@@ -50,8 +56,13 @@ def starting_point(
     return None
 
 
-def _last_shared_checkpoint(learner: Learner, checkpoints: Checkpoints, after: int) -> Path | None:
-    """Return a related run's latest checkpoint whose steps all had this run's learning rates."""
+def _adopt_shared_checkpoint(learner: Learner, checkpoints: Checkpoints, after: int) -> Path | None:
+    """Return a related run's latest checkpoint whose steps all had this run's learning rates.
+
+    The weights that it kept on the way there are copied, to be this run's too.
+    """
+    every = learner.settings.save_every
+    saved_steps = SavedSteps(checkpoints.folder, every)
     files = [file for folder in checkpoints.relatives for file in Checkpoints(folder).files()]
     for file in sorted(files, key=step_of, reverse=True):
         step = step_of(file)
@@ -61,6 +72,7 @@ def _last_shared_checkpoint(learner: Learner, checkpoints: Checkpoints, after: i
         with suppress(OSError, SafetensorError, ValueError, KilnlineError):
             has_our_rates = read_alone(file).record["rates"] == learner.schedule.digest(step)
             if has_our_rates and is_sound(file):
+                saved_steps.copy_from(SavedSteps(file.parent, every), step)
                 return file
     return None
 

@@ -2,9 +2,12 @@
 
 import hashlib
 import math
+import numbers
+from collections.abc import Iterator
 
 import numpy as np
 
+from kilnline.core.plugins import is_plugin, load_plugin
 from kilnline.engine.objective import Objective
 from kilnline.engine.optimizers import peak_lr
 from kilnline.engine.settings import TrainSettings
@@ -47,11 +50,29 @@ def lr_share(settings: TrainSettings, step: int, steps: int) -> float:
     return 0.5 - 0.5 * math.cos(math.pi * left)
 
 
+def _plugin_shares(name: str, steps: int) -> Iterator[float]:
+    plugin = load_plugin(name, "train.schedule")
+    for step in range(steps):
+        share = plugin(step, steps)
+        if not isinstance(share, numbers.Real) or not 0 <= float(share) < math.inf:
+            raise plugin.error(
+                f"returned {share!r} for step {step} of {steps}. Return the share of the peak "
+                "learning rate, as a float that is 0 or more."
+            )
+        yield float(share)
+
+
 class Schedule:
-    """The learning rates of a whole run. Steps count from 0."""
+    """The learning rates of a whole run. Steps count from 0.
+
+    All are worked out at the start, so a plug-in that fails at a late step wastes no training.
+    """
 
     def __init__(self, settings: TrainSettings, steps: int) -> None:
-        shares = (lr_share(settings, step, steps) for step in range(steps))
+        if is_plugin(settings.schedule):
+            shares = _plugin_shares(settings.schedule, steps)
+        else:
+            shares = (lr_share(settings, step, steps) for step in range(steps))
         self._shares = np.fromiter(shares, "<f8")
         self._peak = peak_lr(settings)
         # A longer run takes the same steps up to here, so it can go on from this checkpoint.

@@ -7,13 +7,21 @@ from kilnline.config.schema import setting
 from kilnline.core.errors import SettingError
 from kilnline.core.plugins import is_plugin
 
+SCHEDULES = ("linear", "cosine", "constant", "wsd")
 OPTIMIZERS = ("muon", "adamw", "lion")  # modules of engine/optimizers
 # These leave each step's result as it is, so a checkpoint outlives them.
 RESUMABLE_KEYS = ("accumulation", "activation_checkpointing", "compile", "keep")
 # Runs that differ only in these take the same steps for as long as their learning rates agree.
 SCHEDULE_KEYS = (
-    *("steps", "epochs", "tokens", "max_epochs", "validations"),
-    *("schedule", "warmup", "wsd_warmup", "decay"),
+    "steps",
+    "epochs",
+    "tokens",
+    "max_epochs",
+    "validations",
+    "schedule",
+    "warmup",
+    "wsd_warmup",
+    "decay",
 )
 _WARMUP = 0.03
 
@@ -36,9 +44,13 @@ class TrainSettings:
     )
     batch_size: int = setting(16, "rows in a step, over all processes", at_least=1)
     accumulation: int = setting(
-        1, "the fewest pieces of a process's rows; more if memory needs", at_least=1
+        1, "the fewest micro-batches in a process's step; more if memory needs", at_least=1
     )
-    schedule: Literal["linear", "cosine", "constant", "wsd"] = setting("linear", "after warm-up")
+    schedule: str = setting(
+        "linear",
+        "after warm-up; a plug-in gets (step, steps), and warms up itself",
+        plugin_or=SCHEDULES,
+    )
     warmup: float | None = setting(
         None, "share of the steps spent warming up; auto: 0.03, or wsd_warmup", at_least=0, below=1
     )
@@ -59,6 +71,9 @@ class TrainSettings:
     compile: bool | None = setting(None, "use torch.compile; auto: when the run is long enough")
     validations: int = setting(8, "validations spread over the run", at_least=1)
     keep: Literal["last", "best"] = setting("last", "best: the weights that validated best")
+    save_every: int = setting(
+        0, "keep the weights every so many steps, as RUN@STEP; 0: never", at_least=0
+    )
     seed: int = setting(0, "seeds the weights and the order of the data", at_least=0)
 
     def __post_init__(self) -> None:
@@ -70,16 +85,28 @@ class TrainSettings:
             )
 
     @property
+    def second_beta(self) -> float:
+        if self.beta2 is not None:
+            return self.beta2
+        return 0.99 if self.optimizer == "lion" else 0.95
+
+    @property
     def has_fixed_warmup(self) -> bool:
+        """Whether the warm-up is a number of steps, whatever the run's length."""
         is_steady = self.schedule in ("wsd", "constant")
         return is_steady and self.warmup is None and self.wsd_warmup is not None
 
     def warmup_length(self, steps: int) -> int:
         if self.has_fixed_warmup:
             return self.wsd_warmup or 0
-        return int((_WARMUP if self.warmup is None else self.warmup) * steps)
+        share = _WARMUP if self.warmup is None else self.warmup
+        return int(share * steps)
 
     def modules(self) -> list[str]:
-        """What training loads by name."""
-        is_own = is_plugin(self.optimizer)
-        return [self.optimizer if is_own else f"kilnline.engine.optimizers.{self.optimizer}"]
+        """List the modules and plug-ins that training loads by name."""
+        names = [self.optimizer]
+        if not is_plugin(self.optimizer):
+            names = [f"kilnline.engine.optimizers.{self.optimizer}"]
+        if is_plugin(self.schedule):
+            names.append(self.schedule)
+        return names

@@ -9,8 +9,10 @@ from kilnline.engine.cost import Cost
 from kilnline.lm.settings import ARCHITECTURES, SHAPE_OPTIONS, LmSettings
 
 LOGITS_AT_ONCE = 2**26  # on a GPU, where the loss is taken in chunks
-MAMBA_STATE, MAMBA_CHUNK = 32, 64
-POINTER_SIZE, PAIR_BUCKETS = 32, 32_749  # a conv model's; the second is prime
+MAMBA_STATE = 32
+MAMBA_CHUNK = 64
+POINTER_SIZE = 32  # of a conv model
+PAIR_BUCKETS = 32_749  # likewise; a prime
 _LOGIT_BYTES = 16  # itself, its log-probability and their gradients
 _KINDS = {kind: name for name, kind in ARCHITECTURES.items()}
 
@@ -29,12 +31,18 @@ class Dimensions(NamedTuple):
 
     @property
     def active_weights(self) -> int:
-        """Those that multiply each token."""
-        hidden, mlp = self.hidden, self.mlp
-        mamba = 3 * mlp + 2 * MAMBA_STATE + self.heads  # with the projections that select
-        others = {"mamba": mamba, "gru": 7 * hidden + 2 * mlp, "conv": 4 * mlp}
-        layers = self.layers * others.get(self.kind, 4 * hidden + 3 * mlp)
-        return hidden * (layers + self.vocab + 3 * POINTER_SIZE * (self.kind == "conv"))
+        """The weights that multiply each token."""
+        outputs = self.vocab  # here and below, in columns as wide as the model
+        if self.kind == "mamba":
+            layer = 3 * self.mlp + 2 * MAMBA_STATE + self.heads  # with the projections that select
+        elif self.kind == "gru":
+            layer = 7 * self.hidden + 2 * self.mlp
+        elif self.kind == "conv":
+            layer = 4 * self.mlp
+            outputs += 3 * POINTER_SIZE
+        else:
+            layer = 4 * self.hidden + 3 * self.mlp
+        return self.hidden * (self.layers * layer + outputs)
 
     @property
     def weights(self) -> int:
@@ -42,16 +50,20 @@ class Dimensions(NamedTuple):
         return self.active_weights + self.hidden * (embedded + 3 * self.layers * self.spare_mlp)
 
     def mixing_flops(self, block: int) -> int:
-        """Forward and backward for each token, beyond the weights' (Chowdhery et al., 2022)."""
+        """Return a token's FLOPs in attention or a scan, both ways (Chowdhery et al., 2022)."""
+        if self.kind == "gru":
+            return 0
         if self.kind == "conv":
             return 12 * POINTER_SIZE * block
-        scan = self.mlp * (min(block, MAMBA_CHUNK) + 2 * MAMBA_STATE * (block > MAMBA_CHUNK))
-        products = {"mamba": scan, "gru": 0}.get(self.kind, 2 * self.hidden * block)
-        return 6 * self.layers * products
+        if self.kind == "mamba":
+            span = block if block <= MAMBA_CHUNK else MAMBA_CHUNK + 2 * MAMBA_STATE
+            return 6 * self.layers * self.mlp * span
+        return 12 * self.layers * self.hidden * block
 
     def layer_bytes(self, block: int, size: int) -> int:
-        """What one layer keeps of a token for the backward pass, with numbers of `size` bytes."""
-        hidden, mlp = self.hidden, self.mlp
+        """Return what a layer keeps of a token for the backward pass, at `size` bytes a number."""
+        hidden = self.hidden
+        mlp = self.mlp
         if self.kind == "mamba":
             scan = self.heads * (12 + size) * (MAMBA_CHUNK + block // MAMBA_CHUNK)
             return (8 + 4 * size) * hidden + (16 + 12 * size) * mlp + scan
@@ -64,21 +76,30 @@ class Dimensions(NamedTuple):
 
 
 def dimensions_of(config: Mapping[str, Any]) -> Dimensions:
+    """Read the sizes from any model's config, in which families use different names for them."""
+
     def first(default: int, *names: str) -> int:
         return next((config[name] for name in names if type(config.get(name)) is int), default)
 
     kind = _KINDS.get(config.get("model_type", ""), "llama")
     hidden = first(0, "hidden_size", "n_embd", "d_model")
-    mlp, spare, routes = first(4 * hidden, "intermediate_size", "n_inner", "ffn_dim"), 0, 1
-    if experts := first(0, "num_experts", "num_local_experts"):
-        routes, each = first(1, "num_experts_per_tok"), first(mlp, "moe_intermediate_size")
-        kind, mlp, spare = "moe", routes * each, (experts - routes) * each
+    mlp = first(4 * hidden, "intermediate_size", "n_inner", "ffn_dim")
+    spare = 0
+    routes = 1
+    experts = first(0, "num_experts", "num_local_experts")
+    if experts:
+        kind = "moe"
+        routes = first(1, "num_experts_per_tok")
+        expert_width = first(mlp, "moe_intermediate_size")
+        mlp = routes * expert_width
+        spare = (experts - routes) * expert_width
     if kind == "mamba":
         mlp = first(2, "expand") * hidden
     layers = first(1, "num_hidden_layers", "n_layer", "num_layers")
     heads = first(1, "num_attention_heads", "num_heads", "n_head")
-    vocab, is_tied = first(0, "vocab_size"), bool(config.get("tie_word_embeddings"))
-    pairs = first(PAIR_BUCKETS * (kind == "conv"), "pair_buckets")
+    vocab = first(0, "vocab_size")
+    is_tied = bool(config.get("tie_word_embeddings"))
+    pairs = first(PAIR_BUCKETS if kind == "conv" else 0, "pair_buckets")
     return Dimensions(kind, vocab, hidden, mlp, layers, heads, spare, routes, is_tied, pairs)
 
 
@@ -89,7 +110,7 @@ def mamba_expansion(settings: LmSettings) -> int:
 
 
 def planned_dimensions(settings: LmSettings, vocab_size: int) -> Dimensions | None:
-    """Before the model is built. Only a plug-in itself knows its size."""
+    """Return the sizes that the model will have, or None for a plug-in, which alone knows them."""
     if is_plugin(settings.architecture):
         return None
     config = dict(zip(SHAPE_OPTIONS, settings.shape, strict=True))
@@ -106,24 +127,33 @@ def planned_dimensions(settings: LmSettings, vocab_size: int) -> Dimensions | No
 def language_cost(
     model: Dimensions, block: int, size: int, *, recomputes: bool, whole_logits: int = 0
 ) -> Cost:
-    """A model's own pass holds the logits of `whole_logits` tokens a row, and not in chunks."""
+    """Estimate a training step on rows of `block` tokens, at `size` bytes a number.
+
+    `whole_logits` is how many of a row's tokens have their logits held at once, as in a model's own
+    pass. With 0, the loss is taken in chunks.
+    """
     layer = model.layer_bytes(block, size)
     kept = 4 * model.hidden * model.layers + layer if recomputes else layer * model.layers
     # A layer's gradients take up to as much again as it kept.
     row_bytes = block * (kept + layer + 16 * model.hidden)
-    scratch = 30 * size * model.hidden * (model.mlp + model.spare_mlp) * (model.kind == "moe")
+    scratch = 0
+    if model.kind == "moe":
+        scratch = 30 * size * model.hidden * (model.mlp + model.spare_mlp)
     flops = block * (6 * model.active_weights + model.mixing_flops(block))
     cost = Cost(model.weights, model.weights, flops, row_bytes, scratch)
     rows = model.pairs + model.vocab * (1 if model.is_tied else 2)
     cost = replace(cost, embedded=rows * model.hidden)
     if whole_logits:
         return replace(cost, row_bytes=row_bytes + _LOGIT_BYTES * whole_logits * model.vocab)
-    chunked = _LOGIT_BYTES * block * model.vocab, _LOGIT_BYTES * LOGITS_AT_ONCE
-    return replace(cost, chunked_row_bytes=chunked[0], chunk_bytes=chunked[1])
+    return replace(
+        cost,
+        chunked_row_bytes=_LOGIT_BYTES * block * model.vocab,
+        chunk_bytes=_LOGIT_BYTES * LOGITS_AT_ONCE,
+    )
 
 
 def decoding_bytes(model: Dimensions, tokens: int) -> int:
-    """For one row in float32, with its cache, through the model's own pass."""
+    """Estimate the memory to decode one row in float32, with the model's own pass and cache."""
     if model.kind == "mamba":  # transformers 5.17's scan; later ones take a third
         return 4 * model.mlp * (tokens * 48 + 3 * model.layers * MAMBA_STATE)
     passing = 12 * model.hidden + 4 * model.mlp + 2 * model.heads * tokens

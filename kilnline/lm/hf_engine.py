@@ -25,6 +25,7 @@ from kilnline.engine.devices import device_name, pick_device
 from kilnline.engine.history import History
 from kilnline.engine.learner import WeightAverage
 from kilnline.engine.loop import (
+    describe_recipe,
     describe_validation,
     epochs_warning,
     log_interval,
@@ -35,6 +36,7 @@ from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.peak import peak_flops
 from kilnline.engine.precision import compute_type, type_name
 from kilnline.engine.ranks import Ranks, is_main_rank, join_ranks
+from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import Schedule, total_steps, validation_steps
 from kilnline.engine.settings import TrainSettings
 from kilnline.lm.forward import Pass, accepted_inputs, choose_own_pass, has_routers, routing_of
@@ -85,6 +87,7 @@ def train_with_trainer(
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.share(step))
     if is_main_rank():
         say(f"train: {device_name(device)}, {type_name(dtype)}, with transformers' Trainer")
+        say(f"train: {describe_recipe(settings, steps, is_compiled=bool(settings.compile))}")
         warning = epochs_warning(objective, settings)
         if warning:
             say(f"train: {warning}")
@@ -103,7 +106,7 @@ def train_with_trainer(
             callbacks=[watcher],
         )
         trainer.forward_pass = choose_own_pass(objective.model, objective.tokens_per_row)
-        checkpoint = _last_complete(checkpoints.folder)
+        checkpoint = _starting_point(checkpoints, watcher.saved_steps, ranks)
         if checkpoint:
             say(f"train: resuming from {checkpoint.name}")
             average = safetensors.torch.load_file(checkpoint / _AVERAGE, str(device))
@@ -266,6 +269,7 @@ class _Watcher(TrainerCallback):
         settings = objective.settings
         self.history = History()
         self.average = WeightAverage(dict(objective.model.named_parameters()), settings.ema)
+        self.saved_steps = SavedSteps(checkpoints.folder, settings.save_every)
         self._objective = objective
         self._schedule = schedule
         self._checkpoint_seconds = runtime.checkpoint_seconds
@@ -291,6 +295,9 @@ class _Watcher(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         done = state.global_step
         self.average.update(done - 1)
+        if self.saved_steps.is_due(done):
+            with self.average.applied():
+                self.saved_steps.save(done, self._objective.model, self._ranks)
         control.should_log |= done in self._validated
         if control.should_log:
             is_due = time.monotonic() - self._save_time >= self._checkpoint_seconds
@@ -360,9 +367,25 @@ def _finish(checkpoints: Checkpoints, steps: int) -> None:
 def _last_complete(folder: Path) -> Path | None:
     """Return the newest of the Trainer's checkpoints that still has its checksum."""
     written = [checksum.parent for checksum in folder.glob(f"checkpoint-*/{_CHECKSUM}")]
-    written.sort(key=lambda checkpoint: int(checkpoint.name.removeprefix("checkpoint-")))
+    written.sort(key=_step_of)
     for checkpoint in reversed(written):
         if (checkpoint / _CHECKSUM).read_bytes() == content_hash(checkpoint).encode():
             return checkpoint
         say(f"{checkpoint} is damaged; going back to the checkpoint before it")
     return None
+
+
+def _starting_point(checkpoints: Checkpoints, saved_steps: SavedSteps, ranks: Ranks) -> Path | None:
+    """Return the checkpoint to resume from, or None. Every rank must call this."""
+    checkpoint = _last_complete(checkpoints.folder)
+    has_gap = False
+    if checkpoint and ranks.rank == 0 and not saved_steps.are_complete(_step_of(checkpoint)):
+        say("train: starting afresh, because weights that train.save_every kept are missing")
+        checkpoints.set_aside()
+        has_gap = True
+    has_gap = ranks.share(has_gap)
+    return None if has_gap else checkpoint
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))

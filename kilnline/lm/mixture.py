@@ -43,9 +43,14 @@ class MixedObjective(LanguageObjective):
     """Each source is shuffled on its own, afresh for each of its epochs."""
 
     def __init__(
-        self, model: Any, tokens: Path, settings: TrainSettings, weights: Mapping[str, float]
+        self,
+        model: Any,
+        tokens: Path,
+        settings: TrainSettings,
+        weights: Mapping[str, float],
+        loss: str = "",
     ) -> None:
-        super().__init__(model, tokens, settings)
+        super().__init__(model, tokens, settings, loss)
         self._names = [*weights]
         self._sources = [self.train_file.sources[name] for name in weights]
         self._schedule = Schedule([*weights.values()])

@@ -11,17 +11,20 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kilnline.core.errors import KilnlineError
+from kilnline.core.plugins import Plugin, is_plugin, load_plugin
 from kilnline.engine.cost import Cost
 from kilnline.engine.devices import is_on_host
+from kilnline.engine.history import OWN_LOSS
 from kilnline.engine.memory import in_batches
 from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
 from kilnline.engine.settings import TrainSettings
 from kilnline.engine.sharding import gathered
 from kilnline.lm.architectures import Architecture, Routing, architecture_of
 from kilnline.lm.cost import dimensions_of, language_cost
-from kilnline.lm.forward import Pass, choose_pass, own_logits, recomputed
+from kilnline.lm.forward import Pass, choose_own_pass, choose_pass, own_logits, recomputed
 from kilnline.lm.loss import label_losses, losses_through_head, total_loss
 from kilnline.lm.models import hidden_matrices
+from kilnline.lm.own_loss import own_total, scored_only
 from kilnline.tokens.packed import IGNORED, TokenFile
 
 _VALIDATION_TOKENS = 32_768  # during training; the evaluate stage scores every row
@@ -31,12 +34,15 @@ _SCORED_ROUNDING = 64  # few distinct shapes, since each builds its own bfloat16
 
 
 class LanguageObjective(Objective):
-    """Reads the splits `train` and `val` of a token folder."""
+    """Reads the splits `train` and `val` of a token folder.
+
+    `loss` may name a plug-in to minimise. The logged loss and the validation stay cross-entropy.
+    """
 
     # Up to four epochs are as good as new text, and few gain beyond 16 (Muennighoff et al., 2023).
     most_useful_epochs = 10
 
-    def __init__(self, model: Any, tokens: Path, settings: TrainSettings) -> None:
+    def __init__(self, model: Any, tokens: Path, settings: TrainSettings, loss: str = "") -> None:
         super().__init__()
         self.model = model
         self.settings = settings
@@ -46,8 +52,13 @@ class LanguageObjective(Objective):
         self.tokens_per_row = self.train_file.block_size
         self.forward_pass = choose_pass(model, self.tokens_per_row, training=True)
         self._fused = _fused(model, self.forward_pass)
+        self.own_loss = load_plugin(loss, "train.loss") if is_plugin(loss) else None
+        if self.own_loss and self._fused and self._fused.losses:  # that pass makes no logits
+            self.forward_pass = choose_own_pass(model, self.tokens_per_row)
+            self._fused = None
         self.compiles = bool(self._fused and self._fused.compiles)
         self.uses_every_weight = self._fused is not None
+        self._call_block = recomputed if settings.activation_checkpointing else gathered
         if settings.activation_checkpointing and not self._fused:
             recompute_layers(model)
         # Where most tokens are prompts, it pays to finish the pass only for the scored ones.
@@ -68,16 +79,40 @@ class LanguageObjective(Objective):
 
     def forward(self, batch: Batch) -> Loss:
         terms = (batch["labels"] != IGNORED).sum()
-        total, routings = self._cross_entropy(batch)
-        if not routings:
-            return Loss(total, terms)
-        balance = torch.stack([routing.balance for routing in routings])
-        penalty = self.model.config.router_aux_loss_coef * balance.sum() * terms
-        logged = {"balance": balance.mean()}
-        for layer, routing in enumerate(routings):
-            for expert, load in enumerate(routing.load):
-                logged[f"expert_load/{layer}/{expert}"] = load
+        penalty = None
+        logged = {}
+        if self.own_loss:
+            minimised, total, routings = self._own_loss(self.own_loss, batch)
+            penalty = minimised - total  # `total` has no gradient, and is only logged
+            logged[OWN_LOSS] = minimised / terms.clamp_min(1)
+        else:
+            total, routings = self._cross_entropy(batch)
+        if routings:
+            balance = torch.stack([routing.balance for routing in routings])
+            imbalance = self.model.config.router_aux_loss_coef * balance.sum() * terms
+            penalty = imbalance if penalty is None else penalty + imbalance
+            logged["balance"] = balance.mean()
+            for layer, routing in enumerate(routings):
+                for expert, load in enumerate(routing.load):
+                    logged[f"expert_load/{layer}/{expert}"] = load
         return Loss(total, terms, penalty, logged)
+
+    def _own_loss(
+        self, plugin: Plugin, batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor, list[Routing]]:
+        """Return the sums of the plug-in's loss and of cross-entropy, and each layer's routing."""
+        inputs = (self.model, batch["input_ids"], batch["positions"])
+        if self._fused:
+            hidden, routings = self._fused.hidden_states(
+                *inputs, self._call_block, **_prepared(batch)
+            )
+            hidden, targets = scored_only(hidden, batch["labels"])
+            logits = self.model.lm_head(hidden)
+        else:
+            logits, routings = own_logits(*inputs, self.forward_pass)
+            logits, targets = scored_only(logits, batch["labels"])
+        minimised, cross_entropy = own_total(plugin, logits, targets)
+        return minimised, cross_entropy, routings
 
     def _cross_entropy(self, batch: Batch) -> tuple[torch.Tensor, list[Routing]]:
         """Return the sum over the scored tokens by the quickest way, and each layer's routing."""
@@ -92,8 +127,7 @@ class LanguageObjective(Objective):
             first_half, second_half = fused.halves
             hidden = first_half(*inputs, **_prepared(batch))
             return _total_of_scored(self.model, second_half, hidden, labels), []
-        apply = recomputed if self.settings.activation_checkpointing else gathered
-        hidden, routings = fused.hidden_states(*inputs, apply, **_prepared(batch))
+        hidden, routings = fused.hidden_states(*inputs, self._call_block, **_prepared(batch))
         if fused.losses:
             return fused.losses(*inputs, hidden, labels).sum(), routings
         return total_loss(self.model.lm_head, hidden, labels), routings
@@ -109,7 +143,7 @@ class LanguageObjective(Objective):
     def cost(self, size: int) -> Cost:
         block = self.tokens_per_row
         recomputes = self.settings.activation_checkpointing
-        is_chunked = self._fused is not None and not self._fused.losses
+        is_chunked = self._fused is not None and not (self._fused.losses or self.own_loss)
         whole_logits = 0 if is_chunked else block
         return model_cost(self.model, super().cost(size), block, size, recomputes, whole_logits)
 

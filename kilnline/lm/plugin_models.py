@@ -3,20 +3,23 @@
 import ast
 import importlib
 import importlib.util
+import inspect
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 from kilnline.core.code import Module, imported_from, is_ours, loaded_modules, syntax_hash
 from kilnline.core.errors import KilnlineError
 from kilnline.core.plugins import Plugin, is_from_project, is_plugin, load_plugin
 from kilnline.lm.architectures import PLUGIN_KEY
-from kilnline.lm.forward import accepted_inputs, perturbed_copy, probe_row, same_logits
+from kilnline.lm.forward import accepted_inputs, has_routers, perturbed_copy, probe_row, same_logits
 
 _CLASS_KEY = "kilnline_class"  # in the config: MODULE:NAME of a class of the project's own
 _AUTO_MODEL = "AutoModelForCausalLM"
+_LOSS_TOLERANCE = 2e-6  # relative, which leaves room only for rounding in float32
 
 
 def call_architecture(plugin: Plugin, vocab_size: int, block_size: int, options: Any) -> Any:
@@ -66,7 +69,39 @@ def checked_trial(plugin: Plugin, model: Any, block_size: int) -> tuple[Any, Any
             "returned a model whose predictions depend on later tokens, or on chance even in eval "
             "mode, so its scores would be false. Make it causal."
         )
+    if _has_own_loss(trial, tokens):
+        raise plugin.error(
+            "returned a model that works out a loss of its own, which training would not use: it "
+            "takes only the model's logits. Take that loss out of the model, and name a function "
+            "of (logits, targets) in train.loss."
+        )
     return trial, tokens, logits
+
+
+def _has_own_loss(model: Any, tokens: torch.Tensor) -> bool:
+    """Whether the model, given labels, returns any loss but their plain cross-entropy."""
+    labels = tokens.clamp_min(3)  # no special token, which a model may rightly leave out
+    inputs = accepted_inputs(model, input_ids=tokens, labels=labels, use_cache=False)
+    if "targets" in inspect.signature(model.forward).parameters:  # as nanoGPT calls them
+        inputs["targets"] = labels
+    if has_routers(model.config):  # training adds their balance loss itself
+        inputs |= accepted_inputs(model, output_router_logits=False)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it warns when it guesses a subclass's loss
+    try:
+        output = model.train()(**inputs)  # some add their terms only in training
+    finally:
+        model.eval()
+        transformers.logging.set_verbosity(verbosity)
+    logits = output["logits"][0].float()
+    # Most models shift the labels themselves, and some take them shifted.
+    plain = [F.cross_entropy(logits[:-1], labels[0, 1:]), F.cross_entropy(logits, labels[0])]
+    for name, value in output.items():
+        if name.endswith("loss") and torch.is_tensor(value) and value.any():
+            mean = value.float().mean()
+            if not any(torch.isclose(mean, loss, rtol=_LOSS_TOLERANCE) for loss in plain):
+                return True
+    return False
 
 
 @torch.no_grad()

@@ -30,14 +30,26 @@ SHAPE_OPTIONS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_a
 @dataclass(frozen=True)
 class LmTrainSettings(TrainSettings):
     engine: Literal["ours", "hf"] = setting("ours", "hf: transformers.Trainer, same batches")
+    loss: str = setting(
+        "cross_entropy",
+        "what training minimises; a plug-in gets (logits, targets)",
+        plugin_or=("cross_entropy",),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.engine == "hf" and not has_extra("hf"):
             raise SettingError("engine", f"hf needs a package. {install_advice('hf')}")
+        if self.engine == "hf" and is_plugin(self.loss):
+            raise SettingError("loss", "the hf engine takes no plug-in. Set train.engine to ours.")
 
     def modules(self) -> list[str]:
-        return [*super().modules(), *[HF_ENGINE] * (self.engine == "hf")]
+        names = super().modules()
+        if self.engine == "hf":
+            names.append(HF_ENGINE)
+        if is_plugin(self.loss):
+            names.append(self.loss)
+        return names
 
 
 class Shape(NamedTuple):
@@ -76,14 +88,18 @@ class LmSettings(StartSettings):
 
     @property
     def shape(self) -> Shape:
+        """The sizes that count: an option before its key, and a key before `size`."""
         named = SIZES[self.size]
-        sizes = (getattr(self, field) or getattr(named, field) for field in Shape._fields)
-        return Shape(*(self.options.get(*pair) for pair in zip(SHAPE_OPTIONS, sizes, strict=True)))
+        sizes = []
+        for field, option in zip(Shape._fields, SHAPE_OPTIONS, strict=True):
+            from_keys = getattr(self, field) or getattr(named, field)
+            sizes.append(self.options.get(option, from_keys))
+        return Shape(*sizes)
 
     def modules(self, kind: str) -> list[str]:
-        """What building and running the model loads by name."""
+        """List the modules and plug-ins that building and running the model loads by name."""
         names = _architectures_of(self.checkpoint, kind) if self.checkpoint else [self.architecture]
-        return [one if is_plugin(one) else f"kilnline.lm.architectures.{one}" for one in names]
+        return [name if is_plugin(name) else f"kilnline.lm.architectures.{name}" for name in names]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,13 +130,14 @@ class LmSettings(StartSettings):
 
 
 def family_of(config: Any) -> str:
-    """The architecture's name in params, or else transformers' name. `config` is a dict."""
+    """Return the architecture's name in params, or else in transformers, from a config's dict."""
     names = {kind: name for name, kind in ARCHITECTURES.items()}
-    return config.get(PLUGIN_KEY) or names.get(kind := config.get("model_type"), str(kind))
+    model_type = config.get("model_type")
+    return config.get(PLUGIN_KEY) or names.get(model_type, str(model_type))
 
 
 def _architectures_of(checkpoint: str, kind: str) -> list[str]:
-    """A model that is not at hand may be any of the built-in ones."""
+    """Name the checkpoint's architecture. One that is not at hand may be any built-in one."""
     if folder := local_path(model_location(checkpoint, kind)):
         with suppress(OSError, ValueError, AttributeError):
             config = json.loads((folder / "config.json").read_bytes())

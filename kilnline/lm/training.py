@@ -1,5 +1,6 @@
 """The train stage of a language model, on either engine."""
 
+import copy
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from kilnline.engine.history import TRAINING, TRAINING_FILE, write_history
 from kilnline.engine.loop import params_record, train
 from kilnline.engine.optimizers import peak_lr, rate_for_width
 from kilnline.engine.ranks import is_main_rank
+from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import total_steps
 from kilnline.lm.forward import Pass
 from kilnline.lm.locate import find_model
@@ -62,10 +64,11 @@ def train_and_save(
         key = f"{branch}.model.lora_rank"
         adapted = with_lora(model, shape.lora_rank, settings.seed, key, turn_tokens(tokenizer))
 
+    objective: LanguageObjective
     if mixture:
-        objective: LanguageObjective = MixedObjective(model, folders.tokens, settings, mixture)
+        objective = MixedObjective(model, folders.tokens, settings, mixture, settings.loss)
     else:
-        objective = LanguageObjective(model, folders.tokens, settings)
+        objective = LanguageObjective(model, folders.tokens, settings, settings.loss)
     if is_main_rank():
         _announce(shape, settings, objective)
     engine = train
@@ -76,12 +79,26 @@ def train_and_save(
     if not is_main_rank():
         return
 
+    def save_step(folder: Path) -> None:
+        save_merged(model, adapted, folder)
+        folders.add_tokenizer(folder)
+
+    saved_steps = SavedSteps(checkpoints.folder, settings.save_every)
     params = _recorded_params(shape, settings, mixture, commit)
     with atomic_folder(folders.output) as folder:
+        saved_steps.write_models(model, history.steps, folder, save_step)
         if adapted:
             model = adapted.merge_and_unload()
         save_model(model, folder)
+        folders.add_tokenizer(folder)
         write_history(history, params, model.num_parameters(), folder, folders.reports)
+
+
+def save_merged(model: Any, adapted: Any, folder: Path) -> None:
+    """Save a model and leave it as it is. If it is `adapted` by LoRA, a merged copy is saved."""
+    if adapted:
+        model = copy.deepcopy(adapted).merge_and_unload()
+    save_model(model, folder)
 
 
 def _automatic_rate(shape: LmSettings, settings: LmTrainSettings, model: Any) -> float:
@@ -119,10 +136,13 @@ def _announce(shape: LmSettings, settings: LmTrainSettings, objective: LanguageO
             f"train, at the rate {settings.lr:g}",
             file=sys.stderr,
         )
-    elif objective.forward_pass is not Pass.FUSED:
-        weights = model.num_parameters()
-        kind = objective.forward_pass.value
-        print(f"{shape.architecture}: {weights:,} weights, trained with {kind}", file=sys.stderr)
+    else:
+        line = f"{shape.architecture}: {model.num_parameters():,} weights"
+        if not is_plugin(shape.architecture):
+            line += "".join(f", {key} {size}" for key, size in shape.shape._asdict().items())
+        if objective.forward_pass is not Pass.FUSED:
+            line += f", trained with {objective.forward_pass.value}"
+        print(line, file=sys.stderr)
     if isinstance(objective, MixedObjective):
         print(*objective.describe(total_steps(settings, objective)), sep="\n", file=sys.stderr)
 

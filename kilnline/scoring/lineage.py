@@ -16,11 +16,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from kilnline.core.errors import RESTORE, KilnlineError, listed
-from kilnline.core.formats import Format
+from kilnline.core.formats import LINEAGE_FILE, Format
 
 LINEAGE = Format("kilnline-lineage", 1)
-# It is a safetensors file, under an ending that no tool takes for weights.
-LINEAGE_FILE = "lineage.index"
 
 Record = dict[str, np.ndarray]  # one run's training data, in the terms of its branch
 

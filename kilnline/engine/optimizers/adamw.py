@@ -16,7 +16,7 @@ def build(objective: Objective, settings: TrainSettings, lr: float) -> list[Opti
 
 
 def adamw(weights: list[nn.Parameter], settings: TrainSettings, lr: float) -> Optimizer:
-    betas = (settings.beta1, 0.95 if settings.beta2 is None else settings.beta2)
+    betas = (settings.beta1, settings.second_beta)
     groups = decay_groups(weights, settings.weight_decay)
     has_kernel = not any(weight.is_meta for weight in weights)
     return AdamW(groups, lr, betas, settings.epsilon, fused=has_kernel)

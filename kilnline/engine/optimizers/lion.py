@@ -14,7 +14,7 @@ WIDTH_EXPONENT = 1.0  # as AdamW's
 
 
 def build(objective: Objective, settings: TrainSettings, lr: float) -> list[Optimizer]:
-    betas = (settings.beta1, 0.99 if settings.beta2 is None else settings.beta2)
+    betas = (settings.beta1, settings.second_beta)
     groups = decay_groups(trained_weights(objective), settings.weight_decay)
     return [Lion(groups, {"lr": lr, "betas": betas})]
 
