@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kilnline.core.code import find_module, is_ours, syntax_tree
+from kilnline.core.code import find_module, is_ours, syntax_hash, syntax_tree
 from kilnline.core.errors import KilnlineError, Wording, advice
 from kilnline.core.locations import origin
 from kilnline.core.reads import join_watch
@@ -121,6 +121,20 @@ def imported_project_files() -> set[str]:
         if path := _project_path(file):
             paths.add(path)
     return paths
+
+
+def require_tracked_imports(tracked: set[str]) -> None:
+    """Refuse a module of the user's that was loaded by other means than an import statement.
+
+    Fingerprints find modules by reading those statements, and so would miss it.
+    """
+    for path in sorted(imported_project_files() - tracked):
+        if syntax_hash(Path(path).read_bytes(), path):
+            raise KilnlineError(
+                f"{path} was loaded without an import statement that names it from the "
+                "project's folder, so a change to it would go unnoticed. Import it that way, "
+                "or list it in the plug-in's __inputs__."
+            )
 
 
 @contextmanager

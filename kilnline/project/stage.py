@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from kilnline.config.runtime import Runtime
-from kilnline.core.code import is_ours, module_inputs, syntax_hash
+from kilnline.core.code import is_ours, module_inputs
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.locations import absence, local_path, origin
-from kilnline.core.plugins import imported_project_files, pointing_into_plugins
+from kilnline.core.plugins import (
+    imported_project_files,
+    pointing_into_plugins,
+    require_tracked_imports,
+)
 from kilnline.core.processes import is_rank
 from kilnline.core.reads import watching_reads
 from kilnline.project.branch import SECTIONS, STAGES, Branch
@@ -52,21 +56,9 @@ class Stage(Generic[S]):
         }
 
     def require_tracked_code(self) -> None:
-        """Refuse a module that was loaded by other means than an import statement.
-
-        Fingerprints find modules by reading those statements, and so would miss it.
-        """
         has_plugins = not all(is_ours(path.partition("/")[0]) for path in self.fingerprint.code)
-        if not has_plugins:
-            return
-        untracked = imported_project_files() - self.imported_before - set(self.fingerprint.code)
-        for path in sorted(untracked):
-            if syntax_hash((self.paths.root / path).read_bytes(), path):
-                raise KilnlineError(
-                    f"{path} was loaded without an import statement that names it from the "
-                    "project's folder, so a change to it would go unnoticed. Import it that way, "
-                    "or list it in the plug-in's __inputs__."
-                )
+        if has_plugins:
+            require_tracked_imports(self.imported_before | set(self.fingerprint.code))
 
 
 def run_stage(root: Path, branch_name: str, name: str) -> None:

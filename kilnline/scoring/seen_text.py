@@ -29,6 +29,7 @@ _BOILERPLATE = 3  # held-out documents that share a passage, which is then part 
 _SEEN_BYTES = 160
 _LEAST_SHARE = 0.1
 _MOST_SHARE = 0.5
+_GAIN_STRIDE = 8  # bytes between the passages that are looked up in a changed document
 _RECUT_SHARE = 0.1  # of the documents, found only in part: the text was cut up differently
 
 
@@ -99,6 +100,35 @@ def seen_whole(texts: Sequence[str], records: Sequence[Record]) -> np.ndarray:
         if len(lines):
             is_seen[number] = any(_among(lines, record["pieces"]).all() for record in records)
     return is_seen
+
+
+class HeldOutText:
+    """Finds held-out text that a change brings into a training document."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        lines = [_lines(text) for text in texts]
+        wholes = [b"".join(own) for own in lines]
+        self._wholes = set(wholes)
+        self._lines = {line for own in lines for line in own if len(line) >= _TELLING_LINE}
+        passages = [_passage_hashes(whole, 1) for whole in wholes]
+        self._passages = np.unique(np.concatenate([np.empty(0, np.uint64), *passages]))
+
+    def is_gained(self, old: str, new: str) -> bool:
+        """Whether `new` is a held-out document, or has a line or passage of one that `old` lacks.
+
+        What `old` already shared with held-out text was judged when the splits were made.
+        """
+        before = _squeezed(old)
+        after = _squeezed(new)
+        if after == before:
+            return False
+        if after in self._wholes:
+            return True
+        if any(line in self._lines and line not in before for line in _lines(new)):
+            return True
+        shared = np.flatnonzero(_among(_passage_hashes(after, _GAIN_STRIDE), self._passages))
+        starts = shared * _GAIN_STRIDE
+        return any(after[start : start + _PASSAGE] not in before for start in starts)
 
 
 class _Spans(NamedTuple):

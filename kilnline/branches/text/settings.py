@@ -62,7 +62,7 @@ class Settings(DataStages):
 
     def modules(self) -> dict[str, list[str]]:
         model = self.model.modules("text")
-        return {
+        return super().modules() | {
             "train": [*model, *self.train.modules()],
             "evaluate": [*model, *self.evaluate.metrics],
             "export": self.export.modules(model),

@@ -36,7 +36,8 @@ def tokenize(stage: "Stage[Settings]") -> None:
     from kilnline.branches.text.tokenize import write_tokens
     from kilnline.shards.cache import open_shards
 
-    paths, block_size = stage.paths, stage.settings.tokenize.block_size
+    paths = stage.paths
+    block_size = stage.settings.tokenize.block_size
     with (
         open_shards(**stage.shard_options("tokenize")) as shards,
         atomic_folder(paths.tokens) as folder,
@@ -59,7 +60,8 @@ def evaluate(stage: "Stage[Settings]") -> None:
     from kilnline.engine.devices import pick_device
     from kilnline.scoring.evaluation import write_evaluation
 
-    paths, device = stage.paths, pick_device(stage.runtime.device)
+    paths = stage.paths
+    device = pick_device(stage.runtime.device)
     scores = evaluate(paths.data, stage.settings.evaluate, device, shown=stage.runtime.progress)
     with atomic_folder(paths.evaluation) as folder:
         write_evaluation(*scores, folder, paths.reports)

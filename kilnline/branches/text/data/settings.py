@@ -19,7 +19,9 @@ class DataSettings:
         None, "a file or folder; auto: files so named, or 5% of the documents", path=True
     )
     hub_config: str | None = setting(None, "a Hub data set's configuration name")
-    hub_validation_split: str | None = setting(None, "a Hub split to validate on")
+    hub_validation_split: str | None = setting(
+        None, "a Hub split to validate on; auto: one so named"
+    )
     max_documents: int | None = setting(None, "read only this many; auto: all", at_least=2)
     separator: str | None = setting(None, "text that ends a document; it replaces `document`")
     max_characters: int = setting(100_000, "a longer document is cut", at_least=16, at_most=2**22)
@@ -35,6 +37,10 @@ class DataSettings:
     response_field: str | None = setting(None, "its response's key or column")
     rename: dict[str, str] = setting({}, "usual names for a conversation's own keys and roles")
     flatten_turns: bool = setting(False, "write tools, calls and reasoning into the turns' text")
+    transform: str | None = setting(
+        None, "a function that changes or drops each training document", plugin_or=()
+    )
+    options: dict[str, Any] = setting({}, "keyword arguments for `transform`")
 
     def __post_init__(self) -> None:
         if bool(self.prompt_field) != bool(self.response_field):
@@ -48,8 +54,9 @@ class DataSettings:
             raise SettingError(
                 "encoding", f"found {self.encoding!r}. Give Python's name for it, such as cp1252."
             ) from None
-        if any(one and (one != one.lower() or one[0] != ".") for one in self.read_as_text):
-            raise SettingError("read_as_text", "write each ending as in .py, in small letters.")
+        for ending in filter(None, self.read_as_text):  # "" stands for files without one
+            if ending != ending.lower() or not ending.startswith("."):
+                raise SettingError("read_as_text", "write each ending as in .py, in small letters.")
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ class WeightedSource:
         return [self.path, *filter(None, [self.data.get("validation")])]
 
     def settings(self, shared: DataSettings, key: str = "text.source") -> DataSettings:
-        """The shared `validation` is the whole mixture's."""
+        """Return `shared` with this corpus's keys, but without the whole mixture's `validation`."""
         return build(DataSettings, asdict(shared) | {"validation": None} | self.data, f"{key}.data")
 
     def __post_init__(self) -> None:
@@ -105,8 +112,12 @@ class DataStages:
     model: StartSettings = field(default_factory=StartSettings)
 
     def modules(self) -> dict[str, list[str]]:
-        """By stage, the modules and plug-ins that it loads by name."""
-        return {}
+        """Return by stage the modules and plug-ins that it loads by name."""
+        if isinstance(self.source, str):
+            sections = [self.data]
+        else:
+            sections = [corpus.settings(self.data) for corpus in self.source]
+        return {"ingest": [data.transform for data in sections if data.transform]}
 
     @property
     def mixture(self) -> list[tuple[str, float]]:
@@ -119,12 +130,12 @@ class DataStages:
         if isinstance(self.source, str):
             check_location(self.source, "source")
             return
-        if not any(one.weight for one in self.source):
+        if not any(corpus.weight for corpus in self.source):
             raise SettingError("source", "no corpus has a weight above 0. Give one such a weight.")
         paths = [self.data.validation]
-        for at, one in enumerate(self.source):
-            check_location(one.path, "source")
-            one.settings(self.data, f"text.source.{at}")
-            if one.path in paths:
-                raise SettingError("source", f"{one.path!r} is named twice. Name it once.")
-            paths.append(one.path)
+        for number, corpus in enumerate(self.source):
+            check_location(corpus.path, "source")
+            corpus.settings(self.data, f"text.source.{number}")  # which refuses bad keys
+            if corpus.path in paths:
+                raise SettingError("source", f"{corpus.path!r} is named twice. Name it once.")
+            paths.append(corpus.path)

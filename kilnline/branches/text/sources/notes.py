@@ -17,3 +17,8 @@ REPETITIVE = "validation documents kept for want of others, though they repeat t
 SURPLUS = "validation documents left out, beyond validation_megabytes"
 DUPLICATES_DROPPED = "documents that repeat an earlier one (dropped)"
 DUPLICATES_KEPT = "documents that repeat an earlier one (kept; see text.data.drop_duplicates)"
+
+TRANSFORM_DROPPED = "training documents that the transform dropped"
+TRANSFORM_KEPT = "training documents that the transform left as they were"
+TRANSFORM_CHANGED = "training documents that the transform changed"
+TRANSFORM_LEAKED = "training documents dropped, since the transform put held-out text into them"
