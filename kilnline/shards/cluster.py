@@ -70,7 +70,8 @@ def cluster_map(
 
 
 def _is_shared_module(path: str) -> bool:
-    return path.startswith("kilnline/") and path.endswith(".py")
+    """Whether a worker must have this file. Not so stages.py, whose hash is of one stage only."""
+    return path.startswith("kilnline/") and path.endswith(".py") and Path(path).name != "stages.py"
 
 
 def _run(work: Callable[[Any], Any], job: tuple[Any], shared: Path, code: dict[str, str]) -> Any:
