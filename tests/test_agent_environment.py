@@ -14,7 +14,7 @@ from kilnline.branches.agent.audit.generator import generate
 from kilnline.branches.agent.audit.oracle import oracle
 from kilnline.branches.agent.audit.outcomes import Judge, estimates, gap_closed
 from kilnline.branches.agent.audit.prompts import describe
-from kilnline.branches.agent.audit.varied import generate_varied, whole_pieces
+from kilnline.branches.agent.audit.varied import generate_varied, whole_tokens
 from kilnline.branches.agent.environment import HELD_OUT_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS
 from kilnline.branches.agent.settings import Settings
 from kilnline.branches.agent.tokenize import train_tokenizer
@@ -168,7 +168,7 @@ def test_varied_cases_cannot_be_decided_without_their_own_regulations(varied):
 
 def test_the_drills_labels_are_true_of_their_text(varied):
     examples = [(prompt_of(case), "") for case, _ in varied[:60]]
-    tokenizer = train_tokenizer(examples, whole_pieces(), 300)
+    tokenizer = train_tokenizer(examples, whole_tokens(), 300)
     tokens, positions, labels = Drills(tokenizer).row(random.Random(0), 5000)
     words, checked = [tokenizer.decode([one]) for one in tokens], Counter()
     for at, label in enumerate(labels):

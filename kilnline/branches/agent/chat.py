@@ -14,7 +14,8 @@ from kilnline.branches.agent.environment import Prompt
 from kilnline.core.errors import RESTORE, KilnlineError
 
 Tokens = tuple[int, ...]
-_USER, _ASSISTANT = "@user-text@", "@assistant-text@"
+_USER = "@user-text@"
+_ASSISTANT = "@assistant-text@"
 _SLOT = re.compile(r"@turn-(\d+)@")
 
 
@@ -47,15 +48,20 @@ def load_chat_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def messages(template_of: Any, system: str | None, turns: Sequence[str]) -> list[dict[str, str]]:
-    """The system message joins the first turn where a template has no such role."""
+def messages(tokenizer: Any, system: str | None, turns: Sequence[str]) -> list[dict[str, str]]:
+    """Build a conversation from turns that alternate between the user and the assistant.
+
+    The system message joins the first turn where the tokenizer's template has no such role.
+    """
     roles = cycle(("user", "assistant"))
-    first, *later = ({"role": next(roles), "content": text} for text in turns)
+    first, *later = (
+        {"role": role, "content": text} for text, role in zip(turns, roles, strict=False)
+    )
     if not system:
         return [first, *later]
     opening = [{"role": "system", "content": system}, first]
     with suppress(jinja2.TemplateError):
-        if system.strip() in template_of.apply_chat_template(opening, tokenize=False):
+        if system.strip() in tokenizer.apply_chat_template(opening, tokenize=False):
             return [*opening, *later]
     return [first | {"content": f"{system}\n{turns[0]}"}, *later]
 
@@ -68,42 +74,47 @@ class ChatEncoder:
         self._special = re.compile("|".join(map(re.escape, special.values())))
         answered = self._render(messages(tokenizer, None, (_USER, _ASSISTANT)))
         closing = self._encode([answered.partition(_ASSISTANT)[2]])[0]
-        self.end: int = next((one for one in closing if one in special), tokenizer.eos_token_id)
-        self._frames: dict[tuple[str | None, int], str] = {}
+        # The token that ends a turn is the first special one that the template puts after it.
+        closers = [token for token in closing if token in special]
+        self.end: int = closers[0] if closers else tokenizer.eos_token_id
+        self._skeletons: dict[tuple[str | None, int], str] = {}
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         return self._encode(list(map(self._text, prompts)))
 
     def choices(self, prompts: Sequence[Prompt]) -> list[Choices]:
-        """In the order of `Prompt.legal`."""
-        actions, found = iter(self.actions([one for prompt in prompts for one in prompt.legal])), []
+        """Encode each prompt's legal actions, in the order of `Prompt.legal`."""
+        encoded = iter(self.actions([text for prompt in prompts for text in prompt.legal]))
+        choices = []
         for prompt in prompts:
-            own = list(islice(actions, len(prompt.legal)))
-            # The first and the last in order share what all share. A tail has at least its end.
-            pairs = enumerate(zip(min(own), max(own), strict=False))
-            shared = next((at for at, (a, b) in pairs if a != b), len(own[0]) - 1)
-            found.append(Choices(own[0][:shared], tuple(tokens[shared:] for tokens in own)))
-        return found
+            actions = list(islice(encoded, len(prompt.legal)))
+            size = _shared_length(actions)
+            choices.append(Choices(actions[0][:size], tuple(tokens[size:] for tokens in actions)))
+        return choices
 
     def actions(self, texts: Sequence[str]) -> list[Tokens]:
-        """Each with the token that ends the turn."""
-        return [(*one, self.end) for one in self._encode(list(map(self._as_plain_text, texts)))]
+        """Encode each text, followed by the token that ends the turn."""
+        encoded = self._encode([self._as_plain_text(text) for text in texts])
+        return [(*tokens, self.end) for tokens in encoded]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token != self.end])
 
     def _text(self, prompt: Prompt) -> str:
-        """Rendering is slow, so it is done once for each number of turns."""
-        if (key := (prompt.system, len(prompt.turns))) not in self._frames:
-            slots = [f"@turn-{at}@" for at in range(len(prompt.turns))]
+        """Render a prompt. Templates are slow, so each runs once with slots for the turns."""
+        key = (prompt.system, len(prompt.turns))
+        if key not in self._skeletons:
+            slots = [f"@turn-{number}@" for number in range(len(prompt.turns))]
             conversation = messages(self.tokenizer, prompt.system, slots)
-            self._frames[key] = self._render(conversation, add_generation_prompt=True)
-        return _SLOT.sub(
-            lambda at: self._as_plain_text(prompt.turns[int(at[1])]), self._frames[key]
-        )
+            self._skeletons[key] = self._render(conversation, add_generation_prompt=True)
+
+        def turn(slot: re.Match[str]) -> str:
+            return self._as_plain_text(prompt.turns[int(slot[1])])
+
+        return _SLOT.sub(turn, self._skeletons[key])
 
     def _as_plain_text(self, text: str) -> str:
-        """A space breaks up a special token's spelling, so that data cannot end a turn."""
+        """Put a space inside any special token's text, so that data cannot end a turn."""
         return self._special.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
 
     def _render(self, conversation: list[dict[str, str]], **options: bool) -> str:
@@ -114,3 +125,12 @@ class ChatEncoder:
     def _encode(self, texts: list[str]) -> list[Tokens]:
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False)
         return [tuple(tokens) for tokens in encoded["input_ids"]]
+
+
+def _shared_length(actions: Sequence[Tokens]) -> int:
+    """Count the tokens that all these actions begin with, leaving each at least its end token."""
+    # What the first and the last in sorted order share, all share.
+    for at, (first, last) in enumerate(zip(min(actions), max(actions), strict=False)):
+        if first != last:
+            return at
+    return len(actions[0]) - 1

@@ -31,10 +31,10 @@ def is_number(value: Any) -> bool:
 
 
 class Connection(Protocol):
-    """It has one environment to itself."""
+    """A line to one environment of its own."""
 
     def exchange(self, script: Script) -> list[Message]:
-        """The data of each request's reply."""
+        """Send the requests in order, and return the data of each one's reply."""
 
     def is_available(self) -> bool: ...
 
@@ -86,17 +86,18 @@ class PluginConnection(LocalConnection):
 
 
 def local_games(name: str | None, builtin: Callable[[], Any], key: str) -> Callable[[], Connection]:
-    """What makes a new environment in this process: the plug-in `name`, or else `builtin`."""
+    """Return what connects to a new environment in this process: plug-in `name`, or `builtin`."""
     if name is not None:
         return partial(PluginConnection, load_plugin(name, key))
     return partial(LocalConnection, builtin)
 
 
 class Connections:
-    """Up to `runtime.server_connections` of them, to one source."""
+    """Up to `runtime.server_connections` connections to one source."""
 
     def __init__(self, source: str, builtin: Callable[[], Any], runtime: Runtime) -> None:
-        self.source, self._untried = source, runtime.server_connections - 1
+        self.source = source
+        self._untried = runtime.server_connections - 1
         self._is_remote = "://" in source
         self._connect = local_games(source if is_plugin(source) else None, builtin, "agent.source")
         if self._is_remote:
@@ -109,32 +110,40 @@ class Connections:
         self._threads = ThreadPoolExecutor(runtime.server_connections)
 
     def count(self) -> int:
-        """How many there are, once as many are open as the server allows."""
+        """Open as many connections as the server allows, and return their number."""
         if self.is_sparing:
             return 1
         if self._untried:
-            self._open[0].exchange([reset(0)])
-        while self._untried and (extra := self._connect()).is_available():
+            self._open[0].exchange([reset(0)])  # so that the first one holds its place
+        for _ in range(self._untried):
+            extra = self._connect()
+            is_accepted = extra.is_available()
+            if not is_accepted:
+                break
             self._open.append(extra)
-            self._untried -= 1
         self._untried = 0
         return len(self._open)
 
     def exchange(
         self, scripts: Sequence[Script], slots: Sequence[int] | None = None
     ) -> list[list[Message]]:
-        """Each script's replies. `slots` names the connection that each must use."""
+        """Return each script's replies. `slots` names the connection that each must use."""
         if slots is None:
             count = self.count() if self._is_remote and len(scripts) > 1 else 1
             slots = [at % count for at in range(len(scripts))]
         replies: list[list[Message]] = [[] for _ in scripts]
 
         def send(slot: int) -> None:
-            for at in (at for at, own in enumerate(slots) if own == slot and not self._is_closing):
-                replies[at] = self._open[slot].exchange(scripts[at])
+            for at, script in enumerate(scripts):
+                if slots[at] == slot and not self._is_closing:
+                    replies[at] = self._open[slot].exchange(script)
 
-        is_parallel = self._is_remote and len(set(slots)) > 1
-        list((self._threads.map if is_parallel else map)(send, sorted(set(slots))))
+        used = sorted(set(slots))
+        if self._is_remote and len(used) > 1:
+            list(self._threads.map(send, used))  # waits for all, and raises the first error
+        else:
+            for slot in used:
+                send(slot)
         return replies
 
     def error(self, problem: str) -> KilnlineError:

@@ -46,21 +46,24 @@ class Episode(NamedTuple):
 
     @property
     def total(self) -> float:
-        """The return."""
+        """The episode's return: the sum of its rewards."""
         return sum(step.reward or 0.0 for step in self.steps)
 
     def prompt(self, system: str | None) -> Prompt:
-        pairs = zip(self.steps, self.actions, strict=False)
-        earlier = (text for step, action in pairs for text in (step.text, action))
-        return Prompt(system, (*earlier, self.steps[-1].text), self.steps[-1].legal)
+        """Return the conversation so far, on which the next action is taken."""
+        turns: list[str] = []
+        for step, action in zip(self.steps, self.actions, strict=False):
+            turns += [step.text, action]
+        last = self.steps[-1]
+        return Prompt(system, (*turns, last.text), last.legal)
 
     def prompts(self, system: str | None) -> list[Prompt]:
-        """What each action was taken on."""
-        turns = range(len(self.actions))
-        pasts = (
-            self._replace(steps=self.steps[: at + 1], actions=self.actions[:at]) for at in turns
-        )
-        return [past.prompt(system) for past in pasts]
+        """Return the prompt on which each action was taken."""
+        prompts = []
+        for turn in range(len(self.actions)):
+            past = self._replace(steps=self.steps[: turn + 1], actions=self.actions[:turn])
+            prompts.append(past.prompt(system))
+        return prompts
 
 
 # For each episode, an action for each of its samples.
@@ -78,14 +81,15 @@ class Environment(ABC):
 
     @abstractmethod
     def advance(self, episodes: Sequence[Episode]) -> list[Step]:
-        """The answer to each episode's last action, or to its reset if it has none."""
+        """Return the answer to each episode's last action, or to its reset if it has none."""
 
 
 def act_at_random(episodes: Sequence[Episode]) -> list[list[str]]:
-    """A legal action, or where none is listed, a word of the observation."""
+    """Draw a legal action, or where none is listed, a word of the observation."""
 
     def draw(episode: Episode, sample: int) -> str:
-        last, rng = episode.steps[-1], Random(f"{episode.seed} {len(episode.actions)} {sample}")
+        last = episode.steps[-1]
+        rng = Random(f"{episode.seed} {len(episode.actions)} {sample}")
         return rng.choice(last.legal or re.findall(r"\w+", last.text) or ["?"])
 
     return [[draw(episode, sample) for sample in episode.samples] for episode in episodes]
@@ -100,27 +104,42 @@ def play(
         waves = [[Episode(row, seed, group) for row, seed in enumerate(seeds)]]
     else:  # an episode keeps its connection
         size = environment.connections.count()
-        alone = [Episode(row, seed, (one,)) for row, seed in enumerate(seeds) for one in group]
+        alone = [
+            Episode(row, seed, (sample,)) for row, seed in enumerate(seeds) for sample in group
+        ]
         placed = [episode._replace(slot=at % size) for at, episode in enumerate(alone)]
         waves = [placed[at : at + size] for at in range(0, len(placed), size)]
-    ended = [episode for wave in waves for episode in _play_together(environment, actor, wave)]
+    ended = []
+    for wave in waves:
+        ended += _play_together(environment, actor, wave)
     return sorted(ended, key=lambda episode: (episode.row, episode.samples))
 
 
 def _play_together(environment: Environment, actor: Actor, going: list[Episode]) -> list[Episode]:
-    ended: list[Episode] = []
+    """Play these episodes in step, so that the actor gets each turn's prompts as one batch."""
+    ended = []
     while going:
-        answered, going = zip(going, environment.advance(going), strict=True), []
-        waiting: list[Episode] = []
-        for episode, step in answered:
-            is_over = step.done or len(episode.actions) == environment.max_turns
-            (ended if is_over else waiting).append(episode._replace(steps=(*episode.steps, step)))
-        for episode, actions in zip(waiting, actor(waiting) if waiting else (), strict=True):
-            alike = defaultdict(list)
-            for sample, action in zip(episode.samples, actions, strict=True):
-                alike[action].append(sample)
-            going += [
-                episode._replace(samples=tuple(samples), actions=(*episode.actions, action))
-                for action, samples in alike.items()
-            ]
+        steps = environment.advance(going)
+        waiting = []
+        for episode, step in zip(going, steps, strict=True):
+            answered = episode._replace(steps=(*episode.steps, step))
+            if step.done or len(episode.actions) == environment.max_turns:
+                ended.append(answered)
+            else:
+                waiting.append(answered)
+        actions = actor(waiting) if waiting else []
+        going = []
+        for episode, sample_actions in zip(waiting, actions, strict=True):
+            going += _branches(episode, sample_actions)
     return ended
+
+
+def _branches(episode: Episode, actions: Sequence[str]) -> list[Episode]:
+    """Split an episode into one for each distinct action that its samples took."""
+    samples_by_action = defaultdict(list)
+    for sample, action in zip(episode.samples, actions, strict=True):
+        samples_by_action[action].append(sample)
+    return [
+        episode._replace(samples=tuple(samples), actions=(*episode.actions, action))
+        for action, samples in samples_by_action.items()
+    ]

@@ -20,7 +20,7 @@ def builtin_game(task: str, level: str) -> Callable[[], Any]:
 
 @contextmanager
 def open_environment(task: Task, runtime: Runtime) -> Iterator[Any]:
-    """An `AuditEnvironment` or a `TextEnvironment`."""
+    """Connect to the task's source, and yield an `AuditEnvironment` or a `TextEnvironment`."""
     builtin = builtin_game(task.task, task.level)
     with closing(Connections(task.source, builtin, runtime)) as connections:
         if task.task == AUDIT:

@@ -7,7 +7,11 @@ from typing import Any
 from kilnline.branches.agent.audit.evaluate import evaluate_cases
 from kilnline.branches.agent.chat import load_chat_tokenizer
 from kilnline.branches.agent.data.settings import AUDIT
-from kilnline.branches.agent.data.store import Task, read_cases, read_episodes, read_task
+from kilnline.branches.agent.data.store import (
+    Task,
+    read_examples,
+    read_task,
+)
 from kilnline.branches.agent.environments import open_environment
 from kilnline.branches.agent.saved import trained_with
 from kilnline.branches.agent.settings import EvaluateSettings
@@ -28,11 +32,12 @@ _FEWEST_HELD_OUT = 6  # episodes, which every run has
 def evaluate(
     dataset: Path, model: Path, settings: EvaluateSettings, runtime: Runtime
 ) -> tuple[Evaluation, dict[str, Any]]:
-    task, device = read_task(dataset), pick_device(runtime.device)
+    task = read_task(dataset)
+    device = pick_device(runtime.device)
     lineage = read_lineage(model, trained_with(model)["model"]["chat_model"])
     overlap = Overlap(dataset, lineage)
     is_audit = task.task == AUDIT
-    stored: list[Any] = (read_cases if is_audit else read_episodes)(dataset, "held_out")
+    stored = read_examples(dataset, "held_out")
     held_out = overlap.unseen(stored)
     with open_environment(task, runtime) as environment:
         if is_audit:
@@ -65,7 +70,10 @@ def evaluate(
 
 
 def _conditions(task: Task, held_out: list[Any]) -> dict[str, Cell]:
-    """Examples are matched by how they begin, which says nothing of how they are rewarded."""
+    """Return what two runs must share for their scores to compare.
+
+    Examples are matched by how they begin, which says nothing of how they are rewarded.
+    """
     conditions: dict[str, Cell] = {}
     if task.source == BUILTIN or is_plugin(task.source):  # a server's address tells nothing
         conditions["environment"] = task.source

@@ -42,22 +42,26 @@ print(tokenizer.decode(written[0, prompt["input_ids"].shape[1] :], skip_special_
 
 
 def export_agent(folder: Path, data: Path, settings: ExportSettings) -> None:
-    tokenizer, base = load_chat_tokenizer(data / "model"), trained_with(data / "model")["model"]
+    tokenizer = load_chat_tokenizer(data / "model")
+    base = trained_with(data / "model")["model"]
     task = read_task(data / "dataset")
     if task.task == AUDIT:
-        use, prompt = (
-            _AUDITS,
-            prompt_of(read_cases(data / "dataset", "held_out")[0], task.questions),
-        )
+        case = read_cases(data / "dataset", "held_out")[0]
+        use = _AUDITS
+        prompt = prompt_of(case, task.questions)
     else:
         first = read_episodes(data / "dataset", "held_out")[0]
-        use, prompt = _PLAYS, Prompt(task.system, (first.steps[0].text,))
+        use = _PLAYS
+        prompt = Prompt(task.system, (first.steps[0].text,))
     example = messages(tokenizer, prompt.system, prompt.turns)
     # An escaped backtick is the same string to Python, and cannot end the card's code block.
     usage = _USAGE.format(pformat(example, width=90, sort_dicts=False).replace("`", "\\x60"))
-    if name := base["chat_model"]:
-        origin = f"The chat model {escape_markdown(name)}, whose licence applies, fine-tuned."
-        about = _ABOUT.format(origin + " Its LoRA is merged." * bool(base["lora_rank"]), use)
+    if base["chat_model"]:
+        name = escape_markdown(base["chat_model"])
+        origin = f"The chat model {name}, whose licence applies, fine-tuned."
+        if base["lora_rank"]:
+            origin += " Its LoRA is merged."
+        about = _ABOUT.format(origin, use)
         copy_files(data / "model", folder)
         describe_export(folder, "agent", data, about=about, usage=_LOADING + usage)
     else:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from kilnline.branches.agent.chat import ChatEncoder, Tokens
 from kilnline.branches.agent.environment import Actor, Episode, Prompt
@@ -46,8 +47,10 @@ class Policy(nn.Module):
         self, model: Any, encoder: ChatEncoder, *, constrained: bool, max_action_tokens: int
     ) -> None:
         super().__init__()
-        self.model, self.encoder = model.eval(), encoder
-        self.constrained, self.max_action_tokens = constrained, max_action_tokens
+        self.model = model.eval()
+        self.encoder = encoder
+        self.constrained = constrained
+        self.max_action_tokens = max_action_tokens
         self._pass = shared_pass if can_share(model) else separate_passes
         config = model.config.get_text_config()
         self._context = getattr(config, "max_position_embeddings", None) or float("inf")
@@ -62,15 +65,19 @@ class Policy(nn.Module):
         return self.constrained and bool(prompt.legal)
 
     def weigh(self, prompts: Sequence[Prompt], step: int = 0) -> Scored:
-        """The paths are the legal actions."""
+        """Score every legal action of each prompt. A tree's paths are those actions."""
         tokens, trees = self.legal_trees(prompts, step)
         return Scored(tokens, trees, True, self.score(tokens, trees, is_constrained=True))
 
     def write(
         self, prompts: Sequence[Prompt], uniforms: Sequence[np.ndarray]
     ) -> tuple[Scored, list[list[str]]]:
-        """The paths are samples. A prompt's `uniforms` are (samples, max_action_tokens)."""
-        tokens, counts = self._tokens(prompts), [len(own) for own in uniforms]
+        """Sample free text, and score the samples, which are a tree's paths.
+
+        A prompt's `uniforms` are its random numbers, of the shape (samples, max_action_tokens).
+        """
+        tokens = self._tokens(prompts)
+        counts = [len(numbers) for numbers in uniforms]
         written = iter(self._write(tokens, counts, np.concatenate(uniforms)))
         groups = [list(islice(written, count)) for count in counts]
         trees = [build_tree(group) for group in groups]
@@ -79,21 +86,28 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def decide(self, prompts: Sequence[Prompt]) -> list[str]:
-        """What the policy writes when it always takes the likeliest token that is allowed."""
-        distinct, decided = dict.fromkeys(prompts), {}
-        if listed := [one for one in distinct if self.chooses(one)]:
+        """Decode greedily: always take the likeliest token that is allowed."""
+        distinct = dict.fromkeys(prompts)
+        listed = [prompt for prompt in distinct if self.chooses(prompt)]
+        free = [prompt for prompt in distinct if not self.chooses(prompt)]
+        decided = {}
+        if listed:
             tokens, trees = self.legal_trees(listed)
             edges = self._edge_log_probs(tokens, trees).cpu().numpy()
             for prompt, tree, row in zip(listed, trees, edges, strict=True):
                 decided[prompt] = prompt.legal[_greedy_path(tree, row)]
-        if free := [one for one in distinct if not self.chooses(one)]:
+        if free:
             written = self._write(self._tokens(free), [1] * len(free), None)
-            decided |= zip(free, map(self.encoder.decode, written), strict=True)
+            for prompt, action in zip(free, written, strict=True):
+                decided[prompt] = self.encoder.decode(action)
         return [decided[prompt] for prompt in prompts]
 
     def decider(self, system: str | None, batch_size: int) -> Actor:
+        """Return an actor that decodes greedily, for episodes of one sample each."""
+
         def act(episodes: Sequence[Episode]) -> list[list[str]]:
-            batches = in_batches(self.decide, [one.prompt(system) for one in episodes], batch_size)
+            prompts = [episode.prompt(system) for episode in episodes]
+            batches = in_batches(self.decide, prompts, batch_size)
             return [[text] for batch in batches for text in batch]
 
         return act
@@ -101,13 +115,17 @@ class Policy(nn.Module):
     def score(
         self, prompts: Sequence[Tokens], trees: Sequence[Tree], *, is_constrained: bool = True
     ) -> ActionScores:
-        """Under constraints, each node's distribution is renormalised over its edges."""
+        """Sum the log-probabilities along each path.
+
+        Under constraints, each node's distribution is renormalised over its edges.
+        """
         edges = self._edge_log_probs(prompts, trees)
         taken = torch.from_numpy(stack_padded([tree.path_edges for tree in trees])).to(edges.device)
         format_loss = edges.new_zeros(len(trees))
         if is_constrained:
             nodes = stack_padded([tree.edge_nodes + 1 for tree in trees])  # padding is node 0
             siblings = torch.from_numpy(nodes[:, :, None] == nodes[:, None]).to(edges.device)
+            # (prompts, edges): the log of the probability of all edges from this edge's node.
             allowed = torch.where(siblings, edges[:, None], -torch.inf).logsumexp(-1)
             format_loss = -(allowed * taken.any(1) / siblings.sum(-1)).sum(-1)
             edges = edges - allowed
@@ -130,19 +148,22 @@ class Policy(nn.Module):
     ) -> tuple[list[Tokens], list[Tree]]:
         tokens = self._tokens(prompts)
         # The step and the prompt pick the one action that the format loss follows to its end.
-        pairs = zip(tokens, self.encoder.choices(prompts), strict=True)
-        return tokens, [
-            tree_of_choices(one, hash((step, own)) % len(one.tails)) for own, one in pairs
-        ]
+        trees = []
+        for prompt_tokens, choices in zip(tokens, self.encoder.choices(prompts), strict=True):
+            whole = hash((step, prompt_tokens)) % len(choices.tails)
+            trees.append(tree_of_choices(choices, whole))
+        return tokens, trees
 
     def _edge_log_probs(self, prompts: Sequence[Tokens], trees: Sequence[Tree]) -> Tensor:
+        """Return (prompts, edges): the log-probability of each edge's token at its node."""
         # Our mask would replace a sliding window's.
         is_windowed = max(map(len, prompts)) + self.max_action_tokens > self._window
         # transformers recomputes only layers in training mode; their children keep dropout off.
-        layers = [one for one in self.model.modules() if getattr(one, "gradient_checkpointing", 0)]
-        for layer in layers:
-            layer.training = torch.is_grad_enabled()
-        logits = (separate_passes if is_windowed else self._pass)(self.model, prompts, trees)
+        for layer in self.model.modules():
+            if getattr(layer, "gradient_checkpointing", False):
+                layer.training = torch.is_grad_enabled()
+        forward = separate_passes if is_windowed else self._pass
+        logits = forward(self.model, prompts, trees)
         nodes = stack_padded([tree.edge_nodes for tree in trees])
         tokens = stack_padded([tree.edge_tokens for tree in trees])
         return logits.float().log_softmax(-1)[np.arange(len(trees))[:, None], nodes, tokens]
@@ -150,11 +171,12 @@ class Policy(nn.Module):
     def _write(
         self, prompts: Sequence[Tokens], samples: Sequence[int], uniforms: np.ndarray | None
     ) -> list[Tokens]:
-        """Decode with a cache. Each prompt is read once, for all of its samples."""
+        """Decode with a cache, greedily without `uniforms`. A prompt's samples share its pass."""
         self.model.eval()
         device = self.model.device
-        backwards = torch.from_numpy(stack_padded([np.array(one[::-1]) + 1 for one in prompts]))
-        padded = backwards.flip(1).to(device) - 1
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        padded = padded.to(device)
         # Autocast would keep these gradient-free copies of the weights for the scoring pass.
         with autocast(device, cast_type(device), cache_enabled=False):
             decoder = Decoder(self.model, padded.clamp_min(0), padded >= 0)
@@ -185,7 +207,7 @@ def recompute_activations(model: Any) -> None:
 
 
 def inverse_cdf(logits: Tensor, uniforms: np.ndarray) -> Tensor:
-    """For each row of logits, the outcome that each of its uniform numbers falls on."""
+    """Return, for each row of logits, the outcome that each of its uniform numbers falls on."""
     # A diverged model still draws something, so that the engine can report its loss.
     cumulative = logits.cpu().double().softmax(-1).nan_to_num(0.0).cumsum(-1)
     points = torch.from_numpy(np.ascontiguousarray(1 - uniforms)) * cumulative[:, -1:]
@@ -193,11 +215,12 @@ def inverse_cdf(logits: Tensor, uniforms: np.ndarray) -> Tensor:
 
 
 def _greedy_path(tree: Tree, edge_log_probs: np.ndarray) -> int:
-    left = np.arange(len(tree.path_edges))
-    while len(left) > 1:
-        taken = tree.path_edges[left]
+    """Return the path that takes the likeliest edge at every fork."""
+    candidates = np.arange(len(tree.path_edges))
+    while len(candidates) > 1:
+        taken = tree.path_edges[candidates]
         # Edges are numbered path by path, so the first that only some take is at the next fork.
         fork = tree.edge_nodes[np.argmax(taken.any(0) & ~taken.all(0))]
         edges = np.flatnonzero(tree.edge_nodes == fork)
-        left = left[taken[:, edges[np.argmax(edge_log_probs[edges])]]]
-    return int(left[0])
+        candidates = candidates[taken[:, edges[np.argmax(edge_log_probs[edges])]]]
+    return int(candidates[0])

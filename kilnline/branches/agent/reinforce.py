@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,9 +36,30 @@ _ALIKE_ROWS = 16  # on a CPU, padding costs more than another pass does
 
 
 def leave_one_out(returns: torch.Tensor) -> torch.Tensor:
-    """Each sample's return less the mean of its case's other samples, which leaves no bias."""
+    """Subtract from each sample's return the mean of its case's others, which adds no bias."""
     others = (returns.sum(-1, keepdim=True) - returns) / (returns.shape[-1] - 1)
     return returns - others
+
+
+class _Draw(NamedTuple):
+    """One sampled action: where it lies in its forward pass, and whose it is."""
+
+    prompt: int
+    path: int
+    owner: int  # row * samples + sample
+
+
+class _Pass(NamedTuple):
+    scored: Scored
+    draws: list[_Draw]
+
+
+class _Weighed(NamedTuple):
+    """A prompt whose legal actions have been scored."""
+
+    forward_pass: _Pass
+    place: int  # among that pass's prompts
+    log_probs: torch.Tensor  # (legal actions,), detached
 
 
 class Sampler:
@@ -51,37 +72,50 @@ class Sampler:
         self, policy: Policy, system: str | None, keys: Sequence[Sequence[int]], samples: int
     ) -> None:
         """A row's (seed, step, row) fixes its random numbers, however the batch is split."""
-        self.policy, self.system, self.keys, self.samples = policy, system, keys, samples
-        # Each pass, with its draws as (prompt, path, row * samples + sample).
-        self.passes: list[tuple[Scored, list[tuple[int, int, int]]]] = []
-        self._weighed: dict[Prompt, tuple[int, int, torch.Tensor]] = {}  # pass, prompt, log-probs
+        self.policy = policy
+        self.system = system
+        self.keys = keys
+        self.samples = samples
+        self.passes: list[_Pass] = []
+        self._weighed: dict[Prompt, _Weighed] = {}
 
     def __call__(self, episodes: Sequence[Episode]) -> list[list[str]]:
         prompts = [episode.prompt(self.system) for episode in episodes]
-        self._weigh([one for one in dict.fromkeys(prompts) if self.policy.chooses(one)])
+        self._weigh([prompt for prompt in dict.fromkeys(prompts) if self.policy.chooses(prompt)])
         actions: list[list[str]] = [[] for _ in episodes]
+        free = []
         for at, (episode, prompt) in enumerate(zip(episodes, prompts, strict=True)):
             if prompt in self._weighed:
-                number, place, log_probs = self._weighed[prompt]
-                [paths] = inverse_cdf(log_probs[None], self.uniforms(episode)[None, :, 0]).tolist()
-                actions[at] = [prompt.legal[path] for path in paths]
-                self._record(number, place, paths, episode)
-        if free := [at for at, prompt in enumerate(prompts) if prompt not in self._weighed]:
+                actions[at] = self._choose(episode, prompt)
+            else:
+                free.append(at)
+        if free:
             uniforms = [self.uniforms(episodes[at]) for at in free]
             scored, written = self.policy.write([prompts[at] for at in free], uniforms)
-            self.passes.append((scored, []))
+            forward_pass = _Pass(scored, [])
+            self.passes.append(forward_pass)
             for place, (at, texts) in enumerate(zip(free, written, strict=True)):
                 actions[at] = texts
-                self._record(-1, place, range(len(texts)), episodes[at])
+                self._record(forward_pass, place, range(len(texts)), episodes[at])
         return actions
 
+    def _choose(self, episode: Episode, prompt: Prompt) -> list[str]:
+        """Draw a legal action for each of the episode's samples."""
+        forward_pass, place, log_probs = self._weighed[prompt]
+        [paths] = inverse_cdf(log_probs[None], self.uniforms(episode)[None, :, 0]).tolist()
+        self._record(forward_pass, place, paths, episode)
+        return [prompt.legal[path] for path in paths]
+
     def uniforms(self, episode: Episode) -> np.ndarray:
-        """(the episode's samples, max_action_tokens): the only randomness of this turn."""
+        """Return this turn's only randomness, as (the episode's samples, max_action_tokens)."""
         rng = np.random.default_rng([*self.keys[episode.row], 1 + len(episode.actions)])
         return rng.random((self.samples, self.policy.max_action_tokens))[list(episode.samples)]
 
     def sums(self, reference: Policy | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each episode's log-probability and format loss over its turns: (rows, samples)."""
+        """Sum each episode's log-probability and format loss over its turns, as (rows, samples).
+
+        With `reference`, the same actions are scored by that policy instead.
+        """
         total = torch.zeros(len(self.keys) * self.samples, 2, device=self.policy.model.device)
         for (prompts, trees, is_constrained, scores), draws in self.passes:
             if reference is not None:
@@ -93,23 +127,25 @@ class Sampler:
         return log_probs, format_loss
 
     def _weigh(self, prompts: Sequence[Prompt]) -> None:
+        """Score the legal actions of the prompts that are new, in batches of like length."""
         new = [prompt for prompt in prompts if prompt not in self._weighed]
         new.sort(key=lambda prompt: sum(map(len, prompt.turns)))
-        size = _ALIKE_ROWS if self.policy.model.device.type == "cpu" else len(new) + 1
+        size = _ALIKE_ROWS if self.policy.model.device.type == "cpu" else max(len(new), 1)
+        step = self.keys[0][1]
         for start in range(0, len(new), size):
-            scored = self.policy.weigh(some := new[start : start + size], self.keys[0][1])
-            log_probs = scored.scores.log_probs.detach().cpu()
-            for place, prompt in enumerate(some):
-                self._weighed[prompt] = (
-                    len(self.passes),
-                    place,
-                    log_probs[place, : len(prompt.legal)],
-                )
-            self.passes.append((scored, []))
+            batch = new[start : start + size]
+            forward_pass = _Pass(self.policy.weigh(batch, step), [])
+            self.passes.append(forward_pass)
+            log_probs = forward_pass.scored.scores.log_probs.detach().cpu()
+            for place, prompt in enumerate(batch):
+                of_legal = log_probs[place, : len(prompt.legal)]
+                self._weighed[prompt] = _Weighed(forward_pass, place, of_legal)
 
-    def _record(self, number: int, place: int, paths: Sequence[int], episode: Episode) -> None:
-        first, pairs = episode.row * self.samples, zip(paths, episode.samples, strict=True)
-        self.passes[number][1].extend((place, path, first + sample) for path, sample in pairs)
+    def _record(
+        self, forward_pass: _Pass, place: int, paths: Sequence[int], episode: Episode
+    ) -> None:
+        for path, sample in zip(paths, episode.samples, strict=True):
+            forward_pass.draws.append(_Draw(place, path, episode.row * self.samples + sample))
 
 
 class Reinforce(Objective):
@@ -124,14 +160,18 @@ class Reinforce(Objective):
         settings: ReinforceSettings,
     ) -> None:
         super().__init__()
-        self.policy, self.environment, self.settings = policy, environment, settings
+        self.policy = policy
+        self.environment = environment
+        self.settings = settings
         self.reference = None
         if settings.kl:  # it shares the weights that LoRA leaves as they are
-            frozen = {id(one): one for one in policy.parameters() if not one.requires_grad}
+            frozen = {
+                id(weight): weight for weight in policy.parameters() if not weight.requires_grad
+            }
             self.reference = copy.deepcopy(policy, frozen).requires_grad_(False)
         # Random play shows how large a row is.
         examples = play(environment, act_at_random, VALIDATION_SEEDS[:_MEASURED_EPISODES])
-        prompts = [one for episode in examples for one in episode.prompts(environment.system)]
+        prompts = [prompt for episode in examples for prompt in episode.prompts(environment.system)]
         prompts = prompts or [_ANY_PROMPT]
         self._prompt_tokens = round(np.mean([*map(len, policy.encoder.prompts(prompts))]))
         self._nodes = scored_tokens(replace(settings, constrained=False))
@@ -146,24 +186,23 @@ class Reinforce(Objective):
         return self.policy.model
 
     def batch(self, step: int, rows: range) -> Batch:
-        """Only which episodes to play. `forward` draws them from the very numbers it returns."""
+        """Name the rows only. `forward` draws their episodes with the pass that it then trains."""
         return {"step": torch.tensor(step), "rows": torch.tensor(rows)}
 
     def forward(self, batch: Batch) -> Loss:
-        settings, step, rows = self.settings, int(batch["step"]), batch["rows"].tolist()
+        settings = self.settings
+        step = int(batch["step"])
+        rows = batch["rows"].tolist()
         keys = [(settings.seed, step, row) for row in rows]
-        seeds = [
-            TRAINING_SEEDS[np.random.default_rng(key).integers(self.rows_per_epoch)] for key in keys
-        ]
         sampler = Sampler(self.policy, self.environment.system, keys, settings.samples)
-        outcomes = np.zeros((2, len(rows), settings.samples), np.float32)
-        for episode in play(self.environment, sampler, seeds, settings.samples):
-            outcomes[0, episode.row, episode.samples] = episode.total
-            outcomes[1, episode.row, episode.samples] = episode.steps[-1].is_valid
-        is_tied = np.ptp(outcomes[0], axis=1) == 0
-        self._has_only_tied = is_tied.all() and (self._has_only_tied or (step, rows[0]) == (0, 0))
+        totals, validity = self._play(sampler)
+        is_tied = np.ptp(totals, axis=1) == 0
+        is_first_batch = step == 0 and rows[0] == 0
+        self._has_only_tied = is_tied.all() and (self._has_only_tied or is_first_batch)
+
         log_probs, format_loss = sampler.sums()
-        rewards, is_valid = log_probs.new_tensor(outcomes)
+        rewards = log_probs.new_tensor(totals)
+        is_valid = log_probs.new_tensor(validity)
         surprise = -log_probs.detach()
         logged = {
             "reward": rewards.mean(),
@@ -171,7 +210,8 @@ class Reinforce(Objective):
             "entropy": surprise.mean(),
             "tied_cases": rewards.new_tensor(is_tied).mean(),
         }
-        # As part of the return, both terms get an unbiased gradient over whole episodes.
+
+        # As part of the return, the entropy bonus and the KL get an unbiased gradient.
         bonus = settings.entropy * (1 - step / settings.steps) * surprise
         returns = rewards / self.environment.reward_scale + bonus
         if self.reference is not None:
@@ -186,6 +226,17 @@ class Reinforce(Objective):
         # The surrogate's value means nothing, so the loss that is logged is minus the reward.
         return Loss(-rewards.sum(), rewards.new_tensor(rewards.numel()), penalty, logged)
 
+    def _play(self, sampler: Sampler) -> tuple[np.ndarray, np.ndarray]:
+        """Return the (rows, samples) returns of fresh episodes, and whether each stayed legal."""
+        draws = [np.random.default_rng(key).integers(self.rows_per_epoch) for key in sampler.keys]
+        seeds = [TRAINING_SEEDS[draw] for draw in draws]
+        totals = np.zeros((len(seeds), sampler.samples), np.float32)
+        validity = np.zeros_like(totals)
+        for episode in play(self.environment, sampler, seeds, sampler.samples):
+            totals[episode.row, episode.samples] = episode.total
+            validity[episode.row, episode.samples] = episode.steps[-1].is_valid
+        return totals, validity
+
     def validate(self) -> dict[str, float]:
         if self._has_only_tied:
             say(f"warning: {NOTHING_TO_LEARN}")
@@ -196,7 +247,8 @@ class Reinforce(Objective):
         return {"loss": -reward, "reward": reward}
 
     def cost(self, size: int) -> Cost:
-        settings, nodes = self.settings, self._nodes
+        settings = self.settings
+        nodes = self._nodes
         recomputes = settings.activation_checkpointing
         block = self._prompt_tokens + nodes
         cost = model_cost(self.model, super().cost(size), block, size, recomputes, nodes)

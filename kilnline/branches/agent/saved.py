@@ -15,7 +15,7 @@ BEFORE = "before"
 
 
 def trained_with(output: Path) -> dict[str, Any]:
-    """The `model` and `train` params of a train stage's output."""
+    """Return the `model` and `train` params of a train stage's output."""
     return TRAINING.read(output / TRAINING_FILE)["params"]
 
 
@@ -30,5 +30,5 @@ def load_policy(output: Path, *, before: bool = False) -> Policy:
 
 
 def scoring_precision(output: Path, device: torch.device) -> Any:
-    """A context in which the policy computes as it did in training."""
+    """Return a context in which the policy computes as it did in training."""
     return autocast(device, compute_type(trained_with(output)["train"]["precision"], device))

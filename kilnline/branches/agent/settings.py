@@ -38,7 +38,7 @@ class ModelSettings:
         )
 
     def __post_init__(self) -> None:
-        self.small_policy()
+        self.small_policy()  # which checks the shape
         check_model_name(self.chat_model, "chat_model")
         if self.chat_model is None and self.lora_rank:
             raise SettingError("lora_rank", "LoRA adapts a chat model. Set chat_model, or 0.")
@@ -103,11 +103,13 @@ class Settings(DataStages):
     def modules(self) -> dict[str, list[str]]:
         early = super().modules()
         source = early.get("ingest", [])
-        policy, warm_start = self.model.small_policy(), TrainSettings().modules()
+        policy = self.model.small_policy()
         small = [] if self.model.chat_model else policy.modules("text")
-        is_warmed = bool(small and self.train.warm_steps)
+        train = [*source, *small, *self.train.modules()]
+        if small and self.train.warm_steps:
+            train += TrainSettings().modules()  # the warm start has the default optimizer
         return early | {
-            "train": [*source, *small, *self.train.modules(), *warm_start * is_warmed],
+            "train": train,
             "evaluate": [*source, *self.evaluate.metrics],
             "export": self.export.modules(policy.modules("text")),
         }

@@ -29,15 +29,18 @@ def train_policy(
     task = read_task(folders.tokens)
     if shape.chat_model:
         source, commit = find_model(shape.chat_model, "text", "agent.model.chat_model")
-        tokenizer, model = load_chat_tokenizer(source), load_model(source)
+        tokenizer = load_chat_tokenizer(source)
+        model = load_model(source)
         extend_context(model, SMALL_CONTEXT)  # a small text model's is shorter than a case
         warm_history = History()
     else:
-        source, commit = folders.tokenizer, None
+        source = folders.tokenizer
+        commit = None
         tokenizer = load_chat_tokenizer(source)
         model, warm_history = warm_policy(shape, settings, runtime, folders)
     encoder = ChatEncoder(tokenizer)
-    with atomic_folder(folders.output) if is_main_rank() else nullcontext() as output:
+    writing = atomic_folder(folders.output) if is_main_rank() else nullcontext()
+    with writing as output:
         if output:
             save_model(model, output / BEFORE)
         model = model.float()
@@ -53,7 +56,7 @@ def train_policy(
             max_action_tokens=settings.max_action_tokens,
         )
         with open_environment(task, runtime) as environment:
-            environment.connections.is_sparing = True
+            environment.connections.is_sparing = True  # until every process has one connection
             objective = Reinforce(policy, environment, settings)
             environment.connections.is_sparing = False  # the processes meet before the first step
             checkpoints = folders.checkpoints(commit=commit)

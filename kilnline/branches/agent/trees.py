@@ -23,36 +23,50 @@ class Tree(NamedTuple):
 
 
 def build_tree(paths: Sequence[Tokens], whole: int | None = None) -> Tree:
-    """With `whole`, the other paths stop at their last fork: constraints force the rest."""
-    steps = dict.fromkeys((path[:at], path[at]) for path in paths for at in range(len(path)))
+    """Merge token sequences into a prefix tree, whose nodes are their distinct prefixes.
+
+    With `whole`, only that path keeps all its nodes. The others stop at their last fork, since
+    constraints force the rest.
+    """
+    steps = dict.fromkeys(step for path in paths for step in _steps(path))
     followers = Counter(prefix for prefix, _ in steps)
-    ends = list(followers)
-    if whole is not None:
-        ends = [paths[whole][:-1], *(prefix for prefix, count in followers.items() if count > 1)]
-    prefixes = list(dict.fromkeys(end[:at] for end in ends for at in range(len(end) + 1)))
+    if whole is None:
+        tips = list(followers)
+    else:
+        forks = [prefix for prefix, count in followers.items() if count > 1]
+        tips = [paths[whole][:-1], *forks]
+    prefixes = list(dict.fromkeys(tip[:at] for tip in tips for at in range(len(tip) + 1)))
     nodes = {prefix: number for number, prefix in enumerate(prefixes)}
+
     sees = np.eye(len(nodes), dtype=bool)
     for prefix in prefixes[1:]:
         sees[nodes[prefix]] |= sees[nodes[prefix[:-1]]]
-    edges = {step: number for number, step in enumerate(one for one in steps if one[0] in nodes)}
+
+    kept_steps = [(prefix, token) for prefix, token in steps if prefix in nodes]
+    edges = {step: number for number, step in enumerate(kept_steps)}
     path_edges = np.zeros((len(paths), len(edges)), bool)
     for number, path in enumerate(paths):
-        taken = ((path[:at], path[at]) for at in range(len(path)))
-        path_edges[number, [edges[step] for step in taken if step in edges]] = True
+        path_edges[number, [edges[step] for step in _steps(path) if step in edges]] = True
     return Tree(
-        np.array([prefix[-1] for prefix in prefixes[1:]], np.int64),
-        sees,
-        np.array([nodes[prefix] for prefix, _ in edges]),
-        np.array([token for _, token in edges]),
-        path_edges,
+        tokens=np.array([prefix[-1] for prefix in prefixes[1:]], np.int64),
+        sees=sees,
+        edge_nodes=np.array([nodes[prefix] for prefix, _ in edges]),
+        edge_tokens=np.array([token for _, token in edges]),
+        path_edges=path_edges,
     )
 
 
+def _steps(path: Tokens) -> list[tuple[Tokens, int]]:
+    """Return each of the path's tokens with the prefix before it."""
+    return [(path[:at], token) for at, token in enumerate(path)]
+
+
 def tree_of_choices(choices: Choices, whole: int) -> Tree:
-    """Cases differ mostly in the head, so a tree is built once and the head is filled in."""
+    """Build the tree of legal actions. Cases differ mostly in the head, so the rest is cached."""
     size = len(choices.head)
     blank = _blank_tree(size, choices.tails, whole)
-    tokens, edge_tokens = blank.tokens.copy(), blank.edge_tokens.copy()
+    tokens = blank.tokens.copy()
+    edge_tokens = blank.edge_tokens.copy()
     tokens[:size] = edge_tokens[:size] = choices.head
     return blank._replace(tokens=tokens, edge_tokens=edge_tokens)
 
@@ -63,6 +77,7 @@ def _blank_tree(head_size: int, tails: tuple[Tokens, ...], whole: int) -> Tree:
 
 
 def stack_padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack arrays of different shapes, with zeros after the end of each axis."""
     shape = np.max([array.shape for array in arrays], axis=0)
     stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
     for row, array in zip(stacked, arrays, strict=True):
@@ -71,7 +86,7 @@ def stack_padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def shared_pass(model: Any, prompts: Sequence[Tokens], trees: Sequence[Tree]) -> torch.Tensor:
-    """The next-token logits at every node: (rows, nodes, vocabulary).
+    """Return the next-token logits at every node, as (rows, nodes, vocabulary), in one pass.
 
     A row is a prompt and then its tree, whose branches an attention mask keeps apart.
     """
@@ -98,7 +113,7 @@ def shared_pass(model: Any, prompts: Sequence[Tokens], trees: Sequence[Tree]) ->
 
 
 def separate_passes(model: Any, prompts: Sequence[Tokens], trees: Sequence[Tree]) -> torch.Tensor:
-    """For a model that a mask cannot steer, such as a recurrent one: a pass for each branch."""
+    """Return the same logits with a pass for each branch, for a model that no mask can steer."""
     rows = []
     for prompt, tree in zip(prompts, trees, strict=True):
         logits: dict[int, torch.Tensor] = {}
@@ -114,7 +129,8 @@ def separate_passes(model: Any, prompts: Sequence[Tokens], trees: Sequence[Tree]
 @torch.no_grad()
 def can_share(model: Any) -> bool:
     """Whether the shared pass gives this model's own logits."""
-    prompts, trees = [(3, 4, 5), (6,)], [build_tree([(7, 8, 9), (10, 11, 12)])] * 2
+    prompts = [(3, 4, 5), (6,)]
+    trees = [build_tree([(7, 8, 9), (10, 11, 12)])] * 2
     expected = separate_passes(model, prompts, trees)
     try:
         found = shared_pass(model, prompts, trees)

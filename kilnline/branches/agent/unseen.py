@@ -6,8 +6,7 @@ from typing import TypeVar
 
 from kilnline.branches.agent.audit.cases import Case
 from kilnline.branches.agent.audit.prompts import describe
-from kilnline.branches.agent.data.settings import AUDIT
-from kilnline.branches.agent.data.store import read_cases, read_episodes, read_task
+from kilnline.branches.agent.data.store import read_examples
 from kilnline.branches.agent.environment import Episode
 from kilnline.core.errors import KilnlineError
 from kilnline.scoring.lineage import Lineage, Record
@@ -24,7 +23,7 @@ class Overlap:
         self._trained = set(_training_openings(dataset))
 
     def unseen(self, examples: Sequence[Example]) -> list[Example]:
-        """Without those that an earlier run trained on.
+        """Drop the examples that an earlier run trained on.
 
         An opening that this run trains on as well is the environment's own, and stays.
         """
@@ -44,18 +43,17 @@ class Overlap:
         return kept
 
     def repeats(self, examples: Sequence[Example]) -> int:
-        """How many begin as one of this run's stored training examples does."""
+        """Count the examples that begin as one of this run's stored training examples does."""
         return sum(_opening(example) in self._trained for example in examples)
 
 
 def record_openings(dataset: Path) -> Record:
-    """Of the stored training examples, which stand for those that REINFORCE draws."""
+    """Record the stored training examples, which stand for those that REINFORCE draws."""
     return record_text((Document(text, "") for text in _training_openings(dataset)), size=0)
 
 
 def _training_openings(dataset: Path) -> list[str]:
-    read = read_cases if read_task(dataset).task == AUDIT else read_episodes
-    return [_opening(example) for example in read(dataset, "train")]
+    return [_opening(example) for example in read_examples(dataset, "train")]
 
 
 def _opening(example: Case | Episode) -> str:

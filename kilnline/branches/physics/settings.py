@@ -25,7 +25,8 @@ class Settings(DataStages):
 
     def modules(self) -> dict[str, list[str]]:
         early = super().modules()
-        codec, model = early.get("tokenizer", []), self.model.modules("physics")
+        codec = early.get("tokenizer", [])
+        model = self.model.modules("physics")
         return early | {
             "train": [*model, *self.train.modules()],
             "evaluate": [*model, *codec, *self.evaluate.metrics],

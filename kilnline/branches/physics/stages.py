@@ -30,7 +30,8 @@ def tokenizer(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.codecs.corpora import corpus_of
     from kilnline.branches.physics.model.start import checkpoint_tokenizer
 
-    paths, settings = stage.paths, stage.settings.tokenizer
+    paths = stage.paths
+    settings = stage.settings.tokenizer
     checkpoint = stage.settings.model.checkpoint
     given = checkpoint_tokenizer(checkpoint, settings.codec) if checkpoint else None
     write = corpus_of(settings.codec).write_tokenizer
@@ -44,7 +45,8 @@ def tokenize(stage: "Stage[Settings]") -> None:
     from kilnline.branches.physics.codecs.registry import stored_codec
     from kilnline.shards.cache import open_shards
 
-    paths, block_size = stage.paths, stage.settings.tokenize.block_size
+    paths = stage.paths
+    block_size = stage.settings.tokenize.block_size
     write = corpus_of(stored_codec(paths.tokenizer)).write_tokens
     with (
         open_shards(**stage.shard_options("tokenize")) as shards,

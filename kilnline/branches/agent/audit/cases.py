@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from kilnline.core.errors import KilnlineError
 
-FLAG, APPROVE, REQUEST_INFO = DECISIONS = ("FLAG", "APPROVE", "REQUEST_INFO")
+FLAG = "FLAG"
+APPROVE = "APPROVE"
+REQUEST_INFO = "REQUEST_INFO"
+DECISIONS = (FLAG, APPROVE, REQUEST_INFO)
 NO_CITATION = "NONE"
 
 
@@ -34,9 +37,9 @@ def read_action(fields: Any) -> Action:
 
 
 def parse_action(text: str, target_id: str) -> Action | None:
-    """The action on this account that a policy wrote, or None. Nothing is repaired."""
+    """Parse a policy's text as an action on this account, or return None. Nothing is repaired."""
     try:
-        pairs = json.loads(text, object_pairs_hook=tuple)
+        pairs = json.loads(text, object_pairs_hook=tuple)  # so that a repeated key shows
         is_object = isinstance(pairs, tuple) and len(pairs) == len(Action._fields)
         action = read_action(dict(pairs) if is_object else None)
     except (ValueError, RecursionError, InvalidAction):
@@ -59,9 +62,11 @@ class Case(NamedTuple):
         return tuple(sorted(names | {NO_CITATION}))
 
     def legal_actions(self) -> list[Action]:
-        """Every decision with every citation, so the list says nothing about the answer."""
+        """Pair every decision with every citation, so that the list does not hint at the answer."""
         citations = self.citations()
-        return [Action(self.target_id, one, cited) for one in DECISIONS for cited in citations]
+        return [
+            Action(self.target_id, decision, cited) for decision in DECISIONS for cited in citations
+        ]
 
     def legal_texts(self) -> tuple[str, ...]:
         return tuple(action.text() for action in self.legal_actions())

@@ -18,6 +18,7 @@ from kilnline.tokens.packed import IGNORED
 Name = tuple[int, ...]  # its two tokens
 Labelled = Iterator[tuple[int, int]]  # tokens with their labels
 _MOST_COUNTED = 4
+_NAME_LIST = 0  # among the numbers of the later lines, this stands for a list of names
 # The share of random tokens that get a summary. The rest are copied, or the model would stop
 # telling such tokens apart, and with them the lines that describe an account.
 _SUMMED_UP = 0.45
@@ -41,11 +42,12 @@ class Drills:
         for name in self._names:
             for token in name:
                 self._with_token[token].append(name)
-        self.thousands = {one: ids(f" {one}")[0] for one in THOUSANDS}
-        self._rests = [ids(f",{one:03}")[0] for one in range(0, 1000, 10)]
+        self.thousands = {number: ids(f" {number}")[0] for number in THOUSANDS}
+        self._rests = [ids(f",{rest:03}")[0] for rest in range(0, 1000, 10)]
         [self._comma], [self._semicolon], [self._newline] = map(ids, ",;\n")
         self._counts = [ids(str(count))[0] for count in range(_MOST_COUNTED + 1)]
-        self._is_known, self._is_largest = ids("-") + ids("="), ids("<") + ids(">")
+        self._is_known = ids("-") + ids("=")
+        self._is_largest = ids("<") + ids(">")
         self._summaries = [ids(letter)[0] for letter in "abcdefghijklmnopqrst"]
         self.labels = {
             "counts": self._counts,
@@ -53,7 +55,7 @@ class Drills:
             "sizes": self._is_largest,
             "summaries": self._summaries,
         }
-        answers = (token for own in self.labels.values() for token in own)
+        answers = (token for labels in self.labels.values() for token in labels)
         used = {*self._with_token, *self.thousands.values(), *self._rests, *answers}
         words = (tokenizer.decode([at]) for at in range(tokenizer.get_vocab_size()))
         self._fillers = [
@@ -63,7 +65,7 @@ class Drills:
         ]
 
     def row(self, rng: Random, size: int) -> tuple[list[int], list[int], list[int]]:
-        """The tokens, positions and labels of strings that together have `size` tokens."""
+        """Return the tokens, positions and labels of strings that together have `size` tokens."""
         found: list[tuple[int, int, int]] = []
         while len(found) < size:
             string = enumerate(self._string(rng, (size - len(found)) // 9))
@@ -72,6 +74,7 @@ class Drills:
         return tokens, positions, labels
 
     def _string(self, rng: Random, room: int) -> Labelled:
+        """Yield one string, whose first line has at most `room` numbers, each with a name."""
         seen: list[Name] = []
         numbers: list[int] = []
         yield self._bos, IGNORED
@@ -88,41 +91,37 @@ class Drills:
         yield from self._later_lines(rng, seen, numbers)
 
     def _later_lines(self, rng: Random, seen: list[Name], numbers: list[int]) -> Labelled:
-        largest, first_names = max(numbers), list(seen)
-        drawn = [
-            rng.choice(numbers),
-            largest + rng.choice((-2, -1, 0, 0, 1, 1, 1, 2, 3, rng.randint(4, 40))),
-            rng.choice((rng.choice(numbers) + rng.choice((-1, 1)), rng.randint(1, largest))),
-        ]
-        items = [*dict.fromkeys(one for one in drawn if one in THOUSANDS and rng.random() < 0.75)]
-        items += [0] * (rng.random() < 0.9)  # which stands for a list of names
-        rng.shuffle(items)
-        has_known, most, has_largest = False, 0, False
+        """Yield numbers and a list of names to compare with the first line, among random tokens."""
+        largest = max(numbers)
+        first_names = list(seen)
+        # What the summaries say: whether a name had come before, the most earlier repeats of a
+        # number, and whether a number was larger than all in the first line.
+        has_known = False
+        most_repeats = 0
+        has_largest = False
 
         def fillers(count: int) -> Labelled:
-            label = self._summaries[4 * min(most, _MOST_COUNTED) + 2 * has_known + has_largest]
+            summary = 4 * min(most_repeats, _MOST_COUNTED) + 2 * has_known + has_largest
             for _ in range(count):
                 token = self._newline if rng.random() < 0.1 else rng.choice(self._fillers)
-                yield token, label if rng.random() < _SUMMED_UP else token
+                yield token, self._summaries[summary] if rng.random() < _SUMMED_UP else token
 
-        for number in items:
+        for item in _later_items(rng, numbers):
             yield from fillers(rng.randint(1, 2))
-            if number:
-                most, has_largest = (
-                    max(most, numbers.count(number)),
-                    has_largest or number > largest,
-                )
-                yield from self._number(
-                    number, rng.choice(self._rests[: rng.choice((1, None))]), numbers
-                )
-                continue
-            length = rng.randint(2, 8)
-            share = rng.choice((0, 0, 1 / length, 0.5))
-            for at in range(length):
-                name = self._draw_name(rng, first_names, repeats=share)
-                has_known |= name in seen
-                yield from [(self._comma, IGNORED)] * bool(at)
-                yield from self._name(name, seen)
+            if item == _NAME_LIST:
+                length = rng.randint(2, 8)
+                share = rng.choice((0, 0, 1 / length, 0.5))
+                for at in range(length):
+                    name = self._draw_name(rng, first_names, repeats=share)
+                    has_known |= name in seen
+                    if at:
+                        yield self._comma, IGNORED
+                    yield from self._name(name, seen)
+            else:
+                most_repeats = max(most_repeats, numbers.count(item))
+                has_largest |= item > largest
+                rests = rng.choice((self._rests[:1], self._rests))  # half are round thousands
+                yield from self._number(item, rng.choice(rests), numbers)
         yield from fillers(rng.randint(2, 9))
 
     def _number(self, thousands: int, rest: int, earlier: list[int]) -> Labelled:
@@ -131,11 +130,12 @@ class Drills:
         earlier.append(thousands)
 
     def _name(self, name: Name, earlier: list[Name]) -> Labelled:
-        yield name[0], self._is_known[any(name[0] == one[0] for one in earlier)]
+        yield name[0], self._is_known[any(name[0] == other[0] for other in earlier)]
         yield name[1], self._is_known[name in earlier]
         earlier.append(name)
 
     def _draw_name(self, rng: Random, earlier: list[Name], repeats: float) -> Name:
+        """Draw an earlier name with the probability `repeats`, or else a new one, often alike."""
         if earlier and rng.random() < repeats:
             return rng.choice(earlier)
         kind = rng.random() if earlier else 1
@@ -143,6 +143,24 @@ class Drills:
         if kind < 0.35:  # both of its syllables have come before, but not together
             crossed = rng.choice(earlier)[0], rng.choice(earlier)[1]
             name = crossed if crossed in self._with_token[crossed[0]] else name
-        elif kind < 0.55:
+        elif kind < 0.55:  # one of them has
             name = rng.choice(self._with_token[rng.choice(rng.choice(earlier))])
         return rng.choice(self._names) if name in earlier else name
+
+
+def _later_items(rng: Random, numbers: list[int]) -> list[int]:
+    """Draw numbers that repeat or nearly match the first line's, and usually a _NAME_LIST."""
+    largest = max(numbers)
+    repeat = rng.choice(numbers)
+    near_largest = largest + rng.choice((-2, -1, 0, 0, 1, 1, 1, 2, 3, rng.randint(4, 40)))
+    neighbour = rng.choice(numbers) + rng.choice((-1, 1))
+    other = rng.choice((neighbour, rng.randint(1, largest)))
+    items = []
+    for number in (repeat, near_largest, other):
+        is_kept = number in THOUSANDS and rng.random() < 0.75
+        if is_kept and number not in items:
+            items.append(number)
+    if rng.random() < 0.9:
+        items.append(_NAME_LIST)
+    rng.shuffle(items)
+    return items

@@ -30,10 +30,11 @@ def grade(action: Action, answer: Action) -> float:
         return INVALID
     if action.action_type == answer.action_type:
         is_cited = action.regulation_citation == answer.regulation_citation
-        return RIGHT_DECISION + RIGHT_CITATION * is_cited
+        return RIGHT_DECISION + RIGHT_CITATION if is_cited else RIGHT_DECISION
     if action.action_type == FLAG:
         return FALSE_ALARM
-    return MISS if (action.action_type, answer.action_type) == (APPROVE, FLAG) else 0.0
+    is_miss = action.action_type == APPROVE and answer.action_type == FLAG
+    return MISS if is_miss else 0.0
 
 
 def prompt_of(case: Case, questions: Sequence[Sequence[str]] = ()) -> Prompt:
@@ -49,7 +50,8 @@ class AuditGame:
 
     def reset(self, seed: int) -> Message:
         case, self._answer = self._generate(seed)
-        self._observation, self._tier = case.observation, case.tier
+        self._observation = case.observation
+        self._tier = case.tier
         return {"observation": self._observation, "reward": None, "done": False}
 
     def step(self, action: Message) -> Message:
@@ -95,10 +97,17 @@ class AuditEnvironment(Environment):
         ]
 
     def rewards(self, pairs: Sequence[tuple[Case, Action | None]]) -> list[float]:
-        """None is an invalid action: it is penalised, and nothing is sent in its place."""
+        """Play each action on its case. None is an invalid one: penalised, and never sent."""
         scripts = [[reset(case.seed), step(action._asdict())] for case, action in pairs if action]
         replies = iter(self.connections.exchange(scripts))
-        return [self._reward(case, *next(replies)) if action else INVALID for case, action in pairs]
+        rewards = []
+        for case, action in pairs:
+            if action is None:
+                rewards.append(INVALID)
+            else:
+                start, end = next(replies)
+                rewards.append(self._reward(case, start, end))
+        return rewards
 
     def _reward(self, case: Case, start: Message, end: Message) -> float:
         error = self.connections.error
@@ -123,8 +132,8 @@ class AuditEnvironment(Environment):
                 "account_metadata": {"target_id": str()},
                 "retrieved_regs": list(regulations),
             } if (
-                all(isinstance(one, dict) and is_number(one.get("amount")) for one in transactions)
-                and all(isinstance(one, str) for one in regulations)
+                all(isinstance(row, dict) and is_number(row.get("amount")) for row in transactions)
+                and all(isinstance(text, str) for text in regulations)
                 and len(regulations) <= MAX_REGULATIONS
             ):
                 return {key: reply["observation"][key] for key in _OBSERVED}

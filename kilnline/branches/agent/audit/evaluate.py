@@ -49,10 +49,10 @@ def evaluate_cases(
     settings: EvaluateSettings,
     device: torch.device,
 ) -> tuple[Evaluation, dict[str, Any], list[Any], list[Any]]:
-    """Also each case's observation and answer, for the user's own metrics."""
+    """Return the evaluation, its metrics, and the observations and answers for users' metrics."""
 
-    def write(policy: Policy, some: Sequence[Case]) -> list[str]:
-        prompts = [prompt_of(case, task.questions) for case in some]
+    def write(policy: Policy, chosen: Sequence[Case]) -> list[str]:
+        prompts = [prompt_of(case, task.questions) for case in chosen]
         with scoring_precision(model, device):
             batches = in_batches(policy.decide, prompts, settings.batch_size)
             return [text for batch in batches for text in batch]
@@ -66,48 +66,57 @@ def evaluate_cases(
         written[name] = write(policy, cases)
         if name == AFTER:
             with open_environment(Task(BUILTIN, level=VARIED), Runtime()) as varied:
-                others = overlap.unseen(varied.cases(seeds))
-                other = _judge(varied, others, {AFTER: write(policy, others)})
+                other_cases = overlap.unseen(varied.cases(seeds))
+                other_level = _judge(varied, other_cases, {AFTER: write(policy, other_cases)})
         # Constraints make every action valid, so the first cases are decoded without them too.
         if policy.constrained and settings.unconstrained_cases:
             policy.constrained = False
             written[name + UNCONSTRAINED] = write(policy, cases[: settings.unconstrained_cases])
-    own = _judge(environment, cases, written)
-    plain, shifted = (other, own) if is_shifted else (own, other)
+    held_out = _judge(environment, cases, written)
+    plain, shifted = (other_level, held_out) if is_shifted else (held_out, other_level)
     shift = (
         plain.comparison("names and thresholds as in training"),
         shifted.comparison("new names and thresholds"),
     )
 
-    tiers = np.array([case.tier for case in cases])
-    groups = {OVERALL: np.ones(len(cases), bool)}
-    groups |= {str(tier): tiers == tier for tier in dict.fromkeys(tiers) if tier != OVERALL}
-    parts = {
-        group: {name: found[members[: len(found)]] for name, found in own.outcomes.items()}
-        for group, members in groups.items()
-    }
-    scores = {
-        group: {name: estimates(one) for name, one in parts[group].items()} for group in parts
-    }
-    counts = {group: {name: len(one) for name, one in parts[group].items()} for group in parts}
-    rewards = {name: found[:, 0] for name, found in own.outcomes.items()}
-    metrics = summary.metrics(scores, own.best, own.gap, shift)
-    verdict = summary.verdict(scores[OVERALL], own.best, own.gap, shift, task.source)
+    scores = {}
+    counts = {}
+    for tier, by_policy in _by_tier(cases, held_out.outcomes).items():
+        scores[tier] = {name: estimates(outcomes) for name, outcomes in by_policy.items()}
+        counts[tier] = {name: len(outcomes) for name, outcomes in by_policy.items()}
+    rewards = {name: found[:, 0] for name, found in held_out.outcomes.items()}
+    metrics = summary.metrics(scores, held_out.best, held_out.gap, shift)
+    verdict = summary.verdict(scores[OVERALL], held_out.best, held_out.gap, shift, task.source)
     evaluation = Evaluation(
         headline=Headline("mean reward", metrics["reward"], lower_is_better=False),
         verdict=tie_warning(model) + verdict,
-        tables=summary.tables(scores, counts, own.judge.answers, own.actions, shift),
-        charts=summary.charts(scores, model, own.best),
+        tables=summary.tables(scores, counts, held_out.judge.answers, held_out.actions, shift),
+        charts=summary.charts(scores, model, held_out.best),
         item_metric="reward",
         items=summary.items(cases, rewards[AFTER]),
-        samples=summary.transcripts(own.judge, task, written, rewards, settings.transcripts),
+        samples=summary.transcripts(held_out.judge, task, written, rewards, settings.transcripts),
     )
     return evaluation, metrics, [case.observation for case in cases], written[AFTER]
+
+
+def _by_tier(
+    cases: Sequence[Case], outcomes: dict[str, np.ndarray]
+) -> dict[str, dict[str, np.ndarray]]:
+    """Split each policy's outcomes by tier. A policy may have played only the first cases."""
+    tiers = np.array([case.tier for case in cases])
+    by_tier = {OVERALL: outcomes}
+    for tier in dict.fromkeys(case.tier for case in cases):
+        if tier != OVERALL:
+            by_tier[tier] = {
+                name: rows[tiers[: len(rows)] == tier] for name, rows in outcomes.items()
+            }
+    return by_tier
 
 
 def _judge(
     environment: AuditEnvironment, cases: Sequence[Case], written: Mapping[str, Sequence[str]]
 ) -> _Judged:
+    """Play what each policy wrote, and the baselines, on these cases."""
     judge = Judge(environment, cases)
     actions = {
         name: [parse_action(text, case.target_id) for text, case in zip(texts, cases, strict=False)]

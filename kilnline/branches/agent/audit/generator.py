@@ -20,7 +20,10 @@ from kilnline.branches.agent.environment import HELD_OUT_SEEDS
 _LOOK_ALIKES = ("Norvex", "Keldro", "Ostral", "Brovik", "Tamsur", "Quilla", "Zefran", "Hervol")
 _OTHER_FIRMS = ("Alpeno", "Corbia", "Dunmar", "Elstow", "Fenlix", "Gravio", "Ilmero", "Juvara")
 _TEXTS = rules.texts(rules.LISTED, rules.JUST_UNDER, rules.THRESHOLD, rules.THRESHOLD)
+# Shares of the cases, or for notes of the transactions.
 _VIOLATIONS = 0.4
+_DORMANT = 0.3
+_WITH_NOTE = 0.1
 _UNVERIFIED = 1 / 3
 NEAR_MISSES = 0.5
 _ACCOUNT_ID = ("BCHJKMPWXZ", "0123456789") * 2 + ("BCHJKMPWXZ",)  # such as K4M7X
@@ -40,26 +43,30 @@ class Evidence(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def generate(seed: int) -> tuple[Case, Action]:
-    """A case of the fixed level and its right action. Callers must not change them."""
+    """Return a case of the fixed level and its right action. Callers must not change them."""
     return build_case(seed, _evidence)
 
 
 def build_case(
     seed: int, evidence: Callable[[Random, str | None, bool], Evidence]
 ) -> tuple[Case, Action]:
-    """`evidence` is told which regulation is broken, and whether the account is dormant."""
+    """Draw a case and its right action around `evidence`.
+
+    That function is told which regulation is broken, if any, and whether the account is dormant.
+    """
     rng = Random(seed)
     tier = list(rules.TIERS)[seed % len(rules.TIERS)]
     broken = rng.choice(rules.TIERS[tier]) if rng.random() < _VIOLATIONS else None
     is_verified = rng.random() >= _UNVERIFIED
-    is_dormant = broken == rules.DORMANCY or rng.random() < 0.3
+    is_dormant = broken == rules.DORMANCY or rng.random() < _DORMANT
     amounts, firms, texts = evidence(rng, broken, is_dormant)
     currency = rng.choice(("USD", "EUR", "GBP"))
-    transactions = [
-        {"amount": amount, "currency": currency, "counterparty": firm}
-        | ({"note": rng.choice(_NOTES)} if rng.random() < 0.1 else {})
-        for amount, firm in zip(amounts, firms, strict=True)
-    ]
+    transactions = []
+    for amount, firm in zip(amounts, firms, strict=True):
+        transaction = {"amount": amount, "currency": currency, "counterparty": firm}
+        if rng.random() < _WITH_NOTE:
+            transaction["note"] = rng.choice(_NOTES)
+        transactions.append(transaction)
     regulations = [f"{name}: {texts[name]}" for name in (*rules.TIERS[tier], rules.IDENTITY)]
     rng.shuffle(regulations)
     target_id = _account(rng, seed in HELD_OUT_SEEDS)
@@ -89,7 +96,7 @@ def _evidence(rng: Random, broken: str | None, is_dormant: bool) -> Evidence:
 
 
 def _account(rng: Random, is_held_out: bool) -> str:
-    """A checksum parts the accounts, so that held-out ids look like all the others."""
+    """Draw an account id. A checksum picks the held-out ones, so they look like the others."""
     while True:
         name = "".join(map(rng.choice, _ACCOUNT_ID))
         if (zlib.crc32(name.encode()) % 5 == 0) == is_held_out:

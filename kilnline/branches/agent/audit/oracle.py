@@ -24,8 +24,8 @@ def oracle(case: Case) -> Action:
     [limit] = _amounts_in(texts.get(rules.DORMANCY), rules.THRESHOLD)
     is_large = any(amount >= limit for amount in amounts)
     broken = {
-        rules.SANCTIONS: any(one.get("counterparty") in listed for one in transactions),
-        rules.STRUCTURING: sum(low <= one < high for one in amounts) >= 3,
+        rules.SANCTIONS: any(row.get("counterparty") in listed for row in transactions),
+        rules.STRUCTURING: sum(low <= amount < high for amount in amounts) >= 3,
         rules.DORMANCY: account.get("status") == "dormant" and is_large,
     }
     for regulation, is_broken in broken.items():
@@ -37,6 +37,6 @@ def oracle(case: Case) -> Action:
 
 
 def _amounts_in(text: str | None, *usual: int) -> list[int]:
-    """Those of a regulation, or the fixed level's if it is worded otherwise."""
-    found = [int(one.replace(",", "")) for one in re.findall(r"\d+(?:,\d{3})+", text or "")]
+    """Return the amounts in a regulation, or the fixed level's if it is worded otherwise."""
+    found = [int(digits.replace(",", "")) for digits in re.findall(r"\d+(?:,\d{3})+", text or "")]
     return found if len(found) == len(usual) else list(usual)

@@ -21,7 +21,7 @@ MEASURES = {
 
 
 class Estimate(NamedTuple):
-    """With its 95% interval."""
+    """A value with its 95% interval."""
 
     value: float
     low: float
@@ -32,21 +32,26 @@ class Judge:
     """A case's right answer is the legal action that the environment rewards most."""
 
     def __init__(self, environment: AuditEnvironment, cases: Sequence[Case]) -> None:
-        self._environment, self.cases = environment, cases
+        self._environment = environment
+        self.cases = cases
         self._rewards: list[dict[Action | None, float]] = [{} for _ in cases]
-        self._play([(at, one) for at, case in enumerate(cases) for one in case.legal_actions()])
+        self._play(
+            [(at, action) for at, case in enumerate(cases) for action in case.legal_actions()]
+        )
         self.answers = [
             max(case.legal_actions(), key=known.__getitem__)
             for case, known in zip(cases, self._rewards, strict=True)
         ]
 
     def outcomes(self, actions: Sequence[Action | None]) -> np.ndarray:
-        """(cases, MEASURES) for the first cases; NaN where a measure does not apply to a case."""
-        self._play([(at, one) for at, one in enumerate(actions) if one not in self._rewards[at]])
+        """Return (cases, MEASURES) for the first cases, with NaN where a measure does not apply."""
+        self._play(
+            [(at, action) for at, action in enumerate(actions) if action not in self._rewards[at]]
+        )
         return np.array([self._outcome(at, action) for at, action in enumerate(actions)])
 
     def random_outcomes(self) -> np.ndarray:
-        """The exact mean of a uniform draw from the legal actions."""
+        """Return the exact mean outcomes of a uniform draw from the legal actions."""
         return np.array(
             [
                 np.mean([self._outcome(at, action) for action in case.legal_actions()], axis=0)
@@ -55,7 +60,7 @@ class Judge:
         )
 
     def constants(self) -> dict[str, np.ndarray]:
-        """Each decision, with the one citation that serves it best on these very cases."""
+        """Return the outcomes of always taking each decision, with its best citation here."""
         citations = sorted({cited for case in self.cases for cited in case.citations()})
         best = {}
         for decision in DECISIONS:
@@ -72,7 +77,8 @@ class Judge:
             self._rewards[at][action] = reward
 
     def _outcome(self, at: int, action: Action | None) -> list[float]:
-        known, answer = self._rewards[at], self.answers[at]
+        known = self._rewards[at]
+        answer = self.answers[at]
         decision = action.action_type if action else None
         is_violation = answer.action_type == FLAG
         return [
@@ -86,17 +92,25 @@ class Judge:
 
 
 def estimates(outcomes: np.ndarray) -> dict[str, Estimate | None]:
-    """None for a measure that applies to none of these cases."""
+    """Estimate each measure. It is None if it applies to none of these cases."""
     found: dict[str, Estimate | None] = dict.fromkeys(MEASURES)
     for measure, column in zip(MEASURES, outcomes.T, strict=True):
-        if len(values := column[~np.isnan(column)]):
+        values = column[~np.isnan(column)]
+        if len(values):
             bounds = interval(resampled_means(values)) if measure == "reward" else wilson(values)
-            found[measure] = Estimate(*(round(float(x), 6) for x in (values.mean(), *bounds)))
+            found[measure] = _rounded(values.mean(), *bounds)
     return found
 
 
+def _rounded(*numbers: float) -> Estimate:
+    return Estimate(*(round(float(number), 6) for number in numbers))
+
+
 def gap_closed(policy: np.ndarray, constant: np.ndarray, oracle: np.ndarray) -> Estimate | None:
-    """From each case's rewards, paired. None unless the oracle clearly beats the constant."""
+    """Estimate how much of the oracle's lead over the constant the policy has, case by case.
+
+    It is None unless the oracle clearly beats the constant.
+    """
     gains = np.stack([policy - constant, oracle - constant], axis=1)
     resampled = resampled_means(gains)
     if interval(resampled[:, 1])[0] <= 0:
@@ -104,4 +118,4 @@ def gap_closed(policy: np.ndarray, constant: np.ndarray, oracle: np.ndarray) -> 
     resampled = resampled[resampled[:, 1] > 0]
     value = gains[:, 0].sum() / gains[:, 1].sum()
     bounds = interval(resampled[:, 0] / resampled[:, 1])
-    return Estimate(*(round(float(x), 6) for x in (value, *bounds)))
+    return _rounded(value, *bounds)

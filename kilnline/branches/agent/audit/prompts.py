@@ -15,13 +15,14 @@ SYSTEM = (
 
 
 def describe(case: Case, questions: Sequence[Sequence[str]] = ()) -> str:
-    """The user's message. It depends on the case alone, also in which question it draws."""
-    observation, lines = case.observation, []
+    """Write the user's message. It depends on the case alone, even in the question it draws."""
+    observation = case.observation
+    lines = []
     if questions:
         question, answer = Random(f"question {case.seed}").choice(questions)
         lines += [f"Background question: {question}", f"Its answer: {answer}"]
     lines.append(f"Tier: {case.tier}")
-    runs = itertools.groupby(observation["transactions"], lambda one: one.get("currency"))
+    runs = itertools.groupby(observation["transactions"], lambda row: row.get("currency"))
     for currency, transactions in runs:
         heading = f"Transactions in {currency}" if currency else "Transactions"
         lines.append(f"{heading}: {'; '.join(map(_transaction, transactions))}")

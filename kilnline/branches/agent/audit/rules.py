@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-SANCTIONS, STRUCTURING, DORMANCY, IDENTITY = "SAN-1", "STR-2", "DOR-3", "KYC-4"
+SANCTIONS = "SAN-1"
+STRUCTURING = "STR-2"
+DORMANCY = "DOR-3"
+IDENTITY = "KYC-4"
 WORDING = {
     SANCTIONS: "Flag any dealing with a listed firm: {}",
     STRUCTURING: "Flag three or more amounts from {} to under {}.",

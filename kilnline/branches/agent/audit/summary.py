@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,23 +38,20 @@ Shift = tuple[Comparison, Comparison]  # plain and shifted
 
 
 def metrics(scores: Scores, best: str, gap: Estimate | None, shift: Shift) -> dict[str, Any]:
+    """Lay out metrics.json: the trained policy at the top, and a section for each other one."""
     overall = scores[OVERALL]
-    return {
-        **_flat(overall[AFTER] | {"gap_closed": gap}),  # type: ignore[operator]
-        "tiers": {tier: _flat(found[AFTER]) for tier, found in scores.items() if tier != OVERALL},
-        "best_constant": {"reward": _reward(overall, best).value},
-        **{
-            key: _flat({**one.policy, "gap_closed": one.gap}) | {"cases": one.cases}
-            for key, one in zip(("plain", "shifted"), shift, strict=True)
-        },
-        **{
-            name.replace(",", "").replace(" ", "_").lower(): {
-                measure: estimate.value for measure, estimate in found.items() if estimate
-            }
-            for name, found in overall.items()
-            if name != AFTER
-        },
-    }
+    sections: dict[str, Any] = _flat({**overall[AFTER], "gap_closed": gap})
+    tiers = [tier for tier in scores if tier != OVERALL]
+    sections["tiers"] = {tier: _flat(scores[tier][AFTER]) for tier in tiers}
+    sections["best_constant"] = {"reward": _reward(overall, best).value}
+    for key, comparison in zip(("plain", "shifted"), shift, strict=True):
+        sections[key] = _flat({**comparison.policy, "gap_closed": comparison.gap})
+        sections[key]["cases"] = comparison.cases
+    for name, measures in overall.items():
+        if name != AFTER:
+            key = name.replace(",", "").replace(" ", "_").lower()
+            sections[key] = {measure: found.value for measure, found in measures.items() if found}
+    return sections
 
 
 def _flat(found: Mapping[str, Estimate | None]) -> dict[str, float]:
@@ -89,7 +86,7 @@ def verdict(overall: ByPolicy, best: str, gap: Estimate | None, shift: Shift, so
         text += (
             f", so the policy closes {gap.value:.0%} of the gap ({gap.low:.0%} to {gap.high:.0%})."
         )
-    plain, shifted = (f"{one.policy['reward'].value:.3f} with {one.title}" for one in shift)
+    plain, shifted = (f"{side.policy['reward'].value:.3f} with {side.title}" for side in shift)
     text += f" It earns {plain}, and {shifted}."
     origin = (
         "are synthetic"
@@ -106,49 +103,50 @@ def tables(
     taken: Sequence[Action | None],
     shift: Shift,
 ) -> list[Table]:
-    columns = ["policy", "cases", *MEASURES.values()]
-    brief: list[list[Cell]] = [
-        [name, counts[OVERALL][name], *(one and round(one.value, 3) for one in found.values())]  # type: ignore[list-item]
-        for name, found in scores[OVERALL].items()
-    ]
+    brief = _policy_table("Held-out cases", scores[OVERALL], counts[OVERALL], _value)
+    found = [brief, _confusion_table(answers, taken), _shift_table(shift)]
+    for tier, policies in scores.items():
+        name = "All tiers" if tier == OVERALL else f"Tier {tier}"
+        title = f"{name}, with 95% intervals"
+        found.append(_policy_table(title, policies, counts[tier], _with_interval))
+    return found
+
+
+def _policy_table(
+    title: str,
+    policies: ByPolicy,
+    counts: Mapping[str, int],
+    cell: Callable[[Estimate | None], Cell],
+) -> Table:
+    rows: list[list[Cell]] = []
+    for name, measures in policies.items():
+        rows.append([name, counts[name], *map(cell, measures.values())])
+    return Table(title, ["policy", "cases", *MEASURES.values()], rows)
+
+
+def _confusion_table(answers: Sequence[Action], taken: Sequence[Action | None]) -> Table:
     pairs = Counter(
         (answer.action_type, action.action_type if action else "invalid")
         for answer, action in zip(answers, taken, strict=True)
     )
     written = (*DECISIONS, "invalid")
-    confusion: list[list[Cell]] = [
-        [right, *(pairs[right, decision] for decision in written)] for right in DECISIONS
-    ]
-    return [
-        Table("Held-out cases", columns, brief),
-        Table("Decisions after REINFORCE", ["right decision", *written], confusion),
-        Table(
-            "Under shift, with 95% intervals",
-            ["cases with", "cases", "mean reward", "accuracy", "best constant", "gap closed"],
-            [
-                [
-                    title,
-                    cases,
-                    *map(
-                        _with_interval,
-                        (policy["reward"], policy["accuracy"], constant["reward"], gap),
-                    ),
-                ]
-                for title, cases, policy, constant, gap in shift
-            ],
-        ),
-        *(
-            Table(
-                f"{'All tiers' if tier == OVERALL else f'Tier {tier}'}, with 95% intervals",
-                columns,
-                [
-                    [name, counts[tier][name], *map(_with_interval, found.values())]
-                    for name, found in policies.items()
-                ],
-            )
-            for tier, policies in scores.items()
-        ),
-    ]
+    rows: list[list[Cell]] = []
+    for right in DECISIONS:
+        rows.append([right, *(pairs[right, decision] for decision in written)])
+    return Table("Decisions after REINFORCE", ["right decision", *written], rows)
+
+
+def _shift_table(shift: Shift) -> Table:
+    rows: list[list[Cell]] = []
+    for title, cases, policy, constant, gap in shift:
+        shown = (policy["reward"], policy["accuracy"], constant["reward"], gap)
+        rows.append([title, cases, *map(_with_interval, shown)])
+    columns = ["cases with", "cases", "mean reward", "accuracy", "best constant", "gap closed"]
+    return Table("Under shift, with 95% intervals", columns, rows)
+
+
+def _value(estimate: Estimate | None) -> Cell:
+    return None if estimate is None else round(estimate.value, 3)
 
 
 def _with_interval(estimate: Estimate | None) -> Cell:
@@ -160,9 +158,10 @@ def charts(scores: Scores, model: Path, best: str) -> list[Chart]:
         name: [_reward(found, name).value for found in scores.values()]
         for name in (BEFORE, best, AFTER, ORACLE)
     }
+    levels = {name: _reward(scores[OVERALL], name).value for name in (best, ORACLE)}
     return [
         Chart("Held-out reward", "tier", "mean reward", list(scores), by_tier),
-        *reward_curves(model, {one: _reward(scores[OVERALL], one).value for one in (best, ORACLE)}),
+        *reward_curves(model, levels),
     ]
 
 

@@ -29,39 +29,39 @@ _DECOYS = 0.3
 
 @lru_cache
 def names(is_held_out: bool) -> list[str]:
-    return [one for one in _ALL_NAMES if _is_held_out(one) == is_held_out]
+    return [name for name in _ALL_NAMES if _is_held_out(name) == is_held_out]
 
 
 @lru_cache
 def thresholds(is_held_out: bool) -> list[int]:
-    """In thousands."""
-    return [one for one in range(3, 69) if (one % 10 in (7, 8)) == is_held_out]
+    """Return the thresholds of one split, in thousands."""
+    return [number for number in range(3, 69) if (number % 10 in (7, 8)) == is_held_out]
 
 
-def whole_pieces() -> list[str]:
-    """For the small policy's tokenizer, so that every name and every amount is two tokens."""
+def whole_tokens() -> list[str]:
+    """Return texts that become one token each, so that every name and amount is two tokens."""
     lines = (f"{name}: {wording}\n" for name, wording in rules.WORDING.items())
     return [
-        *(f" {one}" for one in (*_FIRST_SYLLABLES, *THOUSANDS)),
+        *(f" {start}" for start in (*_FIRST_SYLLABLES, *THOUSANDS)),
         *_LAST_SYLLABLES,
-        *(f",{one:03}" for one in range(0, 1000, 10)),
+        *(f",{rest:03}" for rest in range(0, 1000, 10)),
         *(words for line in lines for words in line.split(" {}") if len(words) > 2),
     ]
 
 
 @lru_cache(maxsize=1024)
 def generate_varied(seed: int) -> tuple[Case, Action]:
-    """A case and its right action. Callers share the result, so they must not change it."""
+    """Return a case and its right action. Callers share the result, so they must not change it."""
     return build_case(seed, partial(_evidence, is_held_out=seed in HELD_OUT_SEEDS))
 
 
 def _evidence(rng: Random, broken: str | None, is_dormant: bool, is_held_out: bool) -> Evidence:
     values = thresholds(is_held_out)
-    band = rng.choice([one for one in values[:-2] if one + 1 in values])
-    limit = rng.choice([one for one in values if one > band + 1])
+    band = rng.choice([value for value in values[:-2] if value + 1 in values])
+    limit = rng.choice([value for value in values if value > band + 1])
     count = rng.randint(*_TRANSACTIONS)
     thousands = _thousands(rng, count, band, limit, broken, is_dormant)
-    amounts = [1000 * one + rng.randrange(0, 1000, 10) for one in thousands]
+    amounts = [1000 * value + rng.randrange(0, 1000, 10) for value in thousands]
     listed, firms = _firms(rng, count, names(is_held_out), broken == rules.SANCTIONS)
     return Evidence(
         amounts, firms, rules.texts(listed, 1000 * band, 1000 * band + 1000, 1000 * limit)
@@ -71,7 +71,9 @@ def _evidence(rng: Random, broken: str | None, is_dormant: bool, is_held_out: bo
 def _thousands(
     rng: Random, count: int, band: int, limit: int, broken: str | None, is_dormant: bool
 ) -> list[int]:
-    small, kind = [one for one in range(1, limit) if one != band], rng.random()
+    """Draw the amounts' thousands. `band` is the structuring rule's, and `limit` dormancy's."""
+    small = [value for value in range(1, limit) if value != band]
+    kind = rng.random()
     if broken == rules.STRUCTURING:
         found = [band] * rng.choice((3, 3, 4))
     elif kind < NEAR_MISSES:
@@ -95,23 +97,23 @@ def _thousands(
 def _firms(
     rng: Random, count: int, known: list[str], is_listed: bool
 ) -> tuple[list[str], list[str]]:
-    """The sanctions list, and the counterparties."""
+    """Draw the sanctions list, and the counterparties."""
     drawn = rng.sample(known, _OTHER_FIRMS + rng.randint(*_LIST_LENGTHS))
-    listed, firms = drawn[_OTHER_FIRMS:], rng.choices(drawn[:_OTHER_FIRMS], k=count)
-    close = [
-        name
-        for one in listed
-        for at in (1, 4)
-        for vowel in _VOWELS
-        if (name := one[:at] + vowel + one[at + 1 :]) not in listed
-        and _is_held_out(name) == _is_held_out(one)
-    ]
+    listed = drawn[_OTHER_FIRMS:]
+    firms = rng.choices(drawn[:_OTHER_FIRMS], k=count)
+    close = [alike for name in listed for alike in _look_alikes(name) if alike not in listed]
     if close and rng.random() < NEAR_MISSES:
         firms[0] = rng.choice(close)
     if is_listed:
         firms[1] = rng.choice(listed)
     rng.shuffle(firms)
     return listed, firms
+
+
+def _look_alikes(name: str) -> list[str]:
+    """Return the names of the same split that differ from this one in at most one vowel."""
+    changed = [name[:at] + vowel + name[at + 1 :] for at in (1, 4) for vowel in _VOWELS]
+    return [other for other in changed if _is_held_out(other) == _is_held_out(name)]
 
 
 def _is_held_out(name: str) -> bool:

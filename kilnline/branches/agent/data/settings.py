@@ -10,7 +10,9 @@ from kilnline.core.locations import BUILTIN, check_location
 from kilnline.core.plugins import is_plugin
 
 CLIENT = "kilnline.branches.agent.openenv.client"
-AUDIT, FIXED, VARIED = "audit", "fixed", "varied"
+AUDIT = "audit"
+FIXED = "fixed"
+VARIED = "varied"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class DataSettings:
     )
 
     def __post_init__(self) -> None:
-        for key in ("questions",) if self.task != AUDIT else ("system", "prompt", "repeatable"):
+        unused = ("system", "prompt", "repeatable") if self.task == AUDIT else ("questions",)
+        for key in unused:
             if getattr(self, key) is not None:
                 raise SettingError(
                     key, f"the {self.task} task has no use for it. Remove it, or change `task`."
@@ -80,11 +83,9 @@ class DataStages:
 
     def modules(self) -> dict[str, list[str]]:
         """By stage, the modules and plug-ins that it loads by name."""
-        return (
-            {}
-            if self.source == BUILTIN
-            else {"ingest": [self.source if is_plugin(self.source) else CLIENT]}
-        )
+        if self.source == BUILTIN:
+            return {}
+        return {"ingest": [self.source if is_plugin(self.source) else CLIENT]}
 
     def __post_init__(self) -> None:
         if self.source != BUILTIN and not is_plugin(self.source):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from kilnline.branches.agent.audit.cases import Case
-from kilnline.branches.agent.data.settings import AUDIT, FIXED
+from kilnline.branches.agent.data.settings import AUDIT, FIXED, DataSettings
 from kilnline.branches.agent.environment import Episode, Step
 from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import MANIFEST_FILE, Format
@@ -16,7 +16,9 @@ T = TypeVar("T")
 
 CASES = Format("kilnline-cases", 1)
 EPISODES = Format("kilnline-episodes", 1)
-TASK = Format("kilnline-agent-task", 2)  # version 1 had only the first two fields
+TASK = Format("kilnline-agent-task", 2)
+_TASK_V1_FIELDS = ("source", "questions")
+_STEP_FIELDS = ("text", "legal", "reward", "done")  # those that are stored
 TASK_FILE = "task.json"
 
 
@@ -43,9 +45,28 @@ def write_task(folder: Path, task: Task) -> None:
 
 def read_task(folder: Path) -> Task:
     stored = TASK.read(folder / TASK_FILE)
+    fields = _TASK_V1_FIELDS if stored["format_version"] == 1 else Task._fields
+    return Task(**{name: stored[name] for name in fields})
+
+
+def unplayed_task(source: str, settings: DataSettings) -> Task:
+    """Return the task that params describe, without questions or what random play shows."""
     return Task(
-        *(stored[name] for name in Task._fields[: 2 if stored["format_version"] == 1 else None])
+        source,
+        task=settings.task,
+        level=settings.level,
+        system=settings.system,
+        prompt=settings.prompt,
+        action_field=settings.action_field,
+        max_turns=settings.max_turns,
     )
+
+
+def read_examples(folder: Path, split: str) -> list[Any]:
+    """Read a split's cases or its episodes, whichever the data set holds."""
+    if read_task(folder).task == AUDIT:
+        return read_cases(folder, split)
+    return read_episodes(folder, split)
 
 
 def write_cases(folder: Path, split: str, cases: Iterable[Case]) -> None:
@@ -59,14 +80,14 @@ def read_cases(folder: Path, split: str) -> list[Case]:
 
 def write_episodes(folder: Path, split: str, episodes: Iterable[Episode]) -> None:
     def fields(episode: Episode) -> dict[str, Any]:
-        steps = [dict(zip(Step._fields[:4], step, strict=False)) for step in episode.steps]
+        steps = [{name: getattr(step, name) for name in _STEP_FIELDS} for step in episode.steps]
         return {"seed": episode.seed, "steps": steps, "actions": episode.actions}
 
     _write(folder, split, map(fields, episodes))
 
 
 def read_episodes(folder: Path, split: str) -> list[Episode]:
-    """As the random policy played them."""
+    """Read the episodes that random play stored."""
 
     def episode(seed: int, steps: list[dict[str, Any]], actions: list[str]) -> Episode:
         read = tuple(Step(**step)._replace(legal=tuple(step["legal"])) for step in steps)

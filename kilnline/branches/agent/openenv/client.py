@@ -21,7 +21,8 @@ class RemoteConnection:
     """After a fault, a script that begins with a reset is simply sent again."""
 
     def __init__(self, url: str, timeout_seconds: float) -> None:
-        self._source, self._timeout = url, timeout_seconds
+        self._source = url
+        self._timeout = timeout_seconds
         self._socket: ClientConnection | None = None
         self._open = ExitStack()
 
@@ -30,7 +31,7 @@ class RemoteConnection:
         self._socket = None
 
     def is_available(self) -> bool:
-        """A full server says so only in its first reply."""
+        """Try a reset, since a full server says so only in its first reply."""
         try:
             self._send_all([reset(0)])
         except _NETWORK_ERRORS:
@@ -59,13 +60,18 @@ class RemoteConnection:
 
     def _send_all(self, requests: Script) -> list[Message]:
         """Replies come in order, so the requests need not wait for them one by one."""
-        self._socket = self._socket or self._open.enter_context(self._connect())
+        if self._socket is None:
+            self._socket = self._open.enter_context(self._connect())
         try:
             for request in requests:
                 self._socket.send(json.dumps(request))
         except WebSocketException:
             pass  # a server that hangs up may have said why, and `recv` raises after that
-        return [self._data(self._socket.recv(self._timeout)) for _ in requests]
+        replies = []
+        for _ in requests:
+            text = self._socket.recv(self._timeout)
+            replies.append(self._data(text))
+        return replies
 
     def _connect(self) -> Any:
         url = urlsplit(self._source)
@@ -102,4 +108,4 @@ class RemoteConnection:
 
 def _short(value: object) -> str:
     """A stranger's text, safe to print."""
-    return "".join(one if one.isprintable() else " " for one in str(value)[:200])
+    return "".join(character if character.isprintable() else " " for character in str(value)[:200])

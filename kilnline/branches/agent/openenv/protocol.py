@@ -33,12 +33,13 @@ class Session:
     """One client's environment."""
 
     def __init__(self, game: Connection) -> None:
-        self._game, self._is_open = game, False
+        self._game = game
+        self._is_open = False
         self._episode_id: str | None = None
         self._steps = 0
 
     def reply(self, text: str | bytes) -> Message | None:
-        """The answer to a WebSocket message, or None when the client says to close."""
+        """Answer a WebSocket message. Return None when the client says to close."""
         try:
             message = read_object(text)
             match message.get("type"):
@@ -57,14 +58,17 @@ class Session:
     def reset(self, options: Any) -> Message:
         if not isinstance(options, dict):
             raise Refusal("VALIDATION_ERROR", "the data of a reset is an object")
-        seed, name = options.get("seed"), options.get("episode_id")
-        seed = random.choice(TRAINING_SEEDS) if seed is None else seed
+        seed = options.get("seed")
+        name = options.get("episode_id")
+        if seed is None:
+            seed = random.choice(TRAINING_SEEDS)
         if type(seed) is not int or seed < 0:
             raise Refusal("VALIDATION_ERROR", "seed is a whole number, 0 or more")
         if name is not None and not (isinstance(name, str) and len(name) <= 255):
             raise Refusal("VALIDATION_ERROR", "episode_id is a string of up to 255 characters")
         start = self._ask(reset(seed))
-        self._is_open, self._steps = not start.get("done"), 0
+        self._is_open = not start.get("done")
+        self._steps = 0
         self._episode_id = f"seed-{seed}" if name is None else name
         return start
 
@@ -74,8 +78,10 @@ class Session:
         if not self._is_open:
             raise Refusal("EXECUTION_ERROR", "no episode is open; reset first")
         # Every OpenEnv action may carry metadata.
-        reply = self._ask(step({key: one for key, one in fields.items() if key != "metadata"}))
-        self._is_open, self._steps = not reply.get("done"), self._steps + 1
+        action = {key: value for key, value in fields.items() if key != "metadata"}
+        reply = self._ask(step(action))
+        self._is_open = not reply.get("done")
+        self._steps = self._steps + 1
         return reply
 
     def state(self) -> Message:

@@ -20,7 +20,8 @@ _GAMES = web.AppKey[Callable[[], Connection]]("games")
 def build_app(new_game: Callable[[], Connection], *, is_local: bool) -> web.Application:
     guards = [_refuse_pages, _refuse_strangers] if is_local else [_refuse_pages]
     app = web.Application(client_max_size=MAX_MESSAGE_BYTES, middlewares=guards)
-    app[_SOCKETS], app[_GAMES] = set(), new_game
+    app[_SOCKETS] = set()
+    app[_GAMES] = new_game
     app.router.add_get("/health", _route(lambda _: {"status": "healthy"}))
     app.router.add_get("/state", _route(lambda _: Session(new_game()).state()))
     app.router.add_post("/reset", _route(lambda body: Session(new_game()).reset(body)))
@@ -75,7 +76,8 @@ def _route(
 ) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
-            return web.json_response(answer(read_object(await request.read() or b"{}")))
+            content = await request.read()
+            return web.json_response(answer(read_object(content or b"{}")))
         except Refusal as refusal:
             return web.json_response({"detail": str(refusal)}, status=422)
 
@@ -89,7 +91,8 @@ def _lone_step(session: Session, body: Message) -> Message:
 
 
 async def _converse(request: web.Request) -> web.WebSocketResponse:
-    socket, sockets = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES), request.app[_SOCKETS]
+    socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES)
+    sockets = request.app[_SOCKETS]
     await socket.prepare(request)
     session = Session(request.app[_GAMES]())
     sockets.add(socket)
@@ -99,7 +102,10 @@ async def _converse(request: web.Request) -> web.WebSocketResponse:
             await socket.send_json(full.reply())
         else:
             async for frame in socket:
-                if frame.type == WSMsgType.ERROR or (reply := session.reply(frame.data)) is None:
+                if frame.type == WSMsgType.ERROR:
+                    break
+                reply = session.reply(frame.data)
+                if reply is None:
                     break
                 await socket.send_json(reply)
     except ConnectionError:
@@ -111,4 +117,4 @@ async def _converse(request: web.Request) -> web.WebSocketResponse:
 
 
 async def _hang_up(app: web.Application) -> None:
-    await asyncio.gather(*(one.close(code=WSCloseCode.GOING_AWAY) for one in app[_SOCKETS]))
+    await asyncio.gather(*(socket.close(code=WSCloseCode.GOING_AWAY) for socket in app[_SOCKETS]))

@@ -12,6 +12,7 @@ from kilnline.branches.agent.data.store import (
     CASES,
     EPISODES,
     Task,
+    unplayed_task,
     write_cases,
     write_episodes,
     write_task,
@@ -36,7 +37,7 @@ _REPLAYED = 200  # episodes, to see whether they repeat
 
 
 def ingest(source: str, settings: DataSettings, runtime: Runtime, folder: Path) -> str:
-    """Return what to tell the user."""
+    """Store training and held-out examples in `folder`, and return what to tell the user."""
     seeds = {
         "train": TRAINING_SEEDS[: settings.warm_cases],
         "held_out": HELD_OUT_SEEDS[: settings.held_out_cases],
@@ -76,8 +77,7 @@ def _store_cases(
 def _store_episodes(
     source: str, settings: DataSettings, runtime: Runtime, seeds: dict[str, range], folder: Path
 ) -> str:
-    given = {key: value for key, value in asdict(settings).items() if key in Task._fields}
-    task = Task(source, **given)._replace(questions=(), repeatable=True)
+    task = unplayed_task(source, settings)
     with open_environment(task, runtime) as environment:
         repeats = settings.repeatable
         if repeats is None:
@@ -101,18 +101,23 @@ def _store_episodes(
         params=asdict(settings),
         counts={split: {"episodes": len(episodes)} for split, episodes in splits.items()},
     )
+    return _describe_episodes(splits, is_found_unseeded=not repeats and settings.repeatable is None)
+
+
+def _describe_episodes(splits: dict[str, list[Episode]], is_found_unseeded: bool) -> str:
+    returns = [episode.total for episode in splits["train"]]
     seen = {episode.steps[0].text for episode in splits["train"]}
     shared = sum(episode.steps[0].text in seen for episode in splits["held_out"])
     lines = [
-        f"{settings.held_out_cases:,} held-out episodes, {shared:,} of which begin as a training "
+        f"{len(splits['held_out']):,} held-out episodes, {shared:,} of which begin as a training "
         f"one does; random play earns from {min(returns):g} to {max(returns):g}"
     ]
-    if not repeats and settings.repeatable is None:
+    if is_found_unseeded:
         lines.append(
             "the same seed and actions gave another episode, so runs will not repeat exactly, and "
             "training is slower. To fix that, draw the environment's random numbers from the seed."
         )
-    if is_tied:
+    if min(returns) == max(returns):
         lines.append(
             "warning: every random episode got the same return. Unless the policy finds another, "
             "there is nothing to learn from."
@@ -121,10 +126,13 @@ def _store_episodes(
 
 
 def _repeats(environment: TextEnvironment, seeds: range) -> bool:
+    """Whether the same seeds and actions give the same episodes twice."""
     try:
-        return play(environment, act_at_random, seeds) == play(environment, act_at_random, seeds)
+        first = play(environment, act_at_random, seeds)
+        second = play(environment, act_at_random, seeds)
     except NotRepeatable:
         return False
+    return first == second
 
 
 def _require_game(environment: TextEnvironment, episodes: list[Episode]) -> None:
@@ -141,8 +149,6 @@ def _require_game(environment: TextEnvironment, episodes: list[Episode]) -> None
 def _origin(source: str) -> str:
     if source == BUILTIN:
         return "the builtin treasure hunt, a synthetic game"
-    return (
-        f"the project's environment {source}"
-        if is_plugin(source)
-        else f"the OpenEnv server {source}"
-    )
+    if is_plugin(source):
+        return f"the project's environment {source}"
+    return f"the OpenEnv server {source}"

@@ -42,7 +42,7 @@ def read_questions(settings: DataSettings) -> tuple[list[list[str]], str]:
 def _pair(row: Any, place: str) -> list[str]:
     if isinstance(row, Corrupt):
         raise KilnlineError(f"{place}: {row.problem}. {row.fix}.")
-    fields = {column_name(key): one for key, one in row.items()} if isinstance(row, dict) else {}
+    fields = {column_name(key): cell for key, cell in row.items()} if isinstance(row, dict) else {}
     texts = []
     for column in _COLUMNS:
         value = fields.get(column)

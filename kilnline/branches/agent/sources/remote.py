@@ -1,11 +1,11 @@
 """What the stages read from elsewhere: a Hub data set's questions, and a server's episodes."""
 
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from kilnline.branches.agent.data.settings import AUDIT, DataStages
-from kilnline.branches.agent.data.store import Task
+from kilnline.branches.agent.data.store import unplayed_task
 from kilnline.branches.agent.environment import HELD_OUT_SEEDS, TRAINING_SEEDS, act_at_random, play
 from kilnline.branches.agent.environments import open_environment
 from kilnline.branches.agent.openenv.client import RemoteConnection
@@ -38,20 +38,20 @@ def server_sample(settings: DataStages, runtime: Runtime, *, hurry: bool) -> lis
                     f"agent.source: {settings.source} cannot be reached, or is full. Run again "
                     "when it answers."
                 )
-    given = {key: value for key, value in asdict(settings.data).items() if key in Task._fields}
-    task = Task(settings.source, **given)._replace(questions=(), repeatable=True)
+    task = unplayed_task(settings.source, settings.data)
     with open_environment(task, replace(runtime, server_connections=1)) as environment:
         if task.task == AUDIT:
             return _audit_sample(environment)
         try:
             first = _episode_sample(environment)
-            return first if first == _episode_sample(environment) else None
+            second = _episode_sample(environment)
         except NotRepeatable:
             return None
+        return first if first == second else None
 
 
 def _audit_sample(environment: Any) -> list[Any]:
-    """Each case, and the reward of every legal action on it."""
+    """Return each sampled case, and the reward of every legal action on it."""
     cases = environment.cases(_SAMPLED_SEEDS)
     pairs = [(case, action) for case in cases for action in case.legal_actions()]
     return [cases, environment.rewards(pairs)]

@@ -23,32 +23,44 @@ class TextEnvironment(Environment):
 
     def __init__(self, connections: Connections, task: Task) -> None:
         super().__init__(connections)
-        self.system, self.max_turns, self._task = task.system, task.max_turns, task
-        self.is_repeatable, self.reward_scale = task.repeatable, task.reward_scale
+        self.system = task.system
+        self.max_turns = task.max_turns
+        self._task = task
+        self.is_repeatable = task.repeatable
+        self.reward_scale = task.reward_scale
 
     def advance(self, episodes: Sequence[Episode]) -> list[Step]:
         scripts = [self._script(episode) for episode in episodes]
-        slots = [one.slot for one, script in zip(episodes, scripts, strict=True) if script]
-        sent = [script for script in scripts if script]
-        replies = iter(self.connections.exchange(sent, None if self.is_repeatable else slots))
-        return [
-            self._last_step(episode, next(replies))
-            if script
-            else Step("", (), self._task.lowest_return - episode.total, True, is_valid=False)
-            for episode, script in zip(episodes, scripts, strict=True)
-        ]
+        sent = [at for at, script in enumerate(scripts) if script]
+        slots = None if self.is_repeatable else [episodes[at].slot for at in sent]
+        answered = self.connections.exchange([scripts[at] for at in sent], slots)
+        replies = dict(zip(sent, answered, strict=True))
+        steps = []
+        for at, episode in enumerate(episodes):
+            if at in replies:
+                steps.append(self._last_step(episode, replies[at]))
+            else:  # an illegal action brings the return down to the worst that random play got
+                penalty = self._task.lowest_return - episode.total
+                steps.append(Step("", (), penalty, True, is_valid=False))
+        return steps
 
     def _script(self, episode: Episode) -> Script:
-        """Empty if the last action is not among those that were listed."""
+        """Return the requests that get the episode's next step, or none after an illegal action.
+
+        A repeatable episode is replayed from its reset, so that any connection can serve it.
+        """
         script = [reset(episode.seed)]
         for asked, text in zip(episode.steps, episode.actions, strict=True):
-            action = asked.detail.get(text, asked.detail.get(text.strip())) if asked.legal else text
+            action: Any = text
+            if asked.legal:
+                action = asked.detail.get(text, asked.detail.get(text.strip()))
             if action is None:
                 return []
             script.append(step({self._task.action_field: action}))
         return script if self.is_repeatable else script[-1:]
 
     def _last_step(self, episode: Episode, replies: list[Message]) -> Step:
+        """Read the last reply, after checking that the replayed ones are as they were."""
         *earlier, last = replies
         pairs = zip(earlier, episode.steps, strict=False)
         if any(self._read(reply, episode.seed) != known for reply, known in pairs):

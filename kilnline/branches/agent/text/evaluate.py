@@ -17,8 +17,14 @@ from kilnline.branches.agent.settings import EvaluateSettings
 from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Sample, Table
 
-RANDOM, UNCONSTRAINED = "random", f"{AFTER}, unconstrained"
+RANDOM = "random"
+UNCONSTRAINED = f"{AFTER}, unconstrained"
 _CONSTANTS = 12  # the actions that are tried, of those that are most often legal
+_METRIC_KEYS = {
+    BEFORE: "before_reinforce",
+    UNCONSTRAINED: "after_reinforce_unconstrained",
+    RANDOM: "random",
+}
 Played = dict[str, list[Episode]]  # by policy
 
 
@@ -29,61 +35,81 @@ def evaluate_episodes(
     settings: EvaluateSettings,
     device: torch.device,
 ) -> tuple[Evaluation, dict[str, Any], list[Any], list[Any]]:
-    """On the seeds of these held-out episodes, which random play stored.
+    """Score every policy on the seeds of these held-out episodes, which random play stored.
 
-    Also returns each episode's observations and answers, for the user's own metrics.
+    Return the evaluation, its metrics, and the observations and answers for users' metrics.
     """
-    seeds, played = [episode.seed for episode in at_random], Played()
-    counts = Counter(one for episode in at_random for step in episode.steps for one in step.legal)
+    played = _play_policies(environment, at_random, model, settings, device)
+    played[RANDOM] = at_random
+    baselines = [RANDOM]
+    metric_keys = dict(_METRIC_KEYS)
+    constants = _play_constants(environment, at_random)
+    if constants:
+        best = max(constants, key=lambda name: _returns(constants[name]).sum())
+        played[best] = constants[best]
+        baselines.append(best)
+        metric_keys[best] = "best_constant"
+
+    scores = {name: _scores(episodes) for name, episodes in played.items()}
+    others = {key: scores[name] for name, key in metric_keys.items() if name in scores}
+    trained = played[AFTER]
+    evaluation = Evaluation(
+        headline=Headline("mean reward", scores[AFTER]["reward"], lower_is_better=False),
+        verdict=tie_warning(model) + _verdict(played, scores, baselines),
+        tables=[_table(scores)],
+        charts=_charts(scores, baselines, model),
+        item_metric="reward",
+        items=[Item(_identity(episode), "all", episode.total) for episode in trained],
+        samples=_transcripts(played, settings.transcripts),
+    )
+    observations = [[step.text for step in episode.steps] for episode in trained]
+    answers = [list(episode.actions) for episode in trained]
+    return evaluation, scores[AFTER] | others, observations, answers
+
+
+def _play_policies(
+    environment: Environment,
+    at_random: list[Episode],
+    model: Path,
+    settings: EvaluateSettings,
+    device: torch.device,
+) -> Played:
+    """Play the policy after and before REINFORCE, and the former without constraints too."""
+    seeds = [episode.seed for episode in at_random]
+    lists_actions = any(step.legal for episode in at_random for step in episode.steps)
+    free_seeds = seeds[: settings.unconstrained_cases] if lists_actions else []
+    played = Played()
     for name in (AFTER, BEFORE):
         policy = load_policy(model, before=name == BEFORE).to(device)
         actor = policy.decider(environment.system, settings.batch_size)
         with scoring_precision(model, device):
             played[name] = play(environment, actor, seeds)
-            if name == AFTER and counts and policy.constrained and settings.unconstrained_cases:
+            if name == AFTER and policy.constrained and free_seeds:
                 policy.constrained = False
-                played[UNCONSTRAINED] = play(
-                    environment, actor, seeds[: settings.unconstrained_cases]
-                )
-    played[RANDOM] = at_random
-    constants = {
-        f"always {action!r:.40}": play(environment, _always(action), seeds)
-        for action, _ in counts.most_common(_CONSTANTS)
-    }
-    best = max(constants, key=lambda name: _returns(constants[name]).sum(), default=None)
-    played |= {best: constants[best]} if best else {}
+                played[UNCONSTRAINED] = play(environment, actor, free_seeds)
+    return played
 
-    scores = {name: _scores(episodes) for name, episodes in played.items()}
-    rewards = {name: found["reward"] for name, found in scores.items()}
-    baselines = [name for name in (RANDOM, best) if name]
-    keys = {BEFORE: "before_reinforce", UNCONSTRAINED: "after_reinforce_unconstrained"}
-    keys |= {RANDOM: RANDOM} | ({best: "best_constant"} if best else {})
-    metrics = scores[AFTER] | {key: scores[name] for name, key in keys.items() if name in scores}
-    bars = [*baselines, BEFORE, AFTER]
-    evaluation = Evaluation(
-        headline=Headline("mean reward", rewards[AFTER], lower_is_better=False),
-        verdict=tie_warning(model) + _verdict(played, scores, baselines),
-        tables=[_table(scores)],
-        charts=[
-            Chart(
-                "Held-out reward",
-                "policy",
-                "mean reward",
-                bars,
-                {"reward": [*map(rewards.__getitem__, bars)]},
-            ),
-            *reward_curves(model, {name: rewards[name] for name in baselines}),
-        ],
-        item_metric="reward",
-        items=[Item(_identity(episode), "all", episode.total) for episode in played[AFTER]],
-        samples=_transcripts(played, settings.transcripts),
-    )
-    observations = [[step.text for step in episode.steps] for episode in played[AFTER]]
-    return evaluation, metrics, observations, [list(one.actions) for one in played[AFTER]]
+
+def _play_constants(environment: Environment, at_random: list[Episode]) -> Played:
+    """Play a constant policy for each of the actions that are most often legal."""
+    seeds = [episode.seed for episode in at_random]
+    steps = [step for episode in at_random for step in episode.steps]
+    counts = Counter(action for step in steps for action in step.legal)
+    played = Played()
+    for action, _ in counts.most_common(_CONSTANTS):
+        played[f"always {action!r:.40}"] = play(environment, _always(action), seeds)
+    return played
+
+
+def _charts(scores: dict[str, dict[str, Any]], baselines: list[str], model: Path) -> list[Chart]:
+    names = [*baselines, BEFORE, AFTER]
+    rewards = [scores[name]["reward"] for name in names]
+    bars = Chart("Held-out reward", "policy", "mean reward", names, {"reward": rewards})
+    return [bars, *reward_curves(model, {name: scores[name]["reward"] for name in baselines})]
 
 
 def _always(action: str) -> Actor:
-    """Where the action is not legal, it takes the first that is."""
+    """Return an actor that takes this action, or where that is not legal the first that is."""
 
     def choose(legal: Sequence[str]) -> str:
         return action if action in legal or not legal else legal[0]
@@ -105,7 +131,7 @@ def _scores(episodes: Sequence[Episode]) -> dict[str, Any]:
         "cut_off_rate": np.mean([not episode.steps[-1].done for episode in episodes]),
         "valid_action_rate": np.mean([episode.steps[-1].is_valid for episode in episodes]),
     }
-    return {"episodes": len(episodes)} | {key: round(float(one), 6) for key, one in means.items()}
+    return {"episodes": len(episodes)} | {key: round(float(mean), 6) for key, mean in means.items()}
 
 
 def _table(scores: dict[str, dict[str, Any]]) -> Table:
@@ -130,16 +156,20 @@ def _verdict(played: Played, scores: dict[str, dict[str, Any]], baselines: list[
     ).format(before=scores[BEFORE]["reward"], random=scores[RANDOM]["reward"], **scores[AFTER])
     for best in baselines[1:]:
         text += f", and the best constant policy, {best}, {scores[best]['reward']:.3f}"
-    gains = {one: _returns(played[AFTER]) - _returns(played[one]) for one in (BEFORE, *baselines)}
-    if level := [name for name, gain in gains.items() if interval(resampled_means(gain))[0] <= 0]:
-        return f"{text}. The policy is not clearly better than these: {'; '.join(level)}."
+    unbeaten = []
+    for name in (BEFORE, *baselines):
+        gains = _returns(played[AFTER]) - _returns(played[name])
+        least_gain, _ = interval(resampled_means(gains))
+        if least_gain <= 0:
+            unbeaten.append(name)
+    if unbeaten:
+        return f"{text}. The policy is not clearly better than these: {'; '.join(unbeaten)}."
     return f"{text}. The policy is clearly better than each of them."
 
 
 def _identity(episode: Episode) -> str:
-    return hashlib.sha256(json.dumps([episode.seed, episode.steps[0].text]).encode()).hexdigest()[
-        :16
-    ]
+    opening = json.dumps([episode.seed, episode.steps[0].text])
+    return hashlib.sha256(opening.encode()).hexdigest()[:16]
 
 
 def _transcripts(played: Played, count: int) -> list[Sample]:
@@ -156,7 +186,14 @@ def _transcripts(played: Played, count: int) -> list[Sample]:
 def _transcript(episode: Episode) -> str:
     lines = [f"environment: {episode.steps[0].text}"]
     for action, step in zip(episode.actions, episode.steps[1:], strict=True):
-        note = "" if step.reward is None else f" (reward {step.reward:g})"
-        lines.append(f"policy: {action}{note}{'' if step.is_valid else ', which is not legal'}")
-        lines += [f"environment: {step.text}"] * bool(step.text)
-    return "\n".join(lines + ["(cut off at agent.data.max_turns)"] * (not episode.steps[-1].done))
+        line = f"policy: {action}"
+        if step.reward is not None:
+            line += f" (reward {step.reward:g})"
+        if not step.is_valid:
+            line += ", which is not legal"
+        lines.append(line)
+        if step.text:
+            lines.append(f"environment: {step.text}")
+    if not episode.steps[-1].done:
+        lines.append("(cut off at agent.data.max_turns)")
+    return "\n".join(lines)

@@ -16,7 +16,8 @@ class Treasure:
 
     def reset(self, seed: int) -> Message:
         rng = Random(seed)
-        room, colour = rng.choice(_ROOMS), rng.choice(_COLOURS)
+        room = rng.choice(_ROOMS)
+        colour = rng.choice(_COLOURS)
         self._turns = [
             (f"A note says: the {colour} box in the {room}. Where do you go?", _ROOMS, room, 0.25),
             ("It is dark here. What do you do?", ["light a lamp", "wait"], "light a lamp", 0.25),

@@ -71,9 +71,12 @@ class TokenizerSettings:
 
     @property
     def longest_document(self) -> int:
-        """In tokens, for the codecs that write short documents."""
-        lengths = {MOTION: 9 * self.neighbours + 22, KICKS: 12 * self.neighbours + 14, IMPULSES: 6}
-        return lengths.get(self.codec, 0)
+        """The most tokens in a document, or 0 for a codec whose documents are cut to fit a row."""
+        if self.codec == MOTION:
+            return 9 * self.neighbours + 22
+        if self.codec == KICKS:
+            return 12 * self.neighbours + 14
+        return 6 if self.codec == IMPULSES else 0
 
 
 @dataclass(frozen=True)
@@ -93,11 +96,9 @@ class DataStages:
 
     def modules(self) -> dict[str, list[str]]:
         """By stage, the modules and plug-ins that it loads by name."""
-        return (
-            {}
-            if self.tokenizer.codec in BUILT_IN_CODECS
-            else {stage: [self.tokenizer.codec] for stage in ("tokenizer", "tokenize")}
-        )
+        if self.tokenizer.codec in BUILT_IN_CODECS:
+            return {}
+        return {stage: [self.tokenizer.codec] for stage in ("tokenizer", "tokenize")}
 
     def __post_init__(self) -> None:
         check_location(self.source, "source")

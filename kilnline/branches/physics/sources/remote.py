@@ -8,7 +8,7 @@ from kilnline.core.locations import HubDataset
 
 
 def hub_files(dataset: HubDataset) -> dict[str, str]:
-    """The archives of both splits, with their hashes. No param narrows them."""
+    """Return the archives of both splits, with their hashes."""
     archives = {
         name: digest
         for name, digest in dataset_files(dataset).items()
