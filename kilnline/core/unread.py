@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-# Keys that say which row this is or where it came from, in any format. `_is_metadata` adds the
+# Keys that say which row this is or where it came from, in any format. `is_metadata` adds the
 # keys that end as an identifier or an address does.
 METADATA = frozenset(
     {
@@ -20,7 +20,7 @@ METADATA = frozenset(
     }
 )
 _METADATA_ENDINGS = ("_id", "_ids", "_url", "_hash")
-_UNREAD = "rows with text under "
+_UNREAD = ", which is not read ("  # in every note about a key
 _LONGEST_KEY = 60  # characters
 _MOST_NAMED = 20
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
@@ -53,16 +53,16 @@ def unread_notes(
     notes = []
     for key, value in row.items():
         name = str(key).lower()
-        if name in lowered or _is_metadata(name) or not holds_text(value):
+        if name in lowered or is_metadata(name) or not holds_text(value):
             continue
         path = f"{inside}.{key}" if inside else str(key)
         notes.append(unread_note(path, fix))
     return notes
 
 
-def unread_note(key: str, fix: str) -> str:
+def unread_note(key: str, fix: str, subject: str = "rows with text under") -> str:
     """Return the note for one key, for a reader that knows by other means that it goes unread."""
-    return f"{_UNREAD}{key[:_LONGEST_KEY]!r}, which is not read ({fix})"
+    return f"{subject} {key[:_LONGEST_KEY]!r}{_UNREAD}{fix})"
 
 
 def shortened(notes: Mapping[str, int]) -> dict[str, int]:
@@ -70,7 +70,7 @@ def shortened(notes: Mapping[str, int]) -> dict[str, int]:
 
     Notes about anything else pass through.
     """
-    unread = Counter({note: count for note, count in notes.items() if note.startswith(_UNREAD)})
+    unread = Counter({note: count for note, count in notes.items() if _UNREAD in note})
     rare = {note for note, _ in unread.most_common()[_MOST_NAMED:]}
     shown = {note: count for note, count in notes.items() if count and note not in rare}
     if rare:
@@ -84,5 +84,5 @@ def print_notes(notes: Mapping[str, int], prefix: str = "") -> None:
         print(f"{prefix}{note}: {count:,}", file=sys.stderr)
 
 
-def _is_metadata(name: str) -> bool:
+def is_metadata(name: str) -> bool:
     return name in METADATA or name.endswith(_METADATA_ENDINGS)
