@@ -16,10 +16,10 @@ from kilnline.branches.text.data.corpus import (
     create_part,
     documents_in,
     scored_text,
+    stored_line,
 )
 from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.sources import notes as noted
-from kilnline.branches.text.sources.parts import stored_line
 from kilnline.branches.text.sources.plain_text import cut_to_length
 from kilnline.core.errors import KilnlineError, Wording, advice, run_reporting_errors
 from kilnline.core.files import write_json
@@ -49,7 +49,9 @@ def transform_files(order: Order, folder: Path) -> dict[str, Any]:
     transform = _Transform(order)
     written = []
     for number, file in enumerate(order.files):
-        lines = [stored_line(kept) for old in file.read() for kept in transform.apply(old)]
+        lines = []
+        for document in file.read():
+            lines += [stored_line(kept).encode() for kept in transform.apply(document)]
         if not lines:
             continue
         name = f"{number}{ENDING}"
