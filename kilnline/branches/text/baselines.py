@@ -14,17 +14,18 @@ _PRIMING_BYTES = 2**23
 
 
 def unigram_losses(train: TokenFile, val: TokenFile) -> np.ndarray:
-    """Each validation label's loss under training frequencies, with add-one smoothing."""
+    """Return each validation label's loss under training frequencies, with add-one smoothing."""
     counts = np.ones(train.vocab_size, np.int64)
     for start in range(0, len(train.tokens), _CHUNK):
         span = slice(start, start + _CHUNK)
         targets = train.tokens[span][train.flags[span] & TARGET > 0]
         counts += np.bincount(targets, minlength=len(counts))
-    return np.where(val.flags[1:] & TARGET, -np.log(counts / counts.sum())[val.tokens[1:]], 0)
+    loss_by_token = -np.log(counts / counts.sum())
+    return np.where(val.flags[1:] & TARGET, loss_by_token[val.tokens[1:]], 0)
 
 
 def xz_bits(train: Iterable[str], val: Iterable[str]) -> int:
-    """The bits that validation adds to an xz stream that has already seen training text."""
+    """Return the bits that validation adds to an xz stream that has already seen training text."""
     priming = bytearray()
     for document in train:
         priming += document.encode() + b"\n"

@@ -2,17 +2,16 @@
 
 import hashlib
 import itertools
-import math
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from kilnline.branches.text import verdict
 from kilnline.branches.text.baselines import unigram_losses, xz_bits
 from kilnline.branches.text.choices import (
     accuracy_table,
@@ -21,21 +20,18 @@ from kilnline.branches.text.choices import (
     score_questions,
 )
 from kilnline.branches.text.data.corpus import (
-    CORPUS,
     Conversation,
     by_source,
     corpus_files,
     documents_in,
     scored_text,
 )
-from kilnline.branches.text.data.unseen import unseen_in
-from kilnline.branches.text.likelihood import altered_texts, usual_context
+from kilnline.branches.text.held_out import HeldOut, read_held_out
+from kilnline.branches.text.likelihood import usual_context
 from kilnline.branches.text.ngram import ngram_losses
-from kilnline.branches.text.questions import read_questions
+from kilnline.branches.text.questions import Question, read_questions
 from kilnline.branches.text.sampling import Sampling, generate, reply
 from kilnline.branches.text.settings import CHOICE_KEYS, EvaluateSettings
-from kilnline.branches.text.tokenize import as_written
-from kilnline.core.formats import MANIFEST_FILE
 from kilnline.core.processes import keep_freed_memory
 from kilnline.core.progress import Progress
 from kilnline.engine.history import TRAINING, TRAINING_FILE
@@ -45,111 +41,85 @@ from kilnline.lm.models import load_with_tokenizer
 from kilnline.lm.objective import token_losses
 from kilnline.lm.pretrained import starting_model
 from kilnline.lm.training import COMMIT
-from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Sample, Table
-from kilnline.scoring.finite import perplexity, require_finite_scores
-from kilnline.scoring.lineage import Lineage, read_lineage
+from kilnline.scoring.finite import require_finite_scores
+from kilnline.scoring.lineage import read_lineage
 from kilnline.scoring.metrics import with_extra_metrics
-from kilnline.tokens.bpe import FOREIGN, as_transformers, options_of
-from kilnline.tokens.packed import TARGET, TokenFile, document_starts
+from kilnline.tokens.bpe import as_transformers
+from kilnline.tokens.packed import TokenFile
 from kilnline.tokens.turns import ASSISTANT, Turn, turn_text
 
-MODEL, BEFORE, NGRAM = "model", "starting model", "4-gram"
-_METRIC_KEYS = {BEFORE: "starting_model", NGRAM: "ngram"}
+# The methods that are scored, as tables name them.
+MODEL = "model"
+BEFORE = "starting model"
+NGRAM = "4-gram"
+UNIGRAM = "unigram"
+XZ = "xz"
+_METRIC_KEYS = {BEFORE: "starting_model", NGRAM: "ngram", UNIGRAM: "unigram", XZ: "xz"}
 _PROMPT_WORDS = 4
+_PROMPT_CHARACTERS = 200  # at most, for text without spaces
 _FIRST_TURN = re.compile("(system|user|assistant|tool): ")
 
-
-@dataclass(frozen=True)
-class _HeldOut:
-    """The validation documents that no earlier run trained on. Arrays have an entry for each."""
-
-    documents: list[str]
-    sources: np.ndarray  # empty names, unless this is a mixture
-    sizes: np.ndarray  # in bytes
-    targets: np.ndarray  # how many of its tokens are scored
-    headed: list[str]  # the sources that the headline is the mean of
-    dropped: int  # the other validation documents
-
-    def mean(self, totals: np.ndarray, amounts: np.ndarray, sources: list[str]) -> float:
-        """Each source counts equally, so that the weights of a mixture do not move the goal."""
-        chosen = [self.sources == name for name in sources]
-        return float(np.mean([totals[own].sum() / amounts[own].sum() for own in chosen]))
-
-    def scores(self, bits: np.ndarray, sources: list[str]) -> dict[str, Any]:
-        loss = self.mean(bits, self.targets, sources) * math.log(2)
-        bits_per_byte = self.mean(bits, self.sizes, sources)
-        return {"bits_per_byte": bits_per_byte, "loss": loss, "perplexity": perplexity(loss)}
-
-    def interval(self, bits: np.ndarray, sources: list[str]) -> tuple[float, float]:
-        chosen = enumerate(self.sources == name for name in sources)
-        values = bits / self.sizes
-        means = [resampled_means(values[own], self.sizes[own], seed) for seed, own in chosen]
-        return interval(np.mean(means, axis=0))
+Bits = Mapping[str, np.ndarray]  # by method, what each held-out document costs
+Scores = Mapping[str, dict[str, Any]]  # by method
 
 
 def evaluate(
     data: Path, settings: EvaluateSettings, device: Any, *, shown: bool
 ) -> tuple[Evaluation, dict[str, Any]]:
-    """`data` is data/text."""
-    questions = {
+    """Return the evaluation and the content of metrics.json. `data` is the branch's folder."""
+    questions = {  # first, so that a bad file stops the stage at once
         (key, location): read_questions(location, pairs=key == "minimal_pairs", settings=settings)
         for key in CHOICE_KEYS
         for location in settings.locations(key)
     }
-    train, val = (TokenFile(data / "tokens", split) for split in ("train", "val"))
+    corpus = data / "dataset"
+    train = TokenFile(data / "tokens", "train")
+    val = TokenFile(data / "tokens", "val")
     training = TRAINING.read(data / "model" / TRAINING_FILE)
+    model_params = training["params"]["model"]
     model, tokenizer = load_with_tokenizer(data / "model", data / "tokenizer")
-    models = {MODEL: model} | _before(training["params"]["model"], tokenizer, val.block_size)
+    models = {MODEL: model}
+    if model_params.get("checkpoint"):
+        models[BEFORE] = _starting_model(model_params, tokenizer, val.block_size)
     keep_freed_memory()
-    owners = np.cumsum(document_starts(val.flags)[1:])  # the document of each label
-    targets = np.bincount(owners, val.flags[1:] & TARGET > 0)
-    lineage = read_lineage(data / "tokenizer", training["params"]["model"].get("checkpoint"))
-    held = _held_out(data / "dataset", train, targets, lineage, tokenizer)
-    losses = {name: _losses(one.to(device), val, name, shown) for name, one in models.items()}
-    losses[NGRAM], counted = ngram_losses(train, val, settings.ngram_tokens)
-    losses["unigram"] = unigram_losses(train, val)
-    bits = {name: np.bincount(owners, one) / math.log(2) for name, one in losses.items()}
-    scores = {name: held.scores(one, held.headed) for name, one in bits.items()}
+    lineage = read_lineage(data / "tokenizer", model_params.get("checkpoint"))
+    held = read_held_out(corpus, train, val, lineage, tokenizer)
+
+    bits = {}
+    for name, network in models.items():
+        network.to(device)
+        bits[name] = held.bits_of(_losses(network, val, name, shown))
+    losses, ngram_tokens = ngram_losses(train, val, settings.ngram_tokens)
+    bits[NGRAM] = held.bits_of(losses)
+    bits[UNIGRAM] = held.bits_of(unigram_losses(train, val))
+    scores = {name: held.scores(costs) for name, costs in bits.items()}
     require_finite_scores(scores)  # before sampling, which such a model cannot do
-    scores["xz"] = {"bits_per_byte": _xz(data / "dataset", held)}
-    low, high = held.interval(bits[MODEL], held.headed)
-    own = scores[MODEL]["bits_per_byte"]
-    metrics: dict[str, Any] = {"bits_per_byte": own, "bits_per_byte_low": low}
-    metrics |= {"bits_per_byte_high": high, **scores[MODEL]}
-    metrics |= {_METRIC_KEYS.get(name, name): one for name, one in scores.items() if name != MODEL}
-    metrics["ngram"] = scores[NGRAM] | {"tokens": counted}
-    metrics |= lineage.metrics(held.dropped)
-    part = "all" if counted == train.targets else f"{counted:,} tokens"
-    baselines = {NGRAM: f"a 4-gram model of {part} of the training text"}
-    sentences = [
-        _verdict(held, bits, scores, baselines | {"unigram": "a unigram model", "xz": "xz"}),
-        *_on_checkpoint(held, bits, scores, tokenizer),
-        *_on_repeats(data / "dataset"),
-        *lineage.sentences(held.dropped, len(held.documents) + held.dropped, "documents"),
-    ]
-    keys = ("bits_per_byte", "loss", "perplexity")
-    rows: list[list[Cell]] = [[name, *map(one.get, keys)] for name, one in scores.items()]
-    tables = [Table("Held-out text", ["method", "bits per byte", "loss", "perplexity"], rows)]
+    scores[XZ] = {"bits_per_byte": _xz_bits_per_byte(corpus, held)}
+
+    metrics = _metrics(held, bits, scores, ngram_tokens) | lineage.metrics(held.dropped)
+    sentences = _comparisons(held, bits, scores, ngram_tokens, train)
+    sentences += verdict.caveats(held, tokenizer, corpus)
+    sentences += lineage.sentences(held.dropped, len(held.documents) + held.dropped, "documents")
+    tables = [_methods_table(scores)]
     if train.sources:
         metrics["sources"], table = _mixture(held, bits, train, training)
         tables.append(table)
     for (key, location), asked in questions.items():
-        found = {
-            name: score_questions(one, tokenizer, asked, usual_context(one), shown=shown)
-            for name, one in models.items()
-        }
-        before = {"starting_model": found[BEFORE]} if BEFORE in found else {}
-        metrics.setdefault(key, {})[location] = found[MODEL] | before
         title = f"{key.replace('_', ' ').capitalize()}: {location}"
-        tables += [accuracy_table(title, found), *group_tables(title, found)]
-        sentences.append(against_chance(location, found[MODEL]))
-    costs = {"bits": [one["bits_per_byte"] for one in scores.values()]}
+        accuracies = _accuracies(models, tokenizer, asked, shown)
+        before = {_METRIC_KEYS[BEFORE]: accuracies[BEFORE]} if BEFORE in accuracies else {}
+        metrics.setdefault(key, {})[location] = accuracies[MODEL] | before
+        tables += [accuracy_table(title, accuracies), *group_tables(title, accuracies)]
+        sentences.append(against_chance(location, accuracies[MODEL]))
+
+    costs_by_method = {"bits": [score["bits_per_byte"] for score in scores.values()]}
+    chart = Chart("Cost of held-out text", "method", "bits per byte", [*scores], costs_by_method)
     evaluation = Evaluation(
-        headline=Headline("bits per byte", own, lower_is_better=True),
+        headline=Headline("bits per byte", metrics["bits_per_byte"], lower_is_better=True),
         verdict=" ".join(sentences),
         tables=tables,
-        charts=[Chart("Cost of held-out text", "method", "bits per byte", [*scores], costs)],
+        charts=[chart],
         item_metric="bits per byte",
         items=_items(held, bits[MODEL]),
         samples=_samples(model, tokenizer, held, settings),
@@ -164,153 +134,128 @@ def evaluate(
     )
 
 
-def _before(params: Mapping[str, Any], tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
-    """The model that training started from, at the commit that it had then."""
-    if not (name := params.get("checkpoint")):
-        return {}
-    name = f"{name.partition('@')[0]}@{params[COMMIT]}" if COMMIT in params else name
+def _starting_model(params: Mapping[str, Any], tokenizer: Tokenizer, block_size: int) -> Any:
+    """Load the model that training started from, at the commit that it had then."""
+    name = params["checkpoint"]
+    if COMMIT in params:
+        name = f"{name.partition('@')[0]}@{params[COMMIT]}"
     folder = find_model(name, "text", "text.model.checkpoint").folder
-    return {BEFORE: starting_model(folder, tokenizer, block_size, "text")}
-
-
-def _held_out(
-    corpus: Path, train: TokenFile, targets: np.ndarray, lineage: Lineage, tokenizer: Tokenizer
-) -> _HeldOut:
-    files = corpus_files(corpus, "val")
-    by_file = [list(file.read(unseen_in(file, lineage))) for file in files]
-    documents = [as_written(tokenizer, document) for own in by_file for document in own]
-    dropped = sum(file.documents for file in files) - len(documents)
-    names = list(by_source(files))
-    sources = np.repeat([file.source for file in files], [len(own) for own in by_file])
-    # The end token stands for the line break that ends a document.
-    sizes = np.array([len(scored_text(one).encode()) + 1 for one in documents])
-    given = [name for name in names if name not in train.sources]  # for the whole mixture
-    return _HeldOut(documents, sources, sizes, targets, given or names, dropped)
+    return starting_model(folder, tokenizer, block_size, "text")
 
 
 def _losses(model: Any, val: TokenFile, label: str, shown: bool) -> np.ndarray:
-    parts, started = [], time.monotonic()
+    """Return the loss of each label of the token file, in nats."""
+    batches = []
+    tokens = 0
+    started = time.monotonic()
     with Progress(f"evaluate the {label}", val.rows, "row", shown=shown) as progress:
-        for part, _ in token_losses(model, val):
-            parts.append(part)
-            speed = len(parts) * len(parts[0]) / (time.monotonic() - started)
-            progress.advance(len(part) // val.block_size, f"{speed:,.0f} tokens/s")
-    return np.concatenate(parts)
+        for losses, _ in token_losses(model, val):
+            batches.append(losses)
+            tokens += len(losses)
+            speed = tokens / (time.monotonic() - started)
+            progress.advance(len(losses) // val.block_size, f"{speed:,.0f} tokens/s")
+    return np.concatenate(batches)
 
 
-def _xz(corpus: Path, held: _HeldOut) -> float:
+def _xz_bits_per_byte(corpus: Path, held: HeldOut) -> float:
     """Each source is compressed after training text of its own, if it has any."""
-    files, costs = corpus_files(corpus, "train"), []
-    for name in held.headed:
-        own = held.sources == name
-        texts = (
-            documents_in(by_source(files).get(name, files)),
-            itertools.compress(held.documents, own),
-        )
-        costs.append(xz_bits(*(map(scored_text, one) for one in texts)) / held.sizes[own].sum())
-    return float(np.mean(costs))
+    files = corpus_files(corpus, "train")
+    rates = []
+    for name in held.headline_sources:
+        is_own = held.sources == name
+        training = documents_in(by_source(files).get(name, files))
+        validation = itertools.compress(held.documents, is_own)
+        cost = xz_bits(map(scored_text, training), map(scored_text, validation))
+        rates.append(cost / held.sizes[is_own].sum())
+    return float(np.mean(rates))
 
 
-def _verdict(
-    held: _HeldOut,
-    bits: Mapping[str, np.ndarray],
-    scores: Mapping[str, Any],
-    baselines: Mapping[str, str],
-) -> str:
-    """`baselines` describes each one."""
-    best = min(baselines, key=lambda name: scores[name]["bits_per_byte"])
-    own, theirs = (scores[name]["bits_per_byte"] for name in (MODEL, best))
-    low, high = held.interval(bits[MODEL], held.headed)
-    least, most = low - theirs, high - theirs  # xz has no cost for each document to pair with
-    if best in bits:
-        least, most = held.interval(bits[MODEL] - bits[best], held.headed)
-    outcome = "better" if own < theirs else "worse"
-    if theirs > 0:  # xz may add nothing at all for a little text that it has seen
-        outcome = f"{abs(own / theirs - 1):.1%} {outcome}"
-    doubt = ", though that could be chance" * (least <= 0 <= most or low == high)
-    bounds = f"95% interval {low:.3f} to {high:.3f}" if low < high else "too little for an interval"
-    is_chat = all(isinstance(one, Conversation) for one in held.documents)
-    text = held.headed[0] or ("held-out responses" if is_chat else "held-out text")
-    if len(held.headed) > 1:
-        text = f"held-out text, as a mean over {len(held.headed)} sources"
-    return (
-        f"The model needs {own:.3f} bits a byte of {text} ({bounds}). "
-        f"That is {outcome} than the best baseline, {baselines[best]} ({theirs:.3f}){doubt}."
-    )
+def _metrics(held: HeldOut, bits: Bits, scores: Scores, ngram_tokens: int) -> dict[str, Any]:
+    metrics = _estimate(held, bits[MODEL]) | scores[MODEL]
+    metrics |= {_METRIC_KEYS[name]: score for name, score in scores.items() if name != MODEL}
+    metrics[_METRIC_KEYS[NGRAM]] = scores[NGRAM] | {"tokens": ngram_tokens}
+    return metrics
 
 
-def _on_checkpoint(
-    held: _HeldOut, bits: Mapping[str, np.ndarray], scores: Mapping[str, Any], tokenizer: Tokenizer
+def _estimate(held: HeldOut, bits: np.ndarray, *sources: str) -> dict[str, Any]:
+    low, high = held.interval(bits, sources)
+    score = held.bits_per_byte(bits, sources)
+    return {"bits_per_byte": score, "bits_per_byte_low": low, "bits_per_byte_high": high}
+
+
+def _comparisons(
+    held: HeldOut, bits: Bits, scores: Scores, ngram_tokens: int, train: TokenFile
 ) -> list[str]:
-    """What there is to say of a model that started from a checkpoint."""
-    sentences = []
+    """Compare the model in words with the best baseline, and with the model that it started as."""
+    counted = "all" if ngram_tokens == train.targets else f"{ngram_tokens:,} tokens"
+    baselines = {
+        NGRAM: f"a 4-gram model of {counted} of the training text",
+        UNIGRAM: "a unigram model",
+        XZ: "xz",
+    }
+    best = min(baselines, key=lambda name: scores[name]["bits_per_byte"])
+    score = scores[best]["bits_per_byte"]
+    best_bits = bits.get(best)  # xz has no cost for each document
+    sentences = [verdict.against_baseline(held, bits[MODEL], baselines[best], score, best_bits)]
     if BEFORE in bits:
-        low, high = held.interval(bits[MODEL] - bits[BEFORE], held.headed)
-        outcome = "helped" if high < 0 else "did harm"
-        if low <= 0 <= high or low == high:  # one document shows no spread
-            outcome = "made no clear difference"
-        sentences.append(
-            f"The starting model needs {scores[BEFORE]['bits_per_byte']:.3f}, so training "
-            f"{outcome} (a change of {low:+.3f} to {high:+.3f})."
-        )
-    if options_of(tokenizer).get(FOREIGN) and (count := altered_texts(tokenizer, held.documents)):
-        sentences.append(
-            f"Its tokenizer does not give {count:,} of {len(held.documents):,} documents back "
-            "exactly, which flatters every score but that of xz."
-        )
+        sentences.append(verdict.against_start(held, bits[MODEL], bits[BEFORE]))
     return sentences
 
 
-def _on_repeats(corpus: Path) -> list[str]:
-    count = CORPUS.read(corpus / MANIFEST_FILE).get("repetitive_documents")
-    sentence = (
-        f"The source repeats itself so much that {count} held-out documents repeat its training "
-        "text, so these scores say nothing of new text. Name some in text.data.validation."
-    )
-    return [sentence] if count else []
+def _methods_table(scores: Scores) -> Table:
+    rows: list[list[Cell]] = [
+        [name, score["bits_per_byte"], score.get("loss"), score.get("perplexity")]
+        for name, score in scores.items()
+    ]
+    return Table("Held-out text", ["method", "bits per byte", "loss", "perplexity"], rows)
 
 
 def _mixture(
-    held: _HeldOut, bits: Mapping[str, np.ndarray], train: TokenFile, training: Mapping[str, Any]
+    held: HeldOut, bits: Bits, train: TokenFile, training: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Table]:
-    """What training drew from each source, and how the model does on it."""
+    """Return, as metrics and as a table, what training drew from each source and how it scores."""
     weights = training["params"]["mixture"]
-    drawn = Schedule([*weights.values()]).counts(training["tokens"] // train.block_size)
-    epochs = {
-        name: rows / train.sources[name].rows for name, rows in zip(weights, drawn, strict=True)
-    }
-    tokens = {name: round(epochs[name] * train.sources[name].tokens) for name in weights}
-    baselines = [name for name in bits if name != MODEL]
-    metrics, rows = {}, []
+    rows_drawn = Schedule([*weights.values()]).counts(training["tokens"] // train.block_size)
+    epochs = {}
+    tokens = {}
+    for name, drawn in zip(weights, rows_drawn, strict=True):
+        epochs[name] = drawn / train.sources[name].rows
+        tokens[name] = round(epochs[name] * train.sources[name].tokens)
+    baselines = [method for method in bits if method != MODEL]
+    metrics = {}
+    rows: list[list[Cell]] = []
     for name, weight in weights.items():
-        low, high = held.interval(bits[MODEL], [name])
-        own, *others = (held.mean(one, held.sizes, [name]) for one in bits.values())
-        used = {"weight": weight, "tokens": tokens[name]}
-        used |= {"token_share": tokens[name] / sum(tokens.values()), "epochs": epochs[name]}
-        metrics[name] = used | {
-            "bits_per_byte": own,
-            "bits_per_byte_low": low,
-            "bits_per_byte_high": high,
+        used = {
+            "weight": weight,
+            "tokens": tokens[name],
+            "token_share": tokens[name] / sum(tokens.values()),
+            "epochs": epochs[name],
         }
-        rows.append([name, *used.values(), own, f"{low:.3f} to {high:.3f}", *others])
-    columns = [
-        "source",
-        "weight",
-        "tokens",
-        "token share",
-        "epochs",
-        "bits per byte",
-        "95% interval",
-    ]
-    return metrics, Table("Sources", [*columns, *baselines], rows)
+        estimate = _estimate(held, bits[MODEL], name)
+        metrics[name] = used | estimate
+        score, low, high = estimate.values()
+        others = [held.bits_per_byte(bits[method], [name]) for method in baselines]
+        rows.append([name, *used.values(), score, f"{low:.3f} to {high:.3f}", *others])
+    columns = ["source", "weight", "tokens", "token share", "epochs", "bits per byte"]
+    return metrics, Table("Sources", [*columns, "95% interval", *baselines], rows)
 
 
-def _items(held: _HeldOut, bits: np.ndarray) -> list[Item]:
+def _accuracies(
+    models: Mapping[str, Any], tokenizer: Tokenizer, questions: list[Question], shown: bool
+) -> dict[str, Any]:
+    return {
+        name: score_questions(model, tokenizer, questions, usual_context(model), shown=shown)
+        for name, model in models.items()
+    }
+
+
+def _items(held: HeldOut, bits: np.ndarray) -> list[Item]:
+    """Return each document's score, by which a diff pairs two runs."""
     found = zip(held.documents, held.sources.tolist(), bits, held.sizes.tolist(), strict=True)
     return [
         Item(_identity(text), source or "documents", cost / size, size)
         for text, source, cost, size in found
-        if source in held.headed
+        if source in held.headline_sources
     ]
 
 
@@ -322,21 +267,30 @@ def _identity(document: str) -> str:
 
 
 def _samples(
-    model: Any, tokenizer: Tokenizer, held: _HeldOut, settings: EvaluateSettings
+    model: Any, tokenizer: Tokenizer, held: HeldOut, settings: EvaluateSettings
 ) -> list[Sample]:
-    """From each source in turn."""
-    ranks = np.concatenate([np.arange(len([*own])) for _, own in itertools.groupby(held.sources)])
+    """Let the model continue or answer the first documents, from each source in turn."""
+    counts = [len(list(group)) for _, group in itertools.groupby(held.sources)]
+    places_in_source = np.concatenate([np.arange(count) for count in counts])
+    chosen = places_in_source.argsort(kind="stable")[: settings.samples]
     samples = []
-    for seed, at in enumerate(ranks.argsort(kind="stable")[: settings.samples]):
-        document, sampling = held.documents[at], Sampling(settings.sample_tokens, seed=seed)
+    for seed, number in enumerate(chosen):
+        document = held.documents[number]
+        sampling = Sampling(settings.sample_tokens, seed=seed)
         if isinstance(document, Conversation):
-            *asked, expected = document.turns
-            written = "".join(reply(model, tokenizer, asked, sampling, document.variables))
-            text = str(Conversation([*asked, Turn(ASSISTANT, written)]))
-            text += f"\n\nThe held-out response: {turn_text(expected)}"
-            samples.append(Sample("A held-out conversation", text))
+            samples.append(_answered(model, tokenizer, document, sampling))
         else:
-            prompt = " ".join(document[:200].split(" ")[:_PROMPT_WORDS])
+            prompt = " ".join(document[:_PROMPT_CHARACTERS].split(" ")[:_PROMPT_WORDS])
             written = "".join(generate(model, tokenizer, prompt, sampling))
             samples.append(Sample(f"Prompt: {prompt.strip()}", prompt + written))
     return samples
+
+
+def _answered(
+    model: Any, tokenizer: Tokenizer, conversation: Conversation, sampling: Sampling
+) -> Sample:
+    *asked, expected = conversation.turns
+    written = "".join(reply(model, tokenizer, asked, sampling, conversation.variables))
+    transcript = Conversation([*asked, Turn(ASSISTANT, written)])
+    text = f"{transcript}\n\nThe held-out response: {turn_text(expected)}"
+    return Sample("A held-out conversation", text)

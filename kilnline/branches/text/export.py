@@ -35,12 +35,15 @@ def export_text(folder: Path, data: Path, settings: ExportSettings) -> None:
         export_language_model(folder, "text", data, settings, about=_ABOUT, usage=_USAGE)
     params = TRAINING.read(data / "model" / TRAINING_FILE)["params"]
     inherited = read_lineage(data / "tokenizer", params["model"].get("checkpoint"))
-    inherited.then(record_corpus(data / "dataset", params.get("mixture", {}))).write(folder)
+    own = record_corpus(data / "dataset", params.get("mixture", {}))
+    inherited.then(own).write(folder)
 
 
 def _stop_at(token: int, path: Path) -> None:
-    """A base model's template may end a turn with a token at which `generate` would not stop."""
+    """Make `generate` stop at a token that ends a turn, as a base model's config may not."""
     config = read_json(path) if path.exists() else {}
     ends = config.get("eos_token_id", token)
-    if token not in (ends := ends if isinstance(ends, list) else [ends]):
+    if not isinstance(ends, list):
+        ends = [ends]
+    if token not in ends:
         write_json(path, config | {"eos_token_id": [*ends, token]})

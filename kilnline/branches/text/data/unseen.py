@@ -24,7 +24,7 @@ def as_document(text: str) -> Document:
 
 
 def record_corpus(corpus: Path, weights: Mapping[str, float]) -> Record:
-    """All of its training split, however short the run was. `weights` are a mixture's."""
+    """Record the whole training split, however short the run was. `weights` are a mixture's."""
     files = [file for file in corpus_files(corpus, "train") if weights.get(file.source) != 0]
     training = map(as_document, documents_in(files))
     held_out = map(as_document, read_documents(corpus, "val"))
@@ -32,5 +32,5 @@ def record_corpus(corpus: Path, weights: Mapping[str, float]) -> Record:
 
 
 def unseen_in(file: CorpusFile, lineage: Lineage) -> np.ndarray:
-    """For each document of a validation file, whether no earlier run trained on it."""
+    """Return for each document of a validation file whether no earlier run trained on it."""
     return ~seen_documents([as_document(text) for text in file.read()], lineage.records)

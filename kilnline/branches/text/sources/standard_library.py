@@ -19,9 +19,11 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 def standard_library_prose() -> Iterator[str]:
     root = Path(sysconfig.get_path("stdlib"))
-    tops = [top for top in sorted(root.iterdir()) if top.name not in _LEFT_OUT]
-    for top in tops:
-        for path in sorted(top.rglob("*.py")) if top.is_dir() else [top]:
+    for top in sorted(root.iterdir()):
+        if top.name in _LEFT_OUT:  # before walking it, as site-packages may be huge
+            continue
+        paths = sorted(top.rglob("*.py")) if top.is_dir() else [top]
+        for path in paths:
             if path.suffix == ".py" and not _LEFT_OUT.intersection(path.relative_to(root).parts):
                 yield from _docstrings(path)
     # Several topics quote one another, so they are cut into paragraphs that can be deduplicated.
@@ -31,11 +33,13 @@ def standard_library_prose() -> Iterator[str]:
 
 
 def _docstrings(path: Path) -> Iterator[str]:
+    """Yield those of a module and of its classes and functions, in the order of the file."""
     with tokenize.open(path) as source:
         pending: list[ast.AST] = [ast.parse(source.read())]
     while pending:
         node = pending.pop()
         if isinstance(node, _DOCUMENTED):
             pending += reversed(node.body)
-            if len(text := ast.get_docstring(node) or "") >= _SHORTEST:
+            text = ast.get_docstring(node) or ""
+            if len(text) >= _SHORTEST:
                 yield text
