@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kilnline.branches.physics.data.scene import Scene
+from kilnline.branches.physics.data.scene import Scene, SceneWarning
 from kilnline.branches.physics.sources.jsonl import SceneFile, read_scene, write_frames
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import origin
 
 if TYPE_CHECKING:
-    from kilnline.branches.physics.model.predictor import Predictor, SceneWarning
+    from kilnline.branches.physics.model.predictor import Predictor
 
 __all__ = [
     "KilnlineError",
@@ -35,12 +35,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import the names that need torch when they are first used."""
-    if name not in ("Predictor", "SceneWarning"):
+    """Import `Predictor`, which needs torch, when it is first used."""
+    if name != "Predictor":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from kilnline.branches.physics.model import predictor
 
-    return getattr(predictor, name)
+    return predictor.Predictor
 
 
 def run(

@@ -45,6 +45,13 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == PAIRS
 
 
+def test_a_column_of_text_that_is_not_read_is_named_once(tmp_path, capsys):
+    table = b"id,Question,answer,context,year\na,Who?,We.,Article 4,2020\nb,When?,Now.,Annex,2021\n"
+    assert len(read(tmp_path, "q.csv", table)) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "'context', which is not read" in line and line.endswith(": 2")
+
+
 def test_a_number_is_an_answer(tmp_path):
     assert read(tmp_path, "q.json", b'[{"question": "1 + 1?", "answer": 2}]') == [["1 + 1?", "2"]]
 

@@ -225,7 +225,7 @@ def test_connections_wait_for_their_replies_at_the_same_time():
     [
         ({"reward": None}, "had no reward"),
         ({"done": False}, "was not done after its decision"),
-        ({"reward": float("nan")}, "no OpenEnv reply"),
+        ({"reward": float("nan")}, "in a reply, reward is nan"),
         ({"observation": generate(8)[0].observation}, "honours the seed"),
         ({"observation": {"board": []}}, "no audit case"),
         ({"padding": "x" * client.MAX_REPLY_BYTES}, "too big"),
@@ -241,6 +241,19 @@ def test_a_wrong_reply_stops_the_client(changes, message):
         pytest.raises(KilnlineError, match=message),
     ):
         environment.rewards([(CASE, ANSWER)])
+
+
+def test_a_servers_long_error_keeps_its_cause():
+    def change(reply, _):
+        data = {"code": "VALIDATION_ERROR", "message": "context " * 500 + "the real cause"}
+        return json.dumps({"type": "error", "data": data | {"errors": [{"loc": ["column"]}]}})
+
+    with (
+        faulty_server(change) as address,
+        remote(address) as environment,
+        pytest.raises(KilnlineError, match=r'the real cause .*"column"'),
+    ):
+        environment.cases([7])
 
 
 def test_the_command_serves_on_loopback_until_interrupted(capsys):

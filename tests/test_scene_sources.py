@@ -2,6 +2,7 @@ import gzip
 import json
 import lzma
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -156,6 +157,34 @@ def _edited(line, change):
 def test_broken_scenes_name_the_line(text, message):
     with pytest.raises(KilnlineError, match=f"^here.*{message}"):
         Raw("here", text.encode()).parse()
+
+
+@pytest.mark.parametrize(
+    ("line", "change", "keys"),
+    [
+        (1, lambda header: header.update(damping=0.5, paused=False), ["damping", "paused"]),
+        (1, lambda header: header["static_geometry"][0].update(width=9), ["static_geometry.width"]),
+        (1, lambda header: header["constraints"][0].update(max_force=0), ["constraints.max_force"]),
+        (1, lambda header: header["objects"][0].update(radius=3), ["objects.radius"]),  # a box
+        (1, lambda header: header.update(seed=1, difficulty=2, run_id="a", wind=None), []),
+        (4, lambda frame: frame["objects"][1]["position"].update(z=7), ["objects.position.z"]),
+    ],
+    ids=range(6),
+)
+def test_keys_that_are_not_read_are_named_and_change_nothing(line, change, keys):
+    notes = Counter()
+    scene = Raw("", _edited(line, change).encode()).parse(notes=notes)
+    assert [note.split("'")[1] for note in notes] == keys
+    assert pack_scene(scene) == pack_scene(Raw("", TEXT.encode()).parse())
+
+
+def test_ingest_names_an_unread_key_once_with_its_number_of_scenes(tmp_path, capsys):
+    source = write_packed(tmp_path / "source", SPLITS)
+    for number in (0, 1):
+        text = scene_text(simulated("orbit", number)).replace('"angle"', '"asleep": true, "angle"')
+        (source / f"train/{number}.jsonl").write_text(text)
+    assert list(stored(source, tmp_path / "store")["notes"].values()) == [2]
+    assert capsys.readouterr().out.count("2 scenes with the key 'objects.asleep'") == 1
 
 
 def test_only_the_asked_frames_are_read(tmp_path):

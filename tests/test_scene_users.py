@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 
 import datasets
 import numpy as np
@@ -10,8 +11,11 @@ from PIL import Image
 
 from benchmarks.floors import ImpulseLaws
 from kilnline import api
+from kilnline.branches.physics.codecs.frames.codec import header_lines
+from kilnline.branches.physics.codecs.kicks.codec import KickCodec
 from kilnline.branches.physics.data.scene import SEGMENT_RADIUS
 from kilnline.branches.physics.data.store import SceneStore
+from kilnline.branches.physics.simulation.restart import restart
 from kilnline.branches.physics.sources.files import Raw
 from kilnline.branches.physics.sources.packing import scene_text
 from kilnline.cli.main import main
@@ -86,6 +90,36 @@ def test_a_ball_rests_on_a_segments_own_radius(tmp_path, radius, unit):
     assert states[-1, 0, 1] == pytest.approx(radius + 15, abs=2)
     packed = Raw("", scene_text(scene.scaled(unit)).encode()).parse()
     assert packed.statics["radius"] == pytest.approx([radius])
+
+
+def test_a_segments_radius_reaches_pymunk_and_the_kicks_and_frames_codecs(tmp_path):
+    def dropped(height, **size):
+        floor = {"type": "segment", "p1": point(-500, height), "p2": point(500, height), **SURFACE}
+        file = write_header(
+            tmp_path / "a.jsonl", [ball(0, 0, 40, 15)], static_geometry=[floor | size]
+        )
+        scene = api.read_scene(file).scene
+        return replace(scene, states=restart(scene, 90), first_frame=1)
+
+    usual = dropped(0)
+    thick = dropped(-18, radius=20)  # with the same surface
+    assert thick.states[-1, 0, 1] == pytest.approx(17, abs=0.2)
+    prompts = KickCodec(4, 50).documents(usual).prompts
+    same_motion = replace(thick, states=usual.states)
+    assert len(prompts) and np.array_equal(KickCodec(4, 50).documents(same_motion).prompts, prompts)
+    assert header_lines(usual)[-1] == "Static: segment (-500, 0) (500, 0)\n"
+    assert header_lines(thick)[-1] == "Static: segment (-500, -18) (500, -18) r=20\n"
+
+
+def test_a_key_that_is_not_read_gets_one_warning(tmp_path, capsys):
+    thrown = ball(0, 0, 90, 10, velocity=point(5, 0) | {"z": 1})
+    files = [str(write_header(tmp_path / f"{name}.jsonl", [thrown])) for name in "ab"]
+    options = ["--out", str(tmp_path / "out"), "--frames", "1"]
+    assert main(["predict", str(STORED / "export"), *files, *options]) == 0
+    [line] = capsys.readouterr().err.splitlines()
+    assert "'objects.velocity.z', which is not read" in line and line.endswith(": 2")
+    with pytest.warns(api.SceneWarning, match=r"a\.jsonl: .*'objects\.velocity\.z'"):
+        assert api.read_scene(files[0]).scene.states[0, 0, 3] == 5
 
 
 def test_a_guessed_anchor_gets_a_warning(tmp_path, capsys):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from kilnline.cli.options import add_model_options
 from kilnline.core.errors import KilnlineError
+from kilnline.core.unread import print_notes
 
 if TYPE_CHECKING:
     import numpy as np
@@ -56,7 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
     from kilnline.engine.devices import pick_device
 
     require_scale(arguments.scale, "--scale")
-    files = [_read(path, arguments) for path in arguments.scenes]
+    notes = Counter[str]()
+    files = [_read(path, arguments, notes) for path in arguments.scenes]
+    print_notes(notes, "warning: ")
     scenes = [file.scene for file in files]
     places = [*map(str, arguments.scenes)]
     device = pick_device(arguments.device, "--device")
@@ -78,13 +81,13 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"wrote {span} of {len(files)} scene(s) to {arguments.out}")
 
 
-def _read(path: Path, arguments: argparse.Namespace) -> "SceneFile":
-    from kilnline.branches.physics.sources.jsonl import MAX_BODY_FRAMES, has_frames, read_scene
+def _read(path: Path, arguments: argparse.Namespace, notes: Counter[str]) -> "SceneFile":
+    from kilnline.branches.physics.sources.jsonl import MAX_BODY_FRAMES, has_frames, read_given
 
     context = arguments.context
     if context is None:
         context = _CONTEXT if has_frames(path) else 0
-    file = read_scene(path, None if context == _ALL else context)
+    file = read_given(path, None if context == _ALL else context, notes)
     most = MAX_BODY_FRAMES // len(file.scene.bodies)
     if arguments.frames > most:
         raise KilnlineError(

@@ -1,14 +1,13 @@
 """OpenEnv's messages, exchanged with a class in this process or with a server."""
 
 import importlib
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
 from kilnline.branches.agent.data.settings import CLIENT
+from kilnline.branches.agent.replies import NotJson, as_json
 from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
 from kilnline.core.plugins import Plugin, is_plugin, load_plugin, pointing_into_plugins
@@ -75,14 +74,21 @@ class PluginConnection(LocalConnection):
                 raise plugin.error(f"has no method `{method}`. An environment needs it.")
 
     def _reply(self, request: Message) -> Message:
+        method = request["type"]
         with pointing_into_plugins():
-            reply = super()._reply(request)
-        with suppress(TypeError, ValueError):
-            if isinstance(reply, dict):  # copied as a server would, since the class may reuse it
-                return json.loads(json.dumps(reply, allow_nan=False, ensure_ascii=False).encode())
-        raise self._plugin.error(
-            f"returned {reply!r:.60} from `{request['type']}`. Return a dict that JSON can hold."
-        )
+            reply: Any = super()._reply(request)
+        if not isinstance(reply, Mapping):
+            keys = "" if method == "state" else " with `observation`, `reward` and `done`"
+            raise self._plugin.error(
+                f"returned {type(reply).__name__} from `{method}`. Return a dict{keys}."
+            )
+        try:
+            return as_json(reply)  # a copy, since the class may reuse its own
+        except NotJson as error:
+            raise self._plugin.error(
+                f"returned a dict from `{method}`, but {error}. Give only text, finite numbers, "
+                "booleans, None, and lists, arrays or dicts of those."
+            ) from None
 
 
 def local_games(name: str | None, builtin: Callable[[], Any], key: str) -> Callable[[], Connection]:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, NamedTuple
@@ -78,6 +78,8 @@ class Environment(ABC):
 
     def __init__(self, connections: Connections) -> None:
         self.connections = connections
+        # Set this to count the keys of replies that go unread. Only the ingest stage does.
+        self.notes: Counter[str] | None = None
 
     @abstractmethod
     def advance(self, episodes: Sequence[Episode]) -> list[Step]:

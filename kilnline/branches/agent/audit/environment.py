@@ -16,12 +16,14 @@ from kilnline.branches.agent.audit.varied import generate_varied
 from kilnline.branches.agent.connections import STATE, Connections, Message, is_number, reset, step
 from kilnline.branches.agent.data.settings import VARIED
 from kilnline.branches.agent.environment import Environment, Episode, Prompt, Step
+from kilnline.branches.agent.replies import unread_in_reply
 
 RIGHT_DECISION = RIGHT_CITATION = 0.5
 FALSE_ALARM = -1.0
 MISS = -5.0
 INVALID = MISS  # so that no policy gains by writing nonsense
 MAX_REGULATIONS = 32
+_UNREAD_FIX = "to have it read, move it into `account_metadata`, or set agent.data.task to text"
 _OBSERVED = ("transactions", "account_metadata", "retrieved_regs")
 
 
@@ -91,6 +93,9 @@ class AuditEnvironment(Environment):
 
     def cases(self, seeds: Sequence[int]) -> list[Case]:
         replies = self.connections.exchange([[reset(seed), STATE] for seed in seeds])
+        if self.notes is not None:
+            for start, _ in replies:
+                self.notes.update(unread_in_reply(start, _OBSERVED, _UNREAD_FIX))
         return [
             Case(seed, str(state.get("current_tier") or "all"), self._observation(start, seed))
             for seed, (start, state) in zip(seeds, replies, strict=True)

@@ -9,10 +9,12 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from kilnline.branches.agent.connections import Message, Script, reset
+from kilnline.branches.agent.replies import NotJson, as_json
 from kilnline.core.errors import KilnlineError
 from kilnline.core.retries import Failure, with_retries
 
 MAX_REPLY_BYTES = 2**20
+_LONGEST_QUOTE = 1000  # characters
 _NETWORK_ERRORS = (OSError, EOFError, WebSocketException)
 _PASSING_ERRORS = ("CAPACITY_REACHED", "FACTORY_ERROR", "SESSION_ERROR")
 
@@ -89,23 +91,31 @@ class RemoteConnection:
     def _data(self, text: str | bytes) -> Message:
         try:
             reply = json.loads(text)
-            json.dumps(reply, ensure_ascii=False, allow_nan=False).encode()  # NaN, half surrogates
         except (ValueError, RecursionError):
             reply = None
         if not isinstance(reply, dict) or not isinstance(reply.get("data"), dict):
             raise self._error(f"{_short(text)} is no OpenEnv reply. Check the URL")
+        data = reply["data"]
         if reply.get("type") == "error":
-            code = reply["data"].get("code")
-            said = f"the server said {_short(code)}: {_short(reply['data'].get('message'))}"
-            if code in _PASSING_ERRORS:
+            said = f"the server said {_short(data.get('code'))}: {_short(data.get('message'))}"
+            if data.get("errors"):  # a validation error's message names no field, but these do
+                said += f" {_short(json.dumps(data['errors']))}"
+            if data.get("code") in _PASSING_ERRORS:
                 raise ConnectionError(said)
             raise self._error(f"{said}. Check agent.data.task and agent.data.action_field")
-        return reply["data"]
+        try:
+            return as_json(data)  # Python's parser lets NaN and half surrogates through
+        except NotJson as error:
+            raise self._error(f"in a reply, {_short(error)}. Correct the server") from None
 
     def _error(self, problem: str) -> KilnlineError:
         return KilnlineError(f"agent.source: {self._source}: {problem}.")
 
 
 def _short(value: object) -> str:
-    """A stranger's text, safe to print."""
-    return "".join(character if character.isprintable() else " " for character in str(value)[:200])
+    """Make a stranger's text safe to print. A long one keeps its end, where a cause often is."""
+    text = str(value)
+    if len(text) > _LONGEST_QUOTE:
+        half = _LONGEST_QUOTE // 2
+        text = f"{text[:half]} ... {text[-half:]}"
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -31,6 +31,7 @@ from kilnline.config.runtime import Runtime
 from kilnline.core.formats import write_manifest
 from kilnline.core.locations import BUILTIN
 from kilnline.core.plugins import is_plugin
+from kilnline.core.unread import print_notes
 
 _SYNTHETIC = "Synthetic audit cases under invented regulations. They are no compliance advice."
 _REPLAYED = 200  # episodes, to see whether they repeat
@@ -52,7 +53,9 @@ def _store_cases(
     questions, provenance = read_questions(settings)
     task = Task(source, questions, level=settings.level)
     with open_environment(task, runtime) as environment:
+        environment.notes = Counter()
         splits = {split: environment.cases(seeds[split]) for split in seeds}
+        print_notes(environment.notes, "warning: ")
         first = splits["train"][0]
         environment.rewards([(first, first.legal_actions()[0])])  # a fault shows before training
     for split, cases in splits.items():
@@ -83,7 +86,9 @@ def _store_episodes(
         if repeats is None:
             repeats = _repeats(environment, seeds["train"][:_REPLAYED])
         environment.is_repeatable = repeats
+        environment.notes = Counter()
         splits = {split: play(environment, act_at_random, seeds[split]) for split in seeds}
+        print_notes(environment.notes, "warning: ")
         _require_game(environment, splits["train"])
     returns = [episode.total for episode in splits["train"]]
     is_tied = min(returns) == max(returns)

@@ -2,15 +2,19 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 from kilnline.branches.agent.connections import Connections, Message, Script, is_number, reset, step
 from kilnline.branches.agent.data.store import Task
 from kilnline.branches.agent.environment import Environment, Episode, Step
+from kilnline.branches.agent.replies import unread_in_reply
 from kilnline.core.errors import KilnlineError
 
 MAX_LEGAL_ACTIONS = 256
+_ENDING_KEYS = ("done", "terminated", "truncated")
+_UNREAD_FIX = "to have it read, name the field in the template agent.data.prompt"
 _FIELD = re.compile(r"\{([A-Za-z_][\w.]*)\}")
 
 
@@ -69,14 +73,24 @@ class TextEnvironment(Environment):
                 "episode for the same actions. Draw all of the environment's random numbers from "
                 "the seed, or set agent.data.repeatable to false."
             )
-        return self._read(last, episode.seed)
+        step = self._read(last, episode.seed)
+        if self.notes is not None and not step.done:
+            read = self._fields_read(last["observation"])
+            self.notes.update(unread_in_reply(last, read, _UNREAD_FIX))
+        return step
+
+    def _fields_read(self, observation: Any) -> list[str] | None:
+        """Return the paths that are taken from an observation, or None if it is shown whole."""
+        if self._task.prompt:
+            return [*_FIELD.findall(self._task.prompt), "legal_actions"]
+        return ["prompt", "legal_actions"] if _has_prompt(observation) else None
 
     def _read(self, reply: Message, seed: int) -> Step:
-        observation, reward, done = map(reply.get, ("observation", "reward", "done"))
-        if done not in (True, False):
-            raise self._error(seed, "a reply has no `done`. Set it to true or false")
+        observation = reply.get("observation")
+        reward = reply.get("reward")
+        done = self._is_done(reply, seed)
         if reward is not None and not is_number(reward):
-            raise self._error(seed, f"the reward is {reward!r:.40}. Give a number or null")
+            raise self._error(seed, f"the reward is {reprlib.repr(reward)}. Give a number or null")
         reward = None if reward is None else float(reward)
         if done:  # no policy reads this observation, so it may be of any shape
             return Step(self._text(observation) if observation else "", (), reward, True)
@@ -86,9 +100,25 @@ class TextEnvironment(Environment):
         text = self._filled(observation, seed) if self._task.prompt else self._text(observation)
         return Step(text, tuple(legal), reward, False, detail=legal)
 
+    def _is_done(self, reply: Message, seed: int) -> bool:
+        """Read `done`, or else Gymnasium's `terminated` and `truncated`. They must agree."""
+        flags = {key: reply[key] for key in _ENDING_KEYS if reply.get(key) is not None}
+        if not flags:
+            raise self._error(seed, "a reply has no `done`. Set it to true or false")
+        for key, flag in flags.items():
+            if flag not in (True, False):
+                raise self._error(seed, f"`{key}` is {reprlib.repr(flag)}. Set it to true or false")
+        ended_by = [key for key, flag in flags.items() if flag]
+        if ended_by and not flags.get("done", True):
+            raise self._error(
+                seed,
+                f"`done` is false but `{ended_by[0]}` is true, so it is unclear whether the "
+                "episode ended. Make them agree, or remove one",
+            )
+        return bool(ended_by)
+
     def _text(self, observation: Any) -> str:
-        has_prompt = isinstance(observation, dict) and observation.get("prompt") is not None
-        return _as_text(observation["prompt"] if has_prompt else observation)
+        return _as_text(observation["prompt"] if _has_prompt(observation) else observation)
 
     def _filled(self, observation: Any, seed: int) -> str:
         def value(field: re.Match[str]) -> str:
@@ -106,19 +136,38 @@ class TextEnvironment(Environment):
         return _FIELD.sub(value, self._task.prompt or "")
 
     def _legal_actions(self, observation: Any, seed: int) -> dict[str, Any]:
+        """Return the listed actions by the text that the policy writes for each."""
         listed = observation.get("legal_actions") if isinstance(observation, dict) else None
         if listed is None:
             return {}
-        if not isinstance(listed, list) or None in listed or len(listed) > MAX_LEGAL_ACTIONS:
-            raise self._error(
-                seed,
-                f"legal_actions is {listed!r:.40}. Give a list of up to {MAX_LEGAL_ACTIONS} "
-                "actions, or leave it out to let the policy write freely",
-            )
-        return {_as_text(action): action for action in listed}
+        fix = (
+            f"Give a list of up to {MAX_LEGAL_ACTIONS} actions, or leave it out to let the policy "
+            "write freely"
+        )
+        if not isinstance(listed, list):
+            raise self._error(seed, f"legal_actions is {reprlib.repr(listed)}. {fix}")
+        if len(listed) > MAX_LEGAL_ACTIONS:
+            raise self._error(seed, f"legal_actions has {len(listed):,} entries. {fix}")
+        if None in listed:
+            raise self._error(seed, f"legal_actions[{listed.index(None)}] is null. Remove it")
+        by_text: dict[str, Any] = {}
+        for action in listed:
+            text = _as_text(action)
+            if by_text.get(text, action) != action:
+                raise self._error(
+                    seed,
+                    f"legal_actions has {reprlib.repr(text)} both as text and as a value, which a "
+                    "policy would write alike. Keep one",
+                )
+            by_text[text] = action
+        return by_text
 
     def _error(self, seed: int, problem: str) -> KilnlineError:
         return self.connections.error(f"on seed {seed}, {problem}")
+
+
+def _has_prompt(observation: Any) -> bool:
+    return isinstance(observation, dict) and observation.get("prompt") is not None
 
 
 def _as_text(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from kilnline.branches.physics.scoring.trials import run_long_trials, run_trials
 from kilnline.branches.physics.sources.files import read_file, scene_files
 from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
+from kilnline.core.unread import print_notes
 from kilnline.engine.devices import pick_device
 from kilnline.export.folder import read_export
 from kilnline.lm.locate import find_model
@@ -54,7 +56,11 @@ class SceneFiles:
             )
         frames = max(SCORED_FRAMES, CONTEXTS[0] + self._horizon)
         raws = (raw for path in scene_files(source) for raw in read_file(path, str(path)))
-        self._given = [(raw.place, raw.parse(frames, SCORED_FRAMES)) for raw in raws]
+        notes = Counter[str]()
+        self._given = []
+        for raw in raws:
+            self._given.append((raw.place, raw.parse(frames, SCORED_FRAMES, notes)))
+        print_notes(notes, "warning: ")
         if not self._given:
             raise KilnlineError(f"{source} holds no scenes. Check the path.")
 

@@ -1,6 +1,7 @@
 """Unparsed scenes from folders, archives and the Hub."""
 
 import tarfile
+from collections import Counter
 from collections.abc import Iterator
 from lzma import LZMAError
 from pathlib import Path, PurePosixPath
@@ -39,9 +40,16 @@ class Raw(NamedTuple):
     place: str
     content: bytes
 
-    def parse(self, frames: int | None = None, fewest: int | None = None) -> Scene:
+    def parse(
+        self,
+        frames: int | None = None,
+        fewest: int | None = None,
+        notes: Counter[str] | None = None,
+    ) -> Scene:
+        """Read it as `parse_scene` does. Users' scenes need `notes`, to count unread keys in."""
         lines = split_lines(self.content, self.place)
-        return parse_scene(lines, self.place, frames, fewest=fewest).scene
+        notes = Counter() if notes is None else notes
+        return parse_scene(lines, self.place, notes, frames, fewest=fewest).scene
 
 
 class _SmallReads:

@@ -24,6 +24,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import write_manifest
 from kilnline.core.hub import pin
 from kilnline.core.locations import BUILTIN, hub_dataset, local_path
+from kilnline.core.unread import shortened
 from kilnline.shards.cache import Job, Shards
 
 _ONE_IN = 10  # the validation share of a source without splits
@@ -65,13 +66,13 @@ def ingest(
         duplicates_dropped=dict(sorted(sorter.duplicates.items())),
         trained_on_earlier=sorter.trained_on_earlier,
         skipped=sorter.skipped,
-        notes=dict(notes),
+        notes=shortened(notes),
     )
     repeats = sorter.duplicates.total()
     print(f"{sorter.summary()}; dropped {repeats} more that repeat a training scene")
     if sorter.trained_on_earlier:
         print(f"dropped {sorter.trained_on_earlier:,} that the checkpoint was trained on")
-    for note, count in notes.items():
+    for note, count in shortened(notes).items():
         print(f"{count:,} {note}")
 
 

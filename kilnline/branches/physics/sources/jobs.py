@@ -202,7 +202,7 @@ def _results(
         yield None, pack_scene(simulate(item))
     elif isinstance(item, HubArchive):  # a network fault is never skipped as a corrupt scene
         for raw in itertools.islice(read_hub_archive(*item), batch.limit):
-            yield None, _parsed(raw, batch)
+            yield None, _parsed(raw, batch, notes)
     else:
         try:
             yield from _file_results(item, batch, notes)
@@ -218,7 +218,7 @@ def _file_results(
         scene_type = _type_in(raw.content)
         taken[scene_type] += 1
         if not batch.limit or taken[scene_type] <= batch.limit:
-            yield scene_type, _parsed(raw, batch)
+            yield scene_type, _parsed(raw, batch, notes)
         elif len(taken) == 1 and not batch.verify and _is_named_for(file.path, scene_type):
             notes[_STOPPED] += 1
             return
@@ -226,9 +226,9 @@ def _file_results(
             notes[LEFT_OUT] += 1
 
 
-def _parsed(raw: Raw, batch: SceneBatch) -> PackedScene | Fault:
+def _parsed(raw: Raw, batch: SceneBatch, notes: Counter[str]) -> PackedScene | Fault:
     try:
-        scene = raw.parse()
+        scene = raw.parse(notes=notes)
     except KilnlineError as error:
         return Fault(raw.place, str(error))
     frames = len(scene.states)

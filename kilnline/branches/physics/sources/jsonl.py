@@ -4,125 +4,36 @@ import gzip
 import itertools
 import json
 import math
-import re
 import struct
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from kilnline.branches.physics.data import scene as shapes
-from kilnline.branches.physics.data.scene import JOINT, SHAPE, STATIC, Scene
+from kilnline.branches.physics.data.scene import JOINT, SHAPE, STATIC, Scene, SceneWarning
+from kilnline.branches.physics.sources.schema import (
+    Body,
+    Frame,
+    Header,
+    Launch,
+    LaunchHeader,
+    Peg,
+    Segment,
+    State,
+    decode,
+)
 from kilnline.core.errors import KilnlineError
 from kilnline.core.files import atomic_file
 from kilnline.core.text_files import read_lines
+from kilnline.core.unread import shortened, unread_note
 
-MAX_BODIES = 5_000
-MAX_STATICS = 20_000
 MAX_BODY_FRAMES = 10_000_000
-_LARGEST = 1e9
-T = TypeVar("T")
-Number = Annotated[float, msgspec.Meta(ge=-_LARGEST, le=_LARGEST)]
-Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=_LARGEST)]
-Amount = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST)]
-_INFINITE_MASS = re.compile(r'("mass"\s*:\s*)Infinity')
-_UNKNOWN_TYPE = re.compile(r"Invalid (?:enum )?value (.*) - at `\$\.((\w+)\[\d+\])\.type`")
-_SUPPORTED = {
-    "objects": "circle and rectangle",
-    "static_geometry": "segment and circle",
-    "constraints": "PinJoint and PivotJoint",
-}
-
-
-class Point(msgspec.Struct, gc=False):
-    x: Number
-    y: Number
-
-    @property
-    def pair(self) -> tuple[float, float]:
-        return self.x, self.y
-
-
-class Material(msgspec.Struct):
-    mass: Amount
-    friction: Amount
-    elasticity: Amount
-
-
-class Body(msgspec.Struct):
-    id: int
-    type: Literal["circle", "rectangle"]
-    position: Point
-    material: Material
-    radius: Positive | None = None
-    width: Positive | None = None
-    height: Positive | None = None
-
-
-class Segment(msgspec.Struct, tag="segment"):
-    p1: Point
-    p2: Point
-    friction: Amount
-    elasticity: Amount
-    radius: Amount | None = None
-
-
-class Peg(msgspec.Struct, tag="circle"):
-    center: Point
-    radius: Positive
-    friction: Amount
-    elasticity: Amount
-
-
-class Joint(msgspec.Struct):
-    type: Literal["PinJoint", "PivotJoint"]
-    body_a: int | Literal["static"]
-    body_b: int | Literal["static"]
-    anchor_a: tuple[Number, Number] = (0, 0)
-    anchor_b: tuple[Number, Number] = (0, 0)
-
-
-class Header(msgspec.Struct):
-    gravity: Point
-    timestep: Positive
-    objects: Annotated[list[Body], msgspec.Meta(min_length=1, max_length=MAX_BODIES)]
-    scenario_type: Annotated[str, msgspec.Meta(max_length=200)] = "unnamed"
-    static_geometry: Annotated[list[Segment | Peg], msgspec.Meta(max_length=MAX_STATICS)] = []
-    constraints: Annotated[list[Joint], msgspec.Meta(max_length=MAX_STATICS)] = []
-
-
-class State(msgspec.Struct, gc=False):
-    id: int
-    position: Point
-    velocity: Point
-    angle: Number = 0.0
-    angular_velocity: Number = 0.0
-
-
-class Frame(msgspec.Struct, gc=False):
-    frame: int
-    objects: list[State]
-
-
-class Launch(msgspec.Struct):
-    """What a header may add about a body, for a prediction that has no frame to start from."""
-
-    position: Point
-    velocity: Point = msgspec.field(default_factory=lambda: Point(0, 0))
-    angle: Number = 0.0
-    angular_velocity: Number = 0.0
-
-
-class Launches(msgspec.Struct):
-    objects: list[Launch]
-
-
-_LAUNCHES = msgspec.json.Decoder(Launches)
-_HEADER = msgspec.json.Decoder(Header)
-_FRAME = msgspec.json.Decoder(Frame)
+_UNREAD_FIX = "scene files have no such key there; correct its name, or remove it"
 
 
 class SceneFile(NamedTuple):
@@ -134,9 +45,19 @@ def read_scene(path: str | Path, frames: int | None = None) -> SceneFile:
     """Read a .jsonl or .jsonl.gz file. With `frames`, no line after so many frames is looked at.
 
     The frames may start at any number, as a prediction's do. With `frames=0`, or a file without
-    frames, the scene holds the header's own state as frame 0.
+    frames, the scene holds the header's own state as frame 0. A key that the format does not have
+    gives a `SceneWarning`.
     """
-    return parse_scene(read_lines(Path(path)), str(path), frames, is_whole=False)
+    notes = Counter[str]()
+    file = read_given(Path(path), frames, notes)
+    for note in shortened(notes):
+        warnings.warn(f"{path}: {note}", SceneWarning, stacklevel=2)
+    return file
+
+
+def read_given(path: Path, frames: int | None, notes: Counter[str]) -> SceneFile:
+    """Do as `read_scene`, but count unread keys in `notes`, for a command to name each once."""
+    return parse_scene(read_lines(path), str(path), notes, frames, is_whole=False)
 
 
 def has_frames(path: Path) -> bool:
@@ -150,52 +71,49 @@ def _filled(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
 def parse_scene(
     lines: Iterable[tuple[int, str]],
     place: str,
+    notes: Counter[str],
     frames: int | None = None,
     is_whole: bool = True,
     fewest: int | None = None,
 ) -> SceneFile:
-    """A scene that `is_whole` must have frames, counted from 1. `fewest` lets it end early."""
+    """Read a header and `frames` frames, or all, from numbered lines. Note each unread key.
+
+    A scene that `is_whole` must have frames, counted from 1. With `fewest`, it may end before
+    `frames` if it has so many.
+    """
     filled = _filled(lines)
     number, first = next(filled, (0, ""))
     if not number:
         raise KilnlineError(f"{place}, line 1: the file is empty. It needs a header and frames.")
     where = f"{place}, line {number}"
-    header = _decode(_HEADER, first, where, "scene header")
-    layout = _layout(header, where)
+    unread: set[str] = set()
+    header = decode(Header, first, where, unread)
+    bodies = np.array([_body(body, where, unread) for body in header.objects], SHAPE)
+    statics = np.array([_static(shape) for shape in header.static_geometry], SHAPE)
+    joints = _joints(header, where)
+
     ids = [body.id for body in header.objects]
-    start, states = _states(itertools.islice(filled, frames), ids, place, is_whole)
-    if len(states) < (needed := fewest or frames or int(is_whole)):
+    start, states = _states(itertools.islice(filled, frames), ids, place, is_whole, unread)
+    needed = fewest or frames or int(is_whole)
+    if len(states) < needed:
         raise KilnlineError(
             f"{place}, line {number + len(states) + 1}: the scene ends after {len(states)} frames "
             f"but {needed} are needed. Give the whole file, or ask for fewer frames."
         )
     if not len(states):
-        launches = _decode(_LAUNCHES, first, where, "scene header").objects
+        launches = decode(LaunchHeader, first, where, unread).objects
         start = 0
         states = np.array(_values(launches), float).reshape(1, -1, 6)
+
+    notes.update(unread_note(key, _UNREAD_FIX, "scenes with the key") for key in sorted(unread))
     gravity = header.gravity.pair
-    scene = Scene(header.scenario_type, gravity, header.timestep, *layout, states, start)
+    scene = Scene(
+        header.scenario_type, gravity, header.timestep, bodies, statics, joints, states, start
+    )
     return SceneFile(first.strip(), scene)
 
 
-def _decode(decoder: msgspec.json.Decoder[T], line: str, place: str, kind: str) -> T:
-    try:
-        return decoder.decode(line)
-    except (msgspec.DecodeError, RecursionError) as error:
-        if _INFINITE_MASS.search(line):  # how Python writes the mass of an immovable body
-            return _decode(decoder, _INFINITE_MASS.sub(r"\g<1>0", line), place, kind)
-        if unknown := _UNKNOWN_TYPE.fullmatch(str(error)):
-            raise KilnlineError(
-                f"{place}: {unknown[2]} has the type {unknown[1]:.60}, which is not supported. "
-                f"The supported types there are {_SUPPORTED[unknown[3]]}."
-            ) from None
-        reason = "NaN or Infinity is no number" if re.search("NaN|Infinity", line) else error
-        raise KilnlineError(
-            f"{place}: not a {kind} ({reason}). Correct the line, or copy the file again."
-        ) from None
-
-
-def _layout(header: Header, place: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _joints(header: Header, place: str) -> np.ndarray:
     index: dict[int | str, int] = {body.id: at for at, body in enumerate(header.objects)}
     if len(index) < len(header.objects):
         raise KilnlineError(f"{place}: two objects share an id. Give each its own.")
@@ -209,35 +127,39 @@ def _layout(header: Header, place: str) -> tuple[np.ndarray, np.ndarray, np.ndar
             )
         ends = (index[joint.body_a], index[joint.body_b])
         joints.append((joint.type == "PivotJoint", ends, (joint.anchor_a, joint.anchor_b)))
-    statics = [
-        shapes.segment(shape.p1.pair, shape.p2.pair, shape.friction, shape.elasticity, shape.radius)
-        if isinstance(shape, Segment)
-        else shapes.disc(shape.center.pair, shape.radius, (0, shape.friction, shape.elasticity))
-        for shape in header.static_geometry
-    ]
-    bodies = [_shape(body, place) for body in header.objects]
-    return np.array(bodies, SHAPE), np.array(statics, SHAPE), np.array(joints, JOINT)
+    return np.array(joints, JOINT)
 
 
-def _shape(body: Body, place: str) -> tuple:
+def _static(shape: Segment | Peg) -> tuple:
+    surface = (shape.friction, shape.elasticity)
+    if isinstance(shape, Segment):
+        return shapes.segment(shape.p1.pair, shape.p2.pair, *surface, shape.radius)
+    return shapes.disc(shape.center.pair, shape.radius, (0, *surface))
+
+
+def _body(body: Body, place: str, unread: set[str]) -> tuple:
+    """Return the body as a SHAPE. A size that belongs to the other type is an unread key."""
     material = (body.material.mass, body.material.friction, body.material.elasticity)
     if body.type == "circle" and body.radius:
+        unread.update(f"objects.{key}" for key in ("width", "height") if getattr(body, key))
         return shapes.disc(body.position.pair, body.radius, material)
     if body.type == "rectangle" and body.width and body.height:
+        if body.radius:
+            unread.add("objects.radius")
         return shapes.box(body.position.pair, body.width, body.height, material)
     raise KilnlineError(f"{place}: object {body.id} has no size. Add radius, or width and height.")
 
 
 def _states(
-    lines: Iterable[tuple[int, str]], ids: list[int], place: str, is_whole: bool
+    lines: Iterable[tuple[int, str]], ids: list[int], place: str, is_whole: bool, unread: set[str]
 ) -> tuple[int, np.ndarray]:
-    """The first frame's number, and the states."""
+    """Return the first frame's number, and the (frames, bodies, 6) states."""
     packed = bytearray()
     pack = struct.Struct(f"{6 * len(ids)}d").pack
     start = 1
     for count, (number, line) in enumerate(lines):
         where = f"{place}, line {number}"
-        frame = _decode(_FRAME, line, where, "frame")
+        frame = decode(Frame, line, where, unread)
         if not count and not is_whole:
             start = max(frame.frame, 1)
         if frame.frame != start + count:

@@ -8,7 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from kilnline.branches.physics.codecs.text.codec import Line, Passage, Window, Write, random_windows
-from kilnline.branches.physics.data.scene import STATIC, Scene, is_round, segment_ends
+from kilnline.branches.physics.data.scene import (
+    SEGMENT_RADIUS,
+    STATIC,
+    Scene,
+    is_round,
+    segment_ends,
+)
 from kilnline.branches.physics.data.settings import CODEC_FILE, TokenizerSettings
 from kilnline.core.formats import Format
 
@@ -80,7 +86,10 @@ def header_lines(scene: Scene) -> list[str]:
         if is_peg:
             lines.append(f"Static: circle {_point(shape['position'])} r={shape['radius']:.0f}")
         else:
-            lines.append(f"Static: segment {' '.join(map(_point, segment_ends(shape)))}")
+            line = f"Static: segment {' '.join(map(_point, segment_ends(shape)))}"
+            if round(shape["radius"]) != SEGMENT_RADIUS:
+                line += f" r={shape['radius']:.0f}"
+            lines.append(line)
     return [f"{line}\n" for line in lines]
 
 
