@@ -145,6 +145,21 @@ def test_the_date_decides_nothing_once_the_provider_is_seen_to_remove_the_offset
     assert levels_of(tmp_path / "in", sentinel_offset=0) == [FOREST, DESERT]
 
 
+def test_a_stated_offset_is_doubted_where_another_date_has_lost_its_own(tmp_path, capsys):
+    wet = (800, 1400, 1900, 3000, 3500, 3000)
+    dry = (1000, 1500, 2100, 3000, 3700, 3200)
+    for name, added in (("removed", 0), ("kept", 1000)):
+        write_safe(tmp_path / name, "20240411", wet, 0)
+        write_safe(tmp_path / name, "20240811", dry, added)
+    ingested(tmp_path / "kept", tmp_path / "kept.out")
+    assert levels_of(tmp_path / "kept") == [wet, dry]
+    with pytest.raises(KilnlineError, match=r"20240811.*has lost.*or to 0"):
+        ingested(tmp_path / "removed", tmp_path / "refused")
+    ingested(tmp_path / "removed", tmp_path / "out", sentinel_offset=0)
+    assert levels_of(tmp_path / "removed", sentinel_offset=0) == [wet, dry]
+    assert "since you gave 0" in capsys.readouterr().err
+
+
 def test_the_same_ground_on_another_date_confirms_an_offset(tmp_path, capsys):
     write_loose(tmp_path / "in", "20210411", FOREST)
     write_loose(tmp_path / "in", "20230411", FOREST, 1000)

@@ -32,7 +32,7 @@ def add_model_and_images(parser: argparse.ArgumentParser, images: str) -> None:
         "--sentinel-offset",
         type=int,
         choices=(0, 1000),
-        help="what was added to Sentinel-2 scenes that neither show nor state it",
+        help="what was added to Sentinel-2 scenes whose pixels do not tell",
     )
     parser.add_argument(
         "--trust-units", action="store_true", help="take images far from the model's statistics"

@@ -24,7 +24,7 @@ class DataSettings:
     min_usable: float = setting(0.5, "GeoTIFFs: least clear share of a chip", above=0, at_most=1)
     nodata: float | None = setting(None, "a missing pixel's value, where files declare none")
     sentinel_offset: int | None = setting(
-        None, "Sentinel-2: 0 or 1000, as added to scenes that neither show nor state it"
+        None, "Sentinel-2: 0 or 1000, as added to scenes whose pixels do not tell"
     )
     format_version: str = setting("1", "npz: the format_version that the file must hold")
     pixel_metres: float = setting(30.0, "npz: pixel size, to find chips that overlap", above=0)

@@ -81,6 +81,8 @@ def check_offsets(images: Sequence[Image]) -> None:
             f"{with_offset[0].name} should have Sentinel-2's offset of 1,000 by its date, but the "
             f"provider took it off {removed[0].name}, and these pixels do not tell. {advice}"
         )
+    overruled = [image for image in images if _basis(image) is Basis.OVERRULED]
+    _note(overruled, "state an offset of 1,000, which is not subtracted, since you gave 0")
     unsure = "neither show nor state whether they have the offset of 1,000"
     _note(removed, "have dark pixels, so the offset of 1,000 is off already and is not subtracted")
     _note(with_offset, f"{unsure}. It is subtracted, as ESA's scenes of that date need. {advice}")
@@ -99,10 +101,13 @@ def _note(images: list[Image], text: str) -> None:
 
 def _unconfirmed_offsets(images: list[Image]) -> list[Image]:
     """Return those images of one site whose assumed offset its other dates do not confirm."""
-    assumed = [image for image in images if _basis(image) is Basis.USUAL]
+    doubted = {Basis.USUAL}
+    if any(_basis(image) is Basis.REMOVED for image in images):
+        doubted.add(Basis.STATED)  # a provider who removes the offset may leave the metadata
+    assumed = [image for image in images if _basis(image) in doubted]
     if not assumed:
         return []
-    certain = [sampled(image) for image in images if _basis(image) is not Basis.USUAL]
+    certain = [sampled(image) for image in images if _basis(image) not in doubted]
     known_medians = np.array([values.medians for values in certain if values])
     unconfirmed = []
     for image in assumed:
@@ -123,7 +128,7 @@ def _unconfirmed_offsets(images: list[Image]) -> list[Image]:
             )
         if as_assumed >= _CLEARLY_NEARER * otherwise:
             unconfirmed.append(image)
-    return unconfirmed
+    return [image for image in unconfirmed if _basis(image) is Basis.USUAL]
 
 
 def common_names(images: Sequence[Image], trained: Sequence[str] = ()) -> list[str]:

@@ -27,7 +27,7 @@ class Reading:
     bands: Sequence[int | str] = ()  # the user's choice, by number from 1 or by name
     bands_per_date: int | None = None
     nodata: float | None = None
-    sentinel_offset: int | None = None  # of the scenes that neither show nor state theirs
+    sentinel_offset: int | None = None  # of the scenes whose pixels do not tell
     applies_tags: bool = True  # false for a model whose band statistics are at version 1
     trained_names: Sequence[str] = ()  # the model's own bands, taken where a file has them all
     trained_choice: Sequence[int | str] = ()  # what its training chose from files with more bands

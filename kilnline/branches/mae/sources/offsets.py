@@ -43,7 +43,9 @@ _MANY = 0.25
 class Basis(Enum):
     """How a scene's offset is known."""
 
-    CERTAIN = auto()  # from the pixels, the metadata, the product's name or the user
+    CERTAIN = auto()  # from the pixels, the user, or metadata that states none
+    STATED = auto()  # the metadata or the product's name says that it is there
+    OVERRULED = auto()  # they say so, but the user says that it is not
     REMOVED = auto()  # it should be there, but the pixels prove that the provider took it off
     USUAL = auto()  # nothing tells, so the scene is taken to be as its provider's usually are
 
@@ -56,8 +58,8 @@ class Offsets(NamedTuple):
 def sentinel_offsets(scene: Scene, read: Collection[str], given: int | None, fix: str) -> Offsets:
     """Work out a scene's offsets. `read` names the bands that will be read.
 
-    `given` is the user's value for scenes that neither show nor state theirs, and `fix` is the
-    advice on how to give it.
+    `given` is the user's value for scenes whose pixels do not tell, and `fix` is the advice on how
+    to give it. A provider may remove a stated offset, but none adds one, so only 0 overrules.
     """
     stated = _stated_offsets(scene)
     taken = date_in_name(scene.path.name) or date.min
@@ -68,7 +70,11 @@ def sentinel_offsets(scene: Scene, read: Collection[str], given: int | None, fix
         was_expected = is_recent if stated is None else any(stated.values())
         return Offsets(_uniform(0), Basis.REMOVED if was_expected else Basis.CERTAIN)
     if stated is not None:
-        return Offsets(stated, Basis.CERTAIN)
+        if not any(stated.values()):
+            return Offsets(stated, Basis.CERTAIN)
+        if given == 0:
+            return Offsets(_uniform(0), Basis.OVERRULED)
+        return Offsets(stated, Basis.STATED if given is None else Basis.CERTAIN)
     if given is not None:
         return Offsets(_uniform(given), Basis.CERTAIN)
     if dark > _SOME and not is_recent:
