@@ -65,6 +65,7 @@ def test_init_writes_a_deleted_pipeline_again(root):
         (["branches=[tuned, base]"], r"List it first, as in `branches: \[base, tuned\]`"),
         (["base.model.checkpoint=base"], "does not come before base"),
         (["base.kind=physics"], "base is a physics branch. Name a text one"),
+        (["tuned.model.checkpoint=base@20"], "base keeps no model at step 20"),
         (["tuned.train.lrr=1"], r"tuned.train.lrr: unknown key. Did you mean tuned.train.lr\?"),
     ],
 )

@@ -1,12 +1,16 @@
 """Users' own losses and schedules, and the weights that `train.save_every` keeps."""
 
 import csv
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from kilnline.branches.physics.sources.packing import scene_text
+from kilnline.cli.main import main
 from kilnline.core.errors import KilnlineError, SettingError
 from kilnline.core.locations import missing_model, model_location
 from kilnline.engine.checkpoints import Checkpoints
@@ -17,7 +21,12 @@ from kilnline.engine.schedules import Schedule
 from kilnline.engine.settings import TrainSettings
 from kilnline.lm.hf_engine import train_with_trainer
 from kilnline.lm.settings import LmTrainSettings
+from kilnline.scoring.lineage import read_lineage
 from kilnline.tokens.packed import IGNORED
+from tests.examples import commands_naming
+from tests.faults.__main__ import BRANCHES as TINY
+from tests.project import Project
+from tests.scenes import simulated
 from tests.test_plugins import root, tokens  # noqa: F401
 from tests.tiny import (
     ALONE,
@@ -28,6 +37,7 @@ from tests.tiny import (
     tiny_model,
     tiny_objective,
     weights,
+    write_corpus,
 )
 
 # ruff: noqa: F811
@@ -252,3 +262,86 @@ def test_names_stand_for_exports_trained_models_and_saved_steps(root):
     assert "Choose among the steps 20, 100." in missing_model("done@30", "text")
     assert "train.save_every" in missing_model("stopped@30", "text")
     assert "neither a folder nor a run" in missing_model("absent@30", "text")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["physics", "mae", "agent"])
+def test_every_kind_takes_a_schedule_and_keeps_steps_that_commands_open(root, capsys, kind):
+    changes = (
+        f"{kind}.train={{steps: 2, epochs: auto, save_every: 1, schedule: 'recipe:inverse_root'}}"
+    )
+    project = Project(root, f"branches=[{kind}]", *TINY[kind][0], changes)
+    project.run_here(kind, "ingest", "tokenizer", "tokenize", "train")
+    assert "schedule recipe:inverse_root" in capsys.readouterr().err
+    model = root / "data" / kind / "model"
+    folders = (model / "steps/1", model / "steps/2", model)
+    first, second, final = ((folder / "model.safetensors").read_bytes() for folder in folders)
+    assert first != second == final
+
+    (root / "scene.jsonl").write_text(scene_text(simulated("pinball")))
+    commands = {
+        "physics": ["score", "physics@1", "scene.jsonl", "--json"],
+        "mae": ["score", "mae@1", "builtin", "--json"],
+        "agent": ["generate", "agent@1", "The"],
+    }
+    assert main(commands[kind]) == 0
+    if kind != "agent":
+        shutil.copytree(root / "data", root / ".kilnline/runs/early/data")
+        project.set(f"{kind}.model.checkpoint=early@1")
+        project.run_here(kind, "ingest", "tokenizer", "tokenize", "train")
+        assert "starting from early@1" in capsys.readouterr().err
+    if kind == "physics":
+        earlier = project.json("data/physics/dataset/trained_scenes.json")
+        assert earlier["is_complete"] and earlier["motion_ids"]
+    if kind == "mae":
+        assert len(read_lineage(root / "data/mae/tokenizer").records) == 1
+
+
+@pytest.mark.slow
+def test_the_manuals_runs_keep_steps_to_score_and_to_start_from(root, capsys):
+    project = Project(
+        root,
+        "branches=[text]",
+        "text.source=corpus.txt",
+        *TINY["text"][0],
+        "text={tokenizer: {vocab_size: 300}, tokenize: {block_size: 32}}",
+        "text.train={loss: 'recipe:z_loss', schedule: 'recipe:inverse_root', batch_size: 4}",
+    )
+    write_corpus(root / "corpus.txt")
+    run, generate = commands_naming("stepped")
+    project.run(*run, "--set", "runtime.processes=2", "--set", "runtime.parallelism=fsdp")
+    assert main(generate[1:]) == 0
+    capsys.readouterr()
+    assert main(["score", "stepped", "stepped@20", "stepped@40", "corpus.txt", "--json"]) == 0
+    whole, early, late = json.loads(capsys.readouterr().out)
+    assert early["loss"] > late["loss"] == whole["loss"]
+    assert early["trained_on_documents"] == whole["trained_on_documents"] > 150
+
+    # A later branch starts from an earlier one's step, here with a LoRA that each step merges.
+    project.set(
+        "branches=[text, tuned]",
+        "text.train.save_every=20",
+        "tuned={kind: text, source: corpus.txt, model: {checkpoint: text@20, lora_rank: 2}}",
+        "tuned={tokenize: {block_size: 32}, train: {steps: 2, batch_size: 2, save_every: 1}}",
+    )
+    project.kilnline(
+        "run", "--name", "chain", "--set", "text.train.seed=1", "--target", "train@tuned"
+    )
+    data = root / ".kilnline/runs/chain/data"
+    assert not any(path.is_dir() for path in (data / "text/export").iterdir())
+    assert (data / "tuned/tokenizer/lineage.index").is_file()
+    start, step, last, final = (
+        load_file(data / folder / "model.safetensors")
+        for folder in (
+            "text/model/steps/20",
+            "tuned/model/steps/1",
+            "tuned/model/steps/2",
+            "tuned/model",
+        )
+    )
+    assert torch.equal(start["lm_head.weight"], final["lm_head.weight"])
+    torch.testing.assert_close(last, final, rtol=0, atol=0)
+    assert step.keys() == start.keys() and not all(map(torch.equal, step.values(), last.values()))
+
+    fingerprint = project.json(".kilnline/runs/chain/data/text/fingerprints/train.json")
+    assert "recipe.py" in fingerprint["code"]

@@ -7,6 +7,7 @@ import shutil
 import threading
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -16,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from kilnline.core.errors import KilnlineError
 from kilnline.engine import loop, memory, snapshots
 from kilnline.engine.checkpoints import Checkpoints, step_of
-from kilnline.engine.curves import Curves
+from kilnline.engine.curves import Curves, _silence_writer_threads
 from kilnline.engine.history import History
 from kilnline.engine.learner import Learner
 from kilnline.engine.loop import train
@@ -293,6 +294,25 @@ def test_curves_are_written_as_training_goes_and_survive_a_resume(tokens, tmp_pa
         assert [float(row[name]) for row in rows] == shown and len(set(map(str, shown))) == 12
     rates = [float(row["learning_rate"]) for row in rows]
     assert rates == pytest.approx([0.012 * (12 - step) / 12 for step in range(12)])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_stops_the_curves_without_a_traceback(tmp_path, monkeypatch):
+    printed = []
+    monkeypatch.setattr(threading, "excepthook", printed.append)
+    _silence_writer_threads.cache_clear()
+    history = History()
+    curves = Curves(history, tmp_path, None)
+    (events,) = tmp_path.iterdir()
+    events.unlink()
+    events.symlink_to("/dev/full")
+    history.train.append({"step": 1, "loss": 2.0})
+    with pytest.raises(OSError, match="No space"), closing(curves):
+        curves.update()
+    for thread in threading.enumerate():
+        if type(thread).__module__.startswith("tensorboard."):
+            thread.join(60)
+    assert not printed
 
 
 def test_curves_that_are_cleared_during_a_run_come_back_whole(tmp_path):

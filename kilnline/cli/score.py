@@ -96,18 +96,16 @@ def _scores_scenes(arguments: argparse.Namespace) -> bool:
 
 
 def _physics_export(name: str, branches: tuple[str, ...]) -> Path | None:
-    """Return the folder of a physics export, or None for any other model.
+    """Return the folder of a physics model, or None for any other model.
 
     A run's name stands for its model of the first of these branches that it has.
     """
-    from kilnline.export.folder import EXPORT, EXPORT_FILE
+    from kilnline.branches.physics.data.settings import CODEC_FILE
 
     for branch in branches:
         folder = local_path(model_location(name, branch))
         if folder and folder.is_dir():
-            is_export = (folder / EXPORT_FILE).is_file()
-            is_physics = is_export and EXPORT.read(folder / EXPORT_FILE)["branch"] == "physics"
-            return folder if is_physics else None
+            return folder if (folder / CODEC_FILE).is_file() else None
     return None
 
 

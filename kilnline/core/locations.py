@@ -232,7 +232,7 @@ def missing_model(name: str, kind: str) -> Wording:
             f"{name!r} has no {kind} export ({outputs}/export). Choose a finished run of that "
             "branch."
         )
-    folder = local_path(location)
+    folder = local_path(name)
     if folder and os.path.isfile(folder / ADAPTER_CONFIG):
         return adapter_advice(name, folder)
     problem = "is neither a folder nor a run" if is_absent(name) else "holds no config.json"

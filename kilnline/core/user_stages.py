@@ -49,10 +49,15 @@ def chained_branches(root: Path) -> dict[str, Any]:
 
 
 def _chained_exports(root: Path) -> list[Output]:
-    """To a branch that starts from another's export, that is just one more output of a stage."""
-    paths = [Path(str(_mapping(item).get("after"))) for item in chained_branches(root).values()]
-    exports = [path for path in paths if path.name == "export"]
-    return [Output(path, PIPELINE_FILE, f"export@{path.parent.name}") for path in exports]
+    """To a branch that starts from another's export or saved step, that is one more output."""
+    outputs = []
+    for item in chained_branches(root).values():
+        after = Path(str(_mapping(item).get("after")))
+        if after.name == "export":
+            stage = f"export@{after.parent.name}"
+            outputs.append(Output(after, PIPELINE_FILE, stage))
+            outputs.append(Output(after.with_name("model"), PIPELINE_FILE, stage))
+    return outputs
 
 
 def _overlap(first: Path, second: Path) -> bool:

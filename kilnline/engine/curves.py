@@ -1,5 +1,7 @@
 """A run's curves, written while it trains: CSV for `dvc plots`, and events for TensorBoard."""
 
+import functools
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,7 @@ class Curves:
         # Imported here, as other ranks and runs without TensorBoard need not wait for it.
         from torch.utils.tensorboard import SummaryWriter
 
+        _silence_writer_threads()
         self.close()
         for file in folder.glob("events.out.tfevents.*"):
             file.unlink(missing_ok=True)
@@ -57,3 +60,15 @@ class Curves:
                         self._writer.add_scalar(f"{part}/{name}", value, entry["step"])
             self._shown[part] = len(entries)
         self._writer.flush()
+
+
+@functools.cache
+def _silence_writer_threads() -> None:
+    """Keep a full disk from printing a traceback. The writer's `flush` raises that error anyway."""
+    usual_hook = threading.excepthook
+
+    def hook(failure: Any) -> None:
+        if not type(failure.thread).__module__.startswith("tensorboard."):
+            usual_hook(failure)
+
+    threading.excepthook = hook

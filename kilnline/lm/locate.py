@@ -26,7 +26,7 @@ class Found(NamedTuple):
 def find_model(
     name: str, branch: str, key: str, *, weights: tuple[str, ...] = _HUB_WEIGHTS
 ) -> Found:
-    """Return a model's folder. A run's name stands for its export of this branch.
+    """Return a model's folder. `model_location` says what each kind of name stands for.
 
     `key` is where the name was given. `weights` are patterns for the large files to download, of
     which there must be one.

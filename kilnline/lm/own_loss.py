@@ -9,6 +9,7 @@ from kilnline.lm.loss import label_losses
 from kilnline.tokens.packed import IGNORED
 
 
+@torch.compiler.disable  # the number of tokens differs from step to step
 def scored_only(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Drop prompts and padding: (..., width) and (...) become (tokens, width) and (tokens,)."""
     is_scored = labels != IGNORED

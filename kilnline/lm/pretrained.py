@@ -1,5 +1,6 @@
 """Training that starts from weights: loading them, LoRA, and a rate that does not undo them."""
 
+import copy
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer
 
 from kilnline.core.errors import KilnlineError
 from kilnline.core.packages import install_advice
-from kilnline.lm.models import TOKEN_KEYS, load_model, require_vocabulary
+from kilnline.lm.models import TOKEN_KEYS, load_model, require_vocabulary, save_model
 from kilnline.lm.plugin_models import is_causal, logits_of
 from kilnline.lm.settings import ARCHITECTURES
 from kilnline.tokens.bpe import FOREIGN, options_of, special_ids
@@ -166,3 +167,10 @@ def _token_rows(model: Any, tokens: Collection[int]) -> dict[str, list[int]]:
     head = model.get_output_embeddings()
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
     return {name: sorted(tokens) for name, module in model.named_modules() if module in tables}
+
+
+def save_merged(model: Any, adapted: Any, folder: Path) -> None:
+    """Save a model and leave it as it is. If it is `adapted` by LoRA, a merged copy is saved."""
+    if adapted:
+        model = copy.deepcopy(adapted).merge_and_unload()
+    save_model(model, folder)

@@ -1,6 +1,5 @@
 """The train stage of a language model, on either engine."""
 
-import copy
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -25,7 +24,7 @@ from kilnline.lm.locate import find_model
 from kilnline.lm.mixture import MixedObjective
 from kilnline.lm.models import save_model
 from kilnline.lm.objective import LanguageObjective
-from kilnline.lm.pretrained import starting_model, tuning_share, with_lora
+from kilnline.lm.pretrained import save_merged, starting_model, tuning_share, with_lora
 from kilnline.lm.settings import HF_ENGINE, LmSettings, LmTrainSettings
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.chat import turn_tokens
@@ -92,13 +91,6 @@ def train_and_save(
         save_model(model, folder)
         folders.add_tokenizer(folder)
         write_history(history, params, model.num_parameters(), folder, folders.reports)
-
-
-def save_merged(model: Any, adapted: Any, folder: Path) -> None:
-    """Save a model and leave it as it is. If it is `adapted` by LoRA, a merged copy is saved."""
-    if adapted:
-        model = copy.deepcopy(adapted).merge_and_unload()
-    save_model(model, folder)
 
 
 def _automatic_rate(shape: LmSettings, settings: LmTrainSettings, model: Any) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 from kilnline.config.schema import dotted, value_at
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.locations import (
+    SAVED_STEPS,
     absence,
     is_absent,
     local_path,
@@ -39,7 +40,9 @@ def check_project(root: Path, overrides: Iterable[str] = ()) -> Params:
         for stage in STAGES:
             _require_plugins(branch, stage)
             for named in named_paths(branch, stage):
-                if named.model and not branch.after:
+                if named.model and branch.after:
+                    _require_saved_step(named, params.branches[branch.after])
+                elif named.model:
                     _require_apart(named, model_writers)
                 elif not named.model and not named.endings:  # no stage writes images to lead to
                     _require_apart(named, [branch.name])
@@ -48,6 +51,20 @@ def check_project(root: Path, overrides: Iterable[str] = ()) -> Params:
         if branch.kind.check_params:
             branch.kind.check_params(branch)
     return params
+
+
+def _require_saved_step(named: NamedPath, earlier: Branch[Any]) -> None:
+    """Refuse BRANCH@STEP now, and not after training, if that branch would not keep the step."""
+    folder = Path(named.location)
+    if folder.parent.name != SAVED_STEPS or not folder.name.isdecimal():
+        return
+    step = int(folder.name)
+    every = earlier.settings.train.save_every
+    if not every or not step or step % every:
+        raise KilnlineError(
+            f"{named.key}: {earlier.name} keeps no model at step {step}. Give a step of 1 or more, "
+            f"and set {earlier.name}.train.save_every to a number that divides it."
+        )
 
 
 def reads_produced(branch: Branch[Any], stage: str) -> bool:

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 from kilnline.config.schema import dotted
 from kilnline.core.code import Module, home_of, loaded_modules, module_inputs
 from kilnline.core.files import is_clutter, list_files
+from kilnline.core.formats import EXPORT_FILE
 from kilnline.core.hashes import file_hashes
 from kilnline.core.hub import DATASET, MODEL
 from kilnline.core.locations import hub_dataset, is_absent, local_path, model_location
 from kilnline.core.plugins import is_plugin
+from kilnline.engine.history import TRAINING_FILE
 from kilnline.project.branch import STAGES, Branch
 from kilnline.project.fingerprint import Fingerprint, digest, read_fingerprint
 from kilnline.project.kinds import KINDS
@@ -169,6 +171,10 @@ def path_hashes(named: NamedPath, stage: str) -> dict[str, str]:
     files = _files_near(source, named.endings) if named.endings else list_files(source)
     if named.model and source.is_dir():
         files = [file for file in files if file.parent == source and _is_read(file.name, stage)]
+        # Only an export holds a record of its training data. For any other model of ours, the
+        # training history stands for that.
+        if (source / TRAINING_FILE).is_file() and not (source / EXPORT_FILE).is_file():
+            files.append(source / TRAINING_FILE)
     readable = [file for file in files if file.is_file()]
     contents = dict(zip(readable, file_hashes(readable), strict=True))
     hashes = {}

@@ -12,6 +12,7 @@ from kilnline.config.runtime import Runtime
 from kilnline.config.schema import UnknownKey, all_fields, build, convert, reject_unknown, value_at
 from kilnline.config.suggestions import meant_key
 from kilnline.core.errors import KilnlineError
+from kilnline.core.locations import SAVED_STEPS, split_step
 from kilnline.core.yaml_files import read_yaml
 from kilnline.project.branch import SECTIONS, Branch, Kind
 from kilnline.project.kinds import KINDS, load_kind
@@ -160,13 +161,14 @@ def _read_preset(root: Path, kind: str, preset: str) -> dict[str, Any]:
 
 
 def _follow_branch(values: Any, kind: Kind[Any], name: str, raw: dict[str, Any]) -> str | None:
-    """If the starting model is another branch, write its export's path in and return its name."""
+    """If the starting model is another branch, write that model's path in and return its name."""
     kinds = _kind_names(raw)
     enabled = raw["branches"]
     for key, field in all_fields(kind.settings, ""):
         start = value_at(values, key)
         if field.metadata.get("path") != "model" or not isinstance(start, str):
             continue
+        start, step = split_step(start)
         if start not in kinds or (start in KINDS and (start == name or start not in enabled)):
             continue  # a folder, a run or a Hub model
         if start not in enabled[: enabled.index(name)]:
@@ -179,7 +181,9 @@ def _follow_branch(values: Any, kind: Kind[Any], name: str, raw: dict[str, Any])
                 f"{name}.{key}: {start} is a {kinds[start]} branch. Name a {kind.start_kind} one."
             )
         section, _, setting = key.rpartition(".")
-        value_at(values, section)[setting] = Layout(Path(), start).export.as_posix()
+        paths = Layout(Path(), start)
+        folder = paths.export if step is None else paths.model / SAVED_STEPS / str(step)
+        value_at(values, section)[setting] = folder.as_posix()
         return start
     return None
 

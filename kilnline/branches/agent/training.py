@@ -1,7 +1,7 @@
 """The train stage: a starting policy, and then REINFORCE."""
 
-import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 from kilnline.branches.agent.chat import ChatEncoder, load_chat_tokenizer
 from kilnline.branches.agent.data.store import read_task
@@ -12,14 +12,15 @@ from kilnline.branches.agent.saved import BEFORE
 from kilnline.branches.agent.settings import SMALL_CONTEXT, ModelSettings, ReinforceSettings
 from kilnline.branches.agent.warm_start import warm_policy
 from kilnline.config.runtime import Runtime
-from kilnline.core.files import atomic_folder, list_files
+from kilnline.core.files import atomic_folder
 from kilnline.engine.checkpoints import Folders
 from kilnline.engine.history import History, write_history
 from kilnline.engine.loop import params_record, train
 from kilnline.engine.ranks import is_main_rank
+from kilnline.engine.saved_steps import SavedSteps
 from kilnline.lm.locate import find_model
 from kilnline.lm.models import load_model, save_model
-from kilnline.lm.pretrained import extend_context, with_lora
+from kilnline.lm.pretrained import extend_context, save_merged, with_lora
 from kilnline.scoring.lineage import inherit_lineage
 
 
@@ -63,14 +64,24 @@ def train_policy(
             history = train(objective, settings, runtime, checkpoints, "REINFORCE")
         if not output:
             return
+
+        def add_tokenizer(folder: Path) -> None:
+            if shape.chat_model:
+                tokenizer.save_pretrained(folder)
+            else:
+                folders.add_tokenizer(folder)
+
+        def save_step(folder: Path) -> None:
+            save_merged(model, adapted, folder)
+            add_tokenizer(folder)
+
+        saved_steps = SavedSteps(checkpoints.folder, settings.save_every)
+        saved_steps.write_models(model, history.steps, output, save_step)
         model = adapted.merge_and_unload() if adapted else model
         save_model(model, output)
+        add_tokenizer(output)
         if shape.chat_model:
-            tokenizer.save_pretrained(output)
             inherit_lineage(source, commit, output)
-        else:
-            for file in list_files(source):
-                shutil.copyfile(file, output / file.name)
         params = params_record(shape, settings)
         if commit:
             params["model"]["chat_model_commit"] = commit

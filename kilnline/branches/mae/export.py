@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kilnline.branches.mae import prithvi, refiner
-from kilnline.branches.mae.data.places import inherited_lineage, record_places
+from kilnline.branches.mae.data.places import lineage_of_run
 from kilnline.branches.mae.prithvi import Config, Encoder
 from kilnline.branches.mae.probe import PROBES_FILE
 from kilnline.branches.mae.weights import REFINER_FILE, load_model
@@ -61,7 +61,7 @@ def export_mae(folder: Path, data: Path, settings: ExportSettings) -> None:
     copy_files(data / "model", folder)
     copy_files(data / "tokenizer", folder)
     shutil.copyfile(prithvi.__file__, folder / "prithvi.py")
-    inherited_lineage(data).then(record_places(data / "dataset")).write(folder)
+    lineage_of_run(data).write(folder)
     about = _ABOUT
     usage = _USAGE
     if (folder / REFINER_FILE).exists():

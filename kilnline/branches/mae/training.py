@@ -28,6 +28,7 @@ from kilnline.engine.loop import params_record, train
 from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
 from kilnline.engine.optimizers import peak_lr
 from kilnline.engine.ranks import is_main_rank
+from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import total_steps
 
 _VALIDATION_WINDOWS = 128  # during training; the evaluate stage scores every window
@@ -254,7 +255,8 @@ def train_and_save(
         )
     objective = MaskedObjective(model, folders.tokens, settings)
     planned = replace(settings, validations=validation_count(settings, objective))
-    history = train(objective, planned, runtime, folders.checkpoints(commit=commit))
+    checkpoints = folders.checkpoints(commit=commit)
+    history = train(objective, planned, runtime, checkpoints)
     if not is_main_rank():
         return
     params = params_record(shape, settings)
@@ -262,6 +264,13 @@ def train_and_save(
         params["model"] = {key: params["model"][key] for key in _OWN_KEYS}
     if commit:
         params["model"]["commit"] = commit
-    with atomic_folder(folders.output) as folder:
+
+    def save(folder: Path) -> None:
         save_model(model, folder)
+        folders.add_tokenizer(folder)
+
+    saved_steps = SavedSteps(checkpoints.folder, settings.save_every)
+    with atomic_folder(folders.output) as folder:
+        saved_steps.write_models(model, history.steps, folder, save)
+        save(folder)
         write_history(history, params, weights, folder, folders.reports)

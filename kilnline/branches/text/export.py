@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from kilnline.branches.text.data.unseen import record_corpus
+from kilnline.branches.text.data.lineage import lineage_of_run
 from kilnline.core.files import read_json, write_json
-from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.export.language import export_language_model
 from kilnline.export.settings import ExportSettings
-from kilnline.scoring.lineage import read_lineage
 from kilnline.tokens.bpe import load_tokenizer, options_of
 from kilnline.tokens.chat import ChatFormat
 
@@ -33,10 +31,7 @@ def export_text(folder: Path, data: Path, settings: ExportSettings) -> None:
             _stop_at(token, folder / "generation_config.json")
     else:
         export_language_model(folder, "text", data, settings, about=_ABOUT, usage=_USAGE)
-    params = TRAINING.read(data / "model" / TRAINING_FILE)["params"]
-    inherited = read_lineage(data / "tokenizer", params["model"].get("checkpoint"))
-    own = record_corpus(data / "dataset", params.get("mixture", {}))
-    inherited.then(own).write(folder)
+    lineage_of_run(data).write(folder)
 
 
 def _stop_at(token: int, path: Path) -> None:

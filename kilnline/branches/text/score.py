@@ -11,6 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from kilnline.branches.text.data.corpus import Conversation, scored_text
+from kilnline.branches.text.data.lineage import lineage_of_model
 from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.data.unseen import as_document
 from kilnline.branches.text.likelihood import altered_texts, continuations, total_losses
@@ -25,7 +26,7 @@ from kilnline.lm.locate import find_model
 from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Table
 from kilnline.scoring.finite import perplexity
-from kilnline.scoring.lineage import Lineage, read_lineage
+from kilnline.scoring.lineage import Lineage
 from kilnline.scoring.seen_text import seen_documents
 from kilnline.tokens.chat import Encoded, chat_format
 
@@ -133,7 +134,7 @@ def _trained_on(name: str, documents: Sequence[str]) -> int | None:
     They are scored all the same, since every model must get the text that was asked for.
     """
     folder, commit = find_model(name, "text", "MODEL")
-    lineage = Lineage(unknown=[name]) if commit else read_lineage(folder, name)
+    lineage = Lineage(unknown=[name]) if commit else lineage_of_model(folder, name)
     count = int(seen_documents([as_document(text) for text in documents], lineage.records).sum())
     if count:
         print(

@@ -28,6 +28,7 @@ from kilnline.branches.text.data.corpus import (
     corpus_files,
     has_conversations,
 )
+from kilnline.branches.text.data.lineage import lineage_of_model
 from kilnline.branches.text.data.settings import TokenizerSettings
 from kilnline.branches.text.data.unseen import unseen_in
 from kilnline.branches.text.given_tokenizer import encode_losslessly, read_given
@@ -38,7 +39,7 @@ from kilnline.core.locations import local_path
 from kilnline.core.processes import batches_by_size
 from kilnline.core.unread import print_notes
 from kilnline.lm.locate import find_model
-from kilnline.scoring.lineage import Lineage, inherit_lineage, read_lineage
+from kilnline.scoring.lineage import Lineage, read_lineage
 from kilnline.shards.cache import Job, Shard, Shards
 from kilnline.tokens.bpe import (
     CONFIG_FILE,
@@ -122,7 +123,10 @@ def _checkpoint_tokenizer(name: str, output: Path) -> Tokenizer:
     folder, commit = find_model(name, "text", _CHECKPOINT, weights=())
     if (folder / "codec.json").exists():
         raise KilnlineError(f"{_CHECKPOINT}: {name} is a physics model. Give one that reads text.")
-    inherit_lineage(folder, commit, output)
+    if commit is None:  # a model from the Hub has no lineage
+        lineage = lineage_of_model(folder, name)
+        if lineage.records:
+            lineage.write(output)
     print(f"the tokenizer is that of {name}, whatever text.tokenizer says", file=sys.stderr)
     return open_tokenizer(folder, f"{_CHECKPOINT}: {name}")
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from kilnline.branches.mae.data.chips import DATASET, SPLITS, Chip, Chips, write_chips
+from kilnline.branches.mae.data.places import lineage_of_model
 from kilnline.branches.mae.data.published import Published, hub_commit, model_path, read_published
 from kilnline.branches.mae.data.settings import TokenizerSettings
 from kilnline.branches.mae.data.units import PRITHVI_BANDS, chip_summaries, require_model_units
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import EXPORT_FILE, MANIFEST_FILE, Format
-from kilnline.scoring.lineage import inherit_lineage
 
 BANDS = Format("kilnline-band-statistics", 2)
 BANDS_FILE = "band_statistics.json"
@@ -77,7 +77,10 @@ def write_bands(
     if start:
         path = model_path(start, weights=False)
         published = read_published(path)
-        inherit_lineage(_export_of(path), hub_commit(start, path), folder)
+        if hub_commit(start, path) is None:  # a model from the Hub has no lineage
+            lineage = lineage_of_model(_export_of(path), start)
+            if lineage.records:
+                lineage.write(folder)
     if published:
         mean, std = published.statistics()
         if len(mean) != chips.geometry.channels:

@@ -12,6 +12,7 @@ from kilnline.branches.mae.data.chips import DATASET, Chips
 from kilnline.branches.mae.data.settings import DataSettings
 from kilnline.branches.mae.sources.split import METRES_A_DEGREE
 from kilnline.core.formats import MANIFEST_FILE
+from kilnline.core.locations import outputs_around
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.scoring.lineage import Lineage, Record, read_lineage
 
@@ -26,6 +27,17 @@ def inherited_lineage(data: Path) -> Lineage:
     if file.exists():  # `kilnline score` has no model folder
         start = TRAINING.read(file)["params"]["model"].get("checkpoint")
     return read_lineage(data / "tokenizer", start)
+
+
+def lineage_of_run(data: Path) -> Lineage:
+    """Add the run's own ground to the lineage that it started from. `data` is data/BRANCH."""
+    return inherited_lineage(data).then(record_places(data / "dataset"))
+
+
+def lineage_of_model(folder: Path, name: str) -> Lineage:
+    """Return a local model's lineage. A saved step counts as having seen all its run's ground."""
+    data = outputs_around(folder, DATASET)
+    return lineage_of_run(data) if data else read_lineage(folder, name)
 
 
 def record_places(dataset: Path) -> Record:

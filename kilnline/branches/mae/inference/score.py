@@ -14,7 +14,8 @@ from kilnline.branches.mae.data.bands import (
     published_bands,
     read_bands,
 )
-from kilnline.branches.mae.data.chips import Chips, Geometry
+from kilnline.branches.mae.data.chips import DATASET, Chips, Geometry
+from kilnline.branches.mae.data.places import lineage_of_model
 from kilnline.branches.mae.data.published import model_path, read_published
 from kilnline.branches.mae.data.settings import DataSettings, TokenizerSettings
 from kilnline.branches.mae.data.units import chip_summaries, require_model_units
@@ -30,10 +31,11 @@ from kilnline.branches.mae.tokenize import write_tokens
 from kilnline.branches.mae.weights import load_model, load_published, published_config
 from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
-from kilnline.core.locations import check_location, local_path
+from kilnline.core.formats import MANIFEST_FILE
+from kilnline.core.locations import check_location, local_path, outputs_around
 from kilnline.export.folder import read_export
 from kilnline.scoring.evaluation import Evaluation
-from kilnline.scoring.lineage import Lineage, read_lineage
+from kilnline.scoring.lineage import Lineage
 
 _SPLIT_KEYS = ("chip_windows", "validation_share", "seed", "min_usable", "places")
 # The pipeline's messages name its params.
@@ -53,7 +55,7 @@ def score_images(
         model, bands, settings = _model_and_settings(folder, source, given)
         with tempfile.TemporaryDirectory() as scratch:
             data = Path(scratch)
-            _prepare(source, settings, bands, read_lineage(folder, name), data)
+            _prepare(source, settings, bands, lineage_of_model(folder, name), data)
             colours = tuple(min(band, settings.channels) for band in EvaluateSettings.true_colour)
             scoring = EvaluateSettings(pictures=0, true_colour=colours, labels=labels)
             return evaluate(model.to(device), data, scoring, data)
@@ -74,7 +76,11 @@ def _model_and_settings(
         data = _data_settings(config, window, given, fixed=("channels",))
         model = load_published(published, Geometry(data.channels, data.frames, data.image_size, 0))
         return model, published_bands(published), data
-    trained = read_export(folder, "mae")["params"]["data"]
+    outputs = outputs_around(folder, DATASET)
+    if outputs:  # a model that has not been exported
+        trained = DATASET.read(outputs / "dataset" / MANIFEST_FILE)["params"]
+    else:
+        trained = read_export(folder, "mae")["params"]["data"]
     model = load_model(folder)
     split = {key: trained[key] for key in _SPLIT_KEYS if key in trained}
     data = _data_settings(model.config, split, given, fixed=("channels", "frames", "image_size"))

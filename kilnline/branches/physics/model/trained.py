@@ -6,9 +6,10 @@ No score may call these held out, and no type among them is unseen.
 from pathlib import Path
 from typing import NamedTuple
 
-from kilnline.branches.physics.data.store import SceneStore
+from kilnline.branches.physics.data.store import SCENES, SceneStore
 from kilnline.core.files import read_json
 from kilnline.core.formats import EXPORT_FILE, Format
+from kilnline.core.locations import outputs_around
 from kilnline.lm.locate import find_model
 
 TRAINED_SCENES = Format("kilnline-trained-scenes", 1)
@@ -38,7 +39,10 @@ class Trained(NamedTuple):
 
 
 def trained_by_model(folder: Path) -> Trained:
-    """Read what an export was trained on. Of anyone else's model, nothing is known."""
+    """Read what a model of ours was trained on. Of anyone else's, nothing is known."""
+    outputs = outputs_around(folder, SCENES)
+    if outputs:  # it has not been exported, and counts as having seen all of its run's scenes
+        return trained_by_run(outputs / "dataset")
     if (folder / TRAINED_FILE).is_file():
         return _read(folder)
     return Trained(_types_in_manifest(folder), is_complete=False)

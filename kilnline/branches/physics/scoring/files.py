@@ -17,6 +17,7 @@ from kilnline.branches.physics.data.settings import (
     SCORED_FRAMES,
     TokenizerSettings,
 )
+from kilnline.branches.physics.data.store import SCENES
 from kilnline.branches.physics.model.doubts import naming_crowds, print_doubts
 from kilnline.branches.physics.model.predictor import (
     MODEL,
@@ -33,6 +34,7 @@ from kilnline.branches.physics.sources.files import read_file, scene_files
 from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
 from kilnline.core.unread import print_notes
+from kilnline.core.locations import outputs_around
 from kilnline.engine.devices import pick_device
 from kilnline.export.folder import read_export
 from kilnline.lm.locate import find_model
@@ -65,7 +67,9 @@ class SceneFiles:
             raise KilnlineError(f"{source} holds no scenes. Check the path.")
 
     def score_export(self, export: Path, device: str, trust_remote_code: bool) -> Scores:
-        ranges = read_export(export, "physics").get(RANGES_KEY, USUAL)
+        ranges = USUAL
+        if not outputs_around(export, SCENES):  # only an export has its own, and a manifest
+            ranges = read_export(export, "physics").get(RANGES_KEY, USUAL)
         predictors = trained_and_untrained(export, export, device, trust_remote_code)
         return self._score(predictors, export, trained_by_model(export), ranges)
 
