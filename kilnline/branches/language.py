@@ -71,14 +71,16 @@ def expected_cost(branch: Branch[Any], number_bytes: int) -> Cost | None:
     if model is None:
         return None
 
-    # Our own forward pass takes the loss in chunks. A model's own pass holds a row's logits whole.
+    # Our own forward pass takes the loss in chunks. A model's own pass holds a row's logits whole,
+    # and so does a loss of the user's.
     uses_own_pass = checkpoint or settings.train.engine == "hf" or model.kind == "conv"
+    has_own_loss = is_plugin(settings.train.loss)
     cost = language_cost(
         model,
         block_size,
         number_bytes,
         recomputes=settings.train.activation_checkpointing,
-        whole_logits=block_size if uses_own_pass else 0,
+        whole_logits=block_size if uses_own_pass or has_own_loss else 0,
     )
     weights = _stored_weights(checkpoint, branch.kind.start_kind) if checkpoint else 0
     if weights:

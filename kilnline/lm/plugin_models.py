@@ -1,6 +1,7 @@
 """A model that a plug-in builds: checking it, and carrying its source in the saved folder."""
 
 import ast
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -86,12 +87,13 @@ def _has_own_loss(model: Any, tokens: torch.Tensor) -> bool:
         inputs["targets"] = labels
     if has_routers(model.config):  # training adds their balance loss itself
         inputs |= accepted_inputs(model, output_router_logits=False)
+    # Some add their terms only in training mode, which may also change their buffers.
+    training = copy.deepcopy(model).train()
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it warns when it guesses a subclass's loss
     try:
-        output = model.train()(**inputs)  # some add their terms only in training
+        output = training(**inputs)
     finally:
-        model.eval()
         transformers.logging.set_verbosity(verbosity)
     logits = output["logits"][0].float()
     # Most models shift the labels themselves, and some take them shifted.

@@ -33,8 +33,8 @@ from kilnline.branches.physics.scoring.trials import run_long_trials, run_trials
 from kilnline.branches.physics.sources.files import read_file, scene_files
 from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
-from kilnline.core.unread import print_notes
 from kilnline.core.locations import outputs_around
+from kilnline.core.unread import print_notes
 from kilnline.engine.devices import pick_device
 from kilnline.export.folder import read_export
 from kilnline.lm.locate import find_model
