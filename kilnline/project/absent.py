@@ -54,17 +54,24 @@ def with_present_data(last: Fingerprint, branch: Branch[Any], stage: str) -> Fin
     return last if data == last.data else replace(last, data=data)
 
 
-def absence_notes(branches: Iterable[Branch[Any]]) -> list[str]:
-    """Say which stages keep their result for lack of data. A run would make the rest."""
-    return [note for branch in branches for stage in STAGES for note in _notes(branch, stage)]
+def absence_notes(branches: Iterable[Branch[Any]], *, after_producers: bool = False) -> list[str]:
+    """Say which stages keep their result for lack of data.
+
+    What one of the user's stages makes is left out, unless those stages have had their turn.
+    """
+    return [
+        note
+        for branch in branches
+        for stage in STAGES
+        for note in _notes(branch, stage, after_producers)
+    ]
 
 
-def _notes(branch: Branch[Any], stage: str) -> Iterator[str]:
+def _notes(branch: Branch[Any], stage: str, after_producers: bool) -> Iterator[str]:
     for named in named_paths(branch, stage):
-        is_made = (named.model and branch.after) or outputs_behind(
-            branch.paths.root, named.location
-        )
-        if is_made or not is_absent(named.location):
+        if (named.model and branch.after) or not is_absent(named.location):
+            continue
+        if not after_producers and outputs_behind(branch.paths.root, named.location):
             continue
         name = named.model or named.location
         note = f"{named.key}: {name} is absent here, so {stage}@{branch.name} keeps its result"

@@ -49,7 +49,7 @@ def link(root: Path, name: str) -> None:
     if branch.kind.check_start:
         branch.kind.check_start(branch, params.runtime)
 
-    notes = absence_notes([branch])
+    notes = absence_notes([branch], after_producers=True)
     if has_changed:
         notes += branch.left_out_notes() + _version_notes(root)
     for note in notes:
