@@ -2,6 +2,7 @@
 
 import pytest
 
+from kilnline.branches.mae.inference.recognise import is_mae
 from kilnline.branches.mae.sources.acquisitions import find_acquisitions
 from kilnline.core import retries
 from kilnline.core.errors import KilnlineError
@@ -68,6 +69,12 @@ def test_a_row_for_each_bands_url_makes_a_scene(tmp_path):
             ingested(manifest, tmp_path / "lacking")
     ingested(bucket, tmp_path / "local")
     assert stored_chips(tmp_path / "remote") == stored_chips(tmp_path / "local")
+
+
+def test_score_takes_a_manifest_of_urls_for_images(tmp_path):
+    assert is_mae("owner/model", str(write_manifest(tmp_path / "scenes.csv", "http://127.0.0.1")))
+    (tmp_path / "news.csv").write_text("path,date,text\nsport/a.html,2020-01-01,A goal.")
+    assert not is_mae("owner/model", str(tmp_path / "news.csv"))
 
 
 def test_an_expired_url_is_named_without_its_token(bucket, tmp_path):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kilnline.branches.mae.data.published import CONFIG_FILE, read_published
+from kilnline.branches.mae.sources.reach import lists_images
 from kilnline.core.files import read_json, walk_files
 from kilnline.core.locations import local_path, model_location
 
@@ -21,7 +22,9 @@ def is_mae(name: str, source: str) -> bool:
     path = local_path(source)
     if path is None:
         return False
-    return any(file.suffix.lower() in _IMAGE_SUFFIXES for file in walk_files(path))
+    if any(file.suffix.lower() in _IMAGE_SUFFIXES for file in walk_files(path)):
+        return True
+    return lists_images(source)
 
 
 def _has_other_models(name: str, folder: Path) -> bool:

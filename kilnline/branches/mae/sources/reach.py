@@ -56,6 +56,16 @@ def urls_in_manifest(
         return None
 
 
+def lists_images(source: str) -> bool:
+    """Whether the source is, or holds, a manifest that lists rasters."""
+    try:
+        file = local_path(_manifest_of(source, None))
+        rows = unsigned_rows(file) if file else []
+    except (KilnlineError, OSError):
+        return False
+    return any(row["path"].lower().endswith(ENDINGS) for row in rows)
+
+
 def _manifest_of(source: str, manifest: str | None) -> str | None:
     """Return the local table that the params name, or else the one at the top of the source."""
     path = local_path(source)
