@@ -20,9 +20,17 @@ LLAMA_SERVER_VARIABLE = "KILNLINE_LLAMA_SERVER"
 WRITERS = {"onnx": "kilnline.export.onnx_file", "gguf": "kilnline.export.gguf_file"}
 # Options that llama.cpp follows, or that change nothing once a model is trained.
 _GGUF_OPTIONS = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *("num_key_value_heads", "tie_word_embeddings", "rms_norm_eps", "attention_dropout"),
-    *("rope_theta", "rope_parameters.rope_theta", "max_position_embeddings"),
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+    "rms_norm_eps",
+    "attention_dropout",
+    "rope_theta",
+    "rope_parameters.rope_theta",
+    "max_position_embeddings",
 )
 _GGUF_VALUES = {"hidden_act": "silu", "rope_parameters.rope_type": "default"}
 # What a checkpoint's config must say, if anything, for llama.cpp to run the same model.
@@ -33,13 +41,14 @@ _GGUF_CONFIG: dict[str, list[Any]] = {
     "norm_topk_prob": [True],
     "decoder_sparse_step": [1],
     "mlp_only_layers": [[]],
-    **{key: [False] for key in ("attention_bias", "mlp_bias", "use_sliding_window")},
+    "attention_bias": [False],
+    "mlp_bias": [False],
+    "use_sliding_window": [False],
     "scale_attn_by_inverse_layer_idx": [False],
-    **{
-        f"rope_{name}.{key}": ["default"]
-        for name in ("scaling", "parameters")
-        for key in ("rope_type", "type")
-    },
+    "rope_scaling.rope_type": ["default"],
+    "rope_scaling.type": ["default"],
+    "rope_parameters.rope_type": ["default"],
+    "rope_parameters.type": ["default"],
 }
 _KEY = "export.formats"
 
@@ -113,7 +122,8 @@ def _require_gguf_support(model: Any, tokenizer_file: str | None) -> None:
                 f"gguf cannot hold model.options.{key}: {spelt(value)}, which llama.cpp would not "
                 "follow. Remove the option, or remove gguf from the list.",
             )
-    if path := local_path(tokenizer_file):
+    path = local_path(tokenizer_file)
+    if path:
         try:
             tokenizer = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError):

@@ -29,7 +29,7 @@ TENSORBOARD = STATE / "tensorboard"
 
 
 def run_training(stage: "Stage[Any]", train: Callable[[Any, Any, Runtime, Folders], None]) -> None:
-    """`train` takes the `model` and `train` settings first."""
+    """Call `train` with the `model` and `train` settings, in as many processes as asked for."""
     runtime = placed(stage.runtime)
     paths = stage.paths
     settings = stage.settings.train
@@ -47,10 +47,20 @@ def run_training(stage: "Stage[Any]", train: Callable[[Any, Any, Runtime, Folder
     def inputs() -> Fingerprint:
         return training_inputs(stage.fingerprint, stage.declared)
 
-    def checkpoints(*arguments: Any, **options: Any) -> Checkpoints:
+    def checkpoints(
+        phase: str = "train", keys: tuple[str, ...] = ("",), commit: str | None = None
+    ) -> Checkpoints:
         stage.require_tracked_code()  # now, and not only when hours of training have passed
-        whose = (paths.branch, inputs(), stage.declared, name)
-        found = open_checkpoints(*whose, *arguments, **options, prepare=is_main_rank())
+        found = open_checkpoints(
+            paths.branch,
+            inputs(),
+            stage.declared,
+            name,
+            phase,
+            keys,
+            commit,
+            prepare=is_main_rank(),
+        )
         opened.append(found.folder)
         missing = []
         if is_main_rank() and found.folder.name.startswith("train-"):

@@ -34,7 +34,8 @@ def read_graph(folder: Path) -> Graph:
 
     nodes = {}
     with open_repository(folder) as repo:
-        top, stages = Path(repo.root_dir), pipeline_stages(repo)
+        top = Path(repo.root_dir)
+        stages = pipeline_stages(repo)
         for name, stage in stages.items():
             meta = stage.meta if isinstance(stage.meta, dict) else {}
             parents = [] if stage.frozen else repo.index.graph.successors(stage)
