@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from kilnline.core.errors import Wording
 from kilnline.core.unread import holds_text, is_metadata, unread_note
 
 _READ = ("observation", "reward", "done")
@@ -50,7 +51,7 @@ def unread_in_reply(reply: Mapping[str, Any], read: Collection[str] | None, fix:
     `read` has the dotted paths that are taken from the observation, or is None if all of it is.
     `fix` says how to have another of its fields read.
     """
-    move = "to have it read, move it into `observation`"
+    move = Wording("to have it read, move it into `observation`")
     notes = [_note(key, move) for key in _unread_paths(reply, _READ)]
     observation = reply.get("observation")
     if read is not None and isinstance(observation, dict):

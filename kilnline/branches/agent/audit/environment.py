@@ -17,13 +17,16 @@ from kilnline.branches.agent.connections import STATE, Connections, Message, is_
 from kilnline.branches.agent.data.settings import VARIED
 from kilnline.branches.agent.environment import Environment, Episode, Prompt, Step
 from kilnline.branches.agent.replies import unread_in_reply
+from kilnline.core.errors import Wording
 
 RIGHT_DECISION = RIGHT_CITATION = 0.5
 FALSE_ALARM = -1.0
 MISS = -5.0
 INVALID = MISS  # so that no policy gains by writing nonsense
 MAX_REGULATIONS = 32
-_UNREAD_FIX = "to have it read, move it into `account_metadata`, or set agent.data.task to text"
+_UNREAD_FIX = Wording(
+    "to have it read, move it into `account_metadata`, or set agent.data.task to text"
+)
 _OBSERVED = ("transactions", "account_metadata", "retrieved_regs")
 
 

@@ -28,6 +28,7 @@ from kilnline.branches.agent.environments import open_environment
 from kilnline.branches.agent.sources.questions import read_questions
 from kilnline.branches.agent.text.environment import NotRepeatable, TextEnvironment
 from kilnline.config.runtime import Runtime
+from kilnline.core.errors import Wording
 from kilnline.core.formats import write_manifest
 from kilnline.core.locations import BUILTIN
 from kilnline.core.plugins import is_plugin
@@ -109,7 +110,7 @@ def _store_episodes(
     return _describe_episodes(splits, is_found_unseeded=not repeats and settings.repeatable is None)
 
 
-def _describe_episodes(splits: dict[str, list[Episode]], is_found_unseeded: bool) -> str:
+def _describe_episodes(splits: dict[str, list[Episode]], is_found_unseeded: bool) -> Wording:
     returns = [episode.total for episode in splits["train"]]
     seen = {episode.steps[0].text for episode in splits["train"]}
     shared = sum(episode.steps[0].text in seen for episode in splits["held_out"])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnline.branches.agent.data.settings import DataSettings
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.hub import pin
 from kilnline.core.locations import hub_dataset, local_path
 from kilnline.core.row_files import file_rows, hub_rows
@@ -17,7 +17,7 @@ from kilnline.core.text_files import Corrupt, whole_characters
 from kilnline.core.unread import print_notes, unread_notes
 
 _COLUMNS = ("question", "answer")
-_UNREAD_FIX = "to have it read, make it part of `question` or `answer`"
+_UNREAD_FIX = Wording("to have it read, make it part of `question` or `answer`")
 
 
 def read_questions(settings: DataSettings) -> tuple[list[list[str]], str]:

@@ -10,11 +10,11 @@ from kilnline.branches.agent.connections import Connections, Message, Script, is
 from kilnline.branches.agent.data.store import Task
 from kilnline.branches.agent.environment import Environment, Episode, Step
 from kilnline.branches.agent.replies import unread_in_reply
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 
 MAX_LEGAL_ACTIONS = 256
 _ENDING_KEYS = ("done", "terminated", "truncated")
-_UNREAD_FIX = "to have it read, name the field in the template agent.data.prompt"
+_UNREAD_FIX = Wording("to have it read, name the field in the template agent.data.prompt")
 _FIELD = re.compile(r"\{([A-Za-z_][\w.]*)\}")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnline.branches.physics.data.scene import Scene, is_round
+from kilnline.core.errors import Wording
 from kilnline.scoring.evaluation import Cell, Table
 
 Ranges = Mapping[str, Sequence[float]]  # by quantity, the least and the most
@@ -70,7 +71,7 @@ def ranges_table(ranges: Ranges) -> Table:
     return Table("", ["quantity", "in the training scenes"], rows)
 
 
-def outside(scene: Scene, ranges: Ranges, scale: float = 1.0) -> list[str]:
+def outside(scene: Scene, ranges: Ranges, scale: float = 1.0) -> list[Wording]:
     """Return a sentence for each quantity that is out of range. `scene` is already in pixels."""
     sentences = []
     for name, values in _measured(scene).items():

@@ -23,7 +23,7 @@ from kilnline.branches.physics.sources.files import (
     require_little_unread,
     scene_files,
 )
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import read_json
 from kilnline.core.hashes import file_hashes
 from kilnline.core.locations import HubDataset
@@ -233,11 +233,11 @@ def _parsed(raw: Raw, batch: SceneBatch, notes: Counter[str]) -> PackedScene | F
         return Fault(raw.place, str(error))
     frames = len(scene.states)
     if frames < batch.frames:
-        return Fault(
-            raw.place,
+        message = Wording(
             f"{raw.place}, line {frames + 2}: the scene ends after {frames} of {batch.frames} "
-            "frames. If it is meant to, lower physics.data.frames.",
+            "frames. If it is meant to, lower physics.data.frames."
         )
+        return Fault(raw.place, message)
     return pack_scene(scene.scaled(batch.scale))
 
 

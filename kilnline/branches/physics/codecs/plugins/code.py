@@ -8,6 +8,7 @@ from typing import Any
 
 from kilnline.branches.physics.data.settings import CODEC_FILE
 from kilnline.core.code import is_ours, loaded_modules
+from kilnline.core.errors import Wording
 from kilnline.core.files import read_json, write_json
 
 CODEC_KEY = "physics.tokenizer.codec"
@@ -27,7 +28,7 @@ def warn_if_changed(stored: Mapping[str, Any], folder: Path) -> None:
         print(f"warning: {stored['name']} has changed since {folder} was made", file=sys.stderr)
 
 
-def needed_by(folder: Path) -> str:
+def needed_by(folder: Path) -> Wording:
     """Return the start of the error for a folder whose codec cannot be imported."""
     return f"{folder} needs the codec of the project that trained it"
 

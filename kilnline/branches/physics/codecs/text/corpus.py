@@ -59,7 +59,7 @@ def write_tokenizer(
         spool = Path(scratch, "documents.jsonl.gz")
         with gzip.open(spool, "wt", compresslevel=1) as file:
             for scene in store.read(store.first(settings.max_scenes)):
-                print(json.dumps(codec.document(scene)), file=file)
+                file.write(json.dumps(codec.document(scene)) + "\n")
         tokenizer = given
         if tokenizer is None:
             tokenizer = train_bpe(_spooled(spool), settings.vocab_size, split_at_spaces())
