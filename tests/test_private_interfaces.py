@@ -19,6 +19,9 @@ from tests.pipelines import ToyProject
 
 # module: attribute, and the keyword arguments that we pass to it
 SIGNATURES = {
+    "datasets.data_files:get_data_patterns": [],
+    "datasets.data_files:resolve_pattern": [],
+    "datasets.data_files:sanitize_patterns": [],
     "dvc.repo:Repo": ["_wait_for_lock"],
     "dvc.repo:lock_repo": [],
     "dvc.config:Config": ["dvc_dir"],

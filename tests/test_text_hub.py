@@ -15,6 +15,7 @@ import pytest
 
 from tests.corpora import DOCUMENTS, PARAGRAPHS, ROWS, ingested, json_lines, parquet, table
 from tests.corpora import write_files as write
+from tests.faults.proxy import faulty_proxy
 from tests.hub_server import NAME, serve_dataset
 from tests.project import ROOT
 
@@ -87,6 +88,18 @@ def commit_of(case):
     return hashlib.sha1(case.encode()).hexdigest()
 
 
+def ingest_each(sources, folder, environment):
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT, json.dumps(sources)],
+        cwd=folder,
+        env=os.environ | environment | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     """Each case is one commit of the data set."""
@@ -95,15 +108,8 @@ def hub(tmp_path_factory):
         for case, files in CASES.items():
             server.commits[commit_of(case)] = write(root / case, files)
         sources = {case: f"hf://{NAME}@{commit_of(case)}" for case in CASES}
-        done = subprocess.run(
-            [sys.executable, "-c", SCRIPT, json.dumps(sources)],
-            cwd=root,
-            env=os.environ | server.environment | {"PYTHONPATH": str(ROOT)},
-            capture_output=True,
-            text=True,
-        )
-    assert done.returncode == 0, done.stderr
-    return SimpleNamespace(root=root, results=json.loads(done.stdout), sent=server.bytes_sent)
+        results = ingest_each(sources, root, server.environment)
+    return SimpleNamespace(root=root, results=results, sent=server.bytes_sent)
 
 
 @pytest.mark.parametrize("case", SAME_AS_ON_DISK)
@@ -146,3 +152,16 @@ def test_a_fault_in_the_data_is_named_at_once_and_is_not_the_networks(hub, case,
     result = hub.results[case]
     assert f"hf://{NAME}" in result["error"] and cause in result["error"]
     assert "network" not in result["error"] and "trying again" not in result["printed"]
+
+
+def test_a_request_that_fails_is_made_again(tmp_path):
+    with (
+        serve_dataset(write(tmp_path / "hub", {"a.parquet": parquet(ROWS)})) as server,
+        faulty_proxy(server.environment["HF_ENDPOINT"]) as proxy,
+    ):
+        proxy.target = f"GET /datasets/{NAME}/resolve/".encode()
+        proxy.faults += ["drop", "drop", "drop", "500"]
+        environment = server.environment | {"HF_ENDPOINT": proxy.url}
+        result = ingest_each({"": f"hf://{NAME}"}, tmp_path, environment)[""]
+    assert "error" not in result and not proxy.faults, result
+    assert sorted(result["train"] + result["val"]) == EXPECTED

@@ -446,8 +446,8 @@ def test_a_tsv_that_a_csv_writer_quoted_is_unquoted(tmp_path, columns, quoting, 
     notes = Counter()
     found = documents.read_extent(documents.Extent(tmp_path / "a.tsv", "a"), DataSettings(), notes)
     assert [text for _, text in found] == texts
-    # With one column, a quotation over several rows would look the same, so that is counted.
-    assert sum(notes.values()) == (len(columns) == 1 and "\n" in odd)
+    # Where a quotation over several rows would look the same, that is counted.
+    assert sum(notes.values()) == ("\n" in odd and (len(columns) == 1 or "\t" in odd))
 
 
 def test_excel_quotes_a_tsvs_cells_for_their_commas(source):

@@ -39,7 +39,7 @@ from kilnline.core.text_files import (
 PLAIN = (".txt", ".text", ".md", ".markdown", ".rst", ".raw", ".tokens")
 KINDS = (*PLAIN, *JSON, *TABLES, *COLUMNAR)
 _BLOCK_BYTES = 2**20
-_JOINED_LINES = "rows of a TSV with one column in which a quotation joins several lines"
+_JOINED_LINES = "rows of a TSV that run over several lines, since a quotation mark opens a cell"
 
 
 class Extent(NamedTuple):
@@ -149,7 +149,6 @@ def _table_rows(
     if not any(line.strip() for _, line in top):
         return
     header, keys = _choose_header(top, extent, settings)
-    is_lone_tsv_column = header.separator == "\t" and len(header.columns) == 1
     for number, row in table_records(itertools.chain(top[header.line :], lines), header):
         if isinstance(row, Corrupt):
             yield number, row
@@ -159,9 +158,14 @@ def _table_rows(
             continue
         if len(keys) == 1:  # the header's names are in small letters, and the field may not be
             row[settings.field] = row.pop(keys[0])
-        if is_lone_tsv_column and "\n" in row[settings.field]:
+        if header.separator == "\t" and _may_be_several_rows(row):
             notes[_JOINED_LINES] += 1
         yield number, row
+
+
+def _may_be_several_rows(row: dict[str, str]) -> bool:
+    """Whether a quoted cell of a TSV holds lines that could just as well be rows of their own."""
+    return any("\n" in cell and ("\t" in cell or len(row) == 1) for cell in row.values())
 
 
 def _choose_header(
