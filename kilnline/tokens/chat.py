@@ -102,6 +102,8 @@ class ChatFormat:
         """
         turns = self._template.adapted([INSTRUCTED, ASKED, ANSWERED, ASKED])
         written = self._token_ids(self._template.trial(turns, is_open=True))
+        if self._template.is_plain:  # no special token has a meaning in its turns
+            written = list(self._added)
         tokens = filter(self._is_special, {*written, *self.ends, *special_ids(self._plain)})
         return {token for token in tokens if "think" not in self._added[token].content.lower()}
 

@@ -46,6 +46,7 @@ class ChatTemplate:
         self._renderer = as_transformers(tokenizer)
         self._renderer.split_special_tokens = False  # also where PLAIN_TEMPLATE only stands in
         self._source = options_of(tokenizer).get("chat_template") or PLAIN_TEMPLATE
+        self.is_plain = self._source == PLAIN_TEMPLATE
         # Some templates of multimodal models take content only as a list of parts.
         self._wants_parts = False
         if ASKED.content not in self.trial([ASKED, ANSWERED]):
