@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -74,11 +75,27 @@ def starting_model(folder: Path, tokenizer: Tokenizer, block_size: int, branch: 
             f"the checkpoint has. Set it to {limit} or less."
         )
     freeze_other_modalities(model)
+    _require_savable_config(model, f"{branch}.model.checkpoint")
     config = getattr(model, "generation_config", None)
     for key, token in zip(TOKEN_KEYS, special_ids(tokenizer), strict=True):
         if config and getattr(config, key) is None:
             setattr(config, key, token)
     return model
+
+
+def _require_savable_config(model: Any, key: str) -> None:
+    """transformers checks a config more strictly when it saves one, which is after training."""
+    model.config.output_attentions = False  # which it allows only with its slowest attention
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            model.config.save_pretrained(scratch)
+    except OSError:
+        raise
+    except Exception as error:  # its validators raise many types
+        reason = " ".join(str(error).split())[:300]
+        raise KilnlineError(
+            f"{key}: transformers would not save this model ({reason}). Correct its config.json."
+        ) from None
 
 
 def freeze_other_modalities(model: Any) -> None:
@@ -139,22 +156,30 @@ def with_lora(model: Any, rank: int, seed: int, key: str, tokens: Collection[int
     torch.manual_seed(seed)
     # GPT-2's layers store their matrices transposed.
     is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    frozen = [name for name, module in model.named_modules() if _is_frozen(module)]
+    # A router may be a linear layer that returns more than its product.
+    spared = [
+        name
+        for name, module in model.named_modules()
+        if _is_frozen(module) or name.endswith(".router")
+    ]
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
         target_modules="all-linear",
-        exclude_modules=frozen or None,
+        exclude_modules=spared or None,
         fan_in_fan_out=is_transposed,
         trainable_token_indices=_token_rows(model, tokens) if tokens else None,
     )
     try:
-        return peft.get_peft_model(model, config)
-    except ValueError as error:
+        adapted = peft.get_peft_model(model, config)
+        with torch.no_grad():
+            logits_of(model, torch.zeros(1, 1, dtype=torch.long, device=model.device))
+    except (ValueError, TypeError, AttributeError) as error:
         reason = str(error).partition(". ")[0]
         raise KilnlineError(
             f"{key}: peft cannot adapt this model ({reason}). Set it to 0."
         ) from None
+    return adapted
 
 
 def _is_frozen(module: torch.nn.Module) -> bool:
