@@ -43,7 +43,7 @@ every_release = pytest.mark.parametrize("stored", [STORED / "0.1"], ids=lambda p
 COMMANDS = (
     "bench --only tokens --json --seconds 1 --text builtin --data d",
     "chat m hello --system s --max-tokens 1 --temperature 1 --top-k 1 --top-p 1 --seed 1",
-    "chat m --device cpu --trust-remote-code",
+    "chat m --device cpu --trust-remote-code --no-think",
     "check --set a=b",
     "checkpoints --clear a b",
     "classify m a b --out f --probe s --bands 1,B02 --bands-per-date 6 --trust-units --device cpu",

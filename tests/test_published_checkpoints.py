@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from kilnline.branches.text.models import open_model
 from kilnline.core.errors import KilnlineError
 from kilnline.lm.models import load_model, save_model
-from kilnline.lm.pretrained import context_length, with_lora
+from kilnline.lm.pretrained import context_length, starting_model, with_lora
 from kilnline.project.link import check_project
 from kilnline.tokens.chat import turn_tokens
+from kilnline.tokens.pretrained import open_tokenizer
 from tests.corpora import json_lines, write_files
 from tests.project import Project
 from tests.tuning import CHATML, CHATS, END, TINY, foreign_tokenizer, named_run, write_foreign
@@ -47,10 +48,12 @@ def write_nested(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rank", [0, 2])
-def test_a_nested_config_trains_and_keeps_its_image_encoder(root, rank):
+@pytest.mark.parametrize(("rank", "engine"), [(0, []), (2, ["text.train.engine=hf"])])
+def test_a_nested_config_trains_and_keeps_its_image_encoder(root, rank, engine):
     start = write_nested(root / f"gemma{rank}")
-    run = named_run(root, f"n{rank}", f"text.model={{checkpoint: gemma{rank}, lora_rank: {rank}}}")
+    run = named_run(
+        root, f"n{rank}", f"text.model={{checkpoint: gemma{rank}, lora_rank: {rank}}}", *engine
+    )
     assert context_length(opened(run.export)[0]) == 96
     before = load_file(start / "model.safetensors")
     after = load_file(run.export / "model.safetensors")
@@ -68,6 +71,14 @@ def test_generation_flags_are_saved_as_they_were_published(tmp_path, flags):
     save_model(load_model(tmp_path / "start"), tmp_path / "saved")
     saved = load_model(tmp_path / "saved").generation_config
     assert {name: getattr(saved, name) for name in flags} == flags and not saved.do_sample
+
+
+def test_a_config_that_transformers_would_not_save_is_mended_before_training(tmp_path):
+    file = write_foreign(tmp_path / "start", "llama") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"output_attentions": True}))
+    model = starting_model(file.parent, open_tokenizer(file.parent, ""), 16, "text")
+    save_model(model, tmp_path / "saved")
+    assert not load_model(tmp_path / "saved").config.output_attentions
 
 
 def test_added_tokens_beyond_the_table_get_rows(tmp_path):
