@@ -44,11 +44,14 @@ def write_nested(folder):
     )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text('{"temperature": 0.6}')
     return folder
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rank", "engine"), [(0, []), (2, ["text.train.engine=hf"])])
+@pytest.mark.parametrize(
+    ("rank", "engine"), [(0, []), (2, ["text.train={engine: hf, save_every: 2}"])]
+)
 def test_a_nested_config_trains_and_keeps_its_image_encoder(root, rank, engine):
     start = write_nested(root / f"gemma{rank}")
     run = named_run(

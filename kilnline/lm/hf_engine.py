@@ -197,6 +197,16 @@ class InOrderTrainer(QuietTrainer):
     def _get_train_sampler(self, *_: Any) -> torch.utils.data.Sampler:
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save only the weights, under their own names, which is all that resuming loads.
+
+        `save_pretrained` refuses some published generation flags, and a tied table under LoRA.
+        """
+        if self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir or "")
+            folder.mkdir(parents=True, exist_ok=True)
+            safetensors.torch.save_model(self.model, str(folder / "model.safetensors"))
+
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], *rest: Any, **options: Any
     ) -> Any:

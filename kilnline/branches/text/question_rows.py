@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kilnline.branches.text.sources.conversations import CHOICES_KEYS
 from kilnline.branches.text.sources.keyed import BadRow, Keyed, from_json
+from kilnline.core.errors import Wording
 from kilnline.core.text_files import Corrupt, whole_characters
 
 QUESTION_KEYS = (
@@ -90,9 +91,11 @@ def no_such_choice(answer: Any, count: int) -> BadRow:
 def _incomplete(row: Keyed) -> BadRow:
     return BadRow(
         f"the row has {row.described()}",
-        "A question needs question, answer, and two or more choices: a list under choices, or "
-        "columns A, B and so on. Give other keys those names with text.evaluate.rename, as in "
-        "{task: question}",
+        Wording(
+            "A question needs question, answer, and two or more choices: a list under choices, or "
+            "columns A, B and so on. Give other keys those names with text.evaluate.rename, as in "
+            "{task: question}"
+        ),
     )
 
 

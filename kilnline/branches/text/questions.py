@@ -17,7 +17,7 @@ from kilnline.branches.text.question_rows import (
 )
 from kilnline.branches.text.settings import QuestionSettings
 from kilnline.branches.text.sources.keyed import BadRow, Keyed, usual_name
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import list_files
 from kilnline.core.locations import local_path
 from kilnline.core.row_files import ROW_KINDS, TABLES, file_rows
@@ -43,7 +43,7 @@ _METADATA = (
     *("one_prefix_prefix", "one_prefix_word_good", "one_prefix_word_bad", "two_prefix_word"),
     *("two_prefix_prefix_good", "two_prefix_prefix_bad", "dependency_prefix"),
 )
-_TO_READ_IT = "text.evaluate.rename can give it a usual name, such as context"
+_TO_READ_IT = Wording("text.evaluate.rename can give it a usual name, such as context")
 _ANSWERS_FROM = "text.evaluate.answers_from"
 # In so few rows, it says nothing that the first choice is never right.
 _TOO_FEW_TO_TELL = 10
@@ -196,11 +196,11 @@ def _first_number(
     if documented is None:
         _require_positions(rows, name)
     if from_one or documented == 1:
-        notes["questions whose answers are read as counting from 1"] += len(rows)
+        notes[Wording("questions whose answers are read as counting from 1")] += len(rows)
         return 1
     if documented is None:
         _require_usual_layout(rows, name)
-        notes["questions whose answers are read as counting from 0"] += len(rows)
+        notes[Wording("questions whose answers are read as counting from 0")] += len(rows)
     return 0
 
 

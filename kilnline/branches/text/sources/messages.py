@@ -7,13 +7,14 @@ from typing import Any
 from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.sources.keyed import BadRow, Keyed, usual_name
 from kilnline.branches.text.sources.tool_use import read_calls
+from kilnline.core.errors import Wording
 from kilnline.tokens.turns import ASSISTANT, SYSTEM, TOOL, USER, Call, Turn, as_json
 
 ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text", "refusal")
 CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-OR_AS_TEXT = "or set text.data.chat to false to train on conversations as plain text"
+OR_AS_TEXT = Wording("or set text.data.chat to false to train on conversations as plain text")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "training", "loss")
 _DETAIL_KEYS = ("train_detail", "training_detail")  # axolotl's ranges of characters
 _CALLING_ROLES = ("function_call", "tool_call")  # such a message's text is the call, as JSON
