@@ -100,8 +100,8 @@ def load_model(
 ) -> Any:
     """Load a kept run's model as a torch module, ready for inference.
 
-    `branch` is needed only if the run has several. `trust_remote_code` lets the run's own copy of
-    a plug-in define the model's class, for when the project's has changed since.
+    `name` may be RUN@STEP, and `branch` is needed only if the run has several. `trust_remote_code`
+    lets the run's own copy of a plug-in define the model's class, if the project's has changed.
     """
     from kilnline.branches.mae import weights as mae
     from kilnline.core.files import read_json

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from kilnline import api
 from kilnline.core.files import read_json, write_json
@@ -97,10 +97,15 @@ def test_the_model_of_each_kind_loads(tmp_path, monkeypatch):
         loaded = api.load_model("all", kind).state_dict()
         stored = load_file(STORED / kind / "export/model.safetensors")
         assert stored and all(torch.equal(loaded[name], stored[name]) for name in stored)
+    model = shutil.copytree(STORED / "text/export", kept / "data/text/model/steps/5")
+    zeros = {name: 0 * tensor for name, tensor in load_file(model / "model.safetensors").items()}
+    save_file(zeros, model / "model.safetensors", {"format": "pt"})
+    assert not any(weights.any() for weights in api.load_model("all@5", "text").parameters())
     tokenizer = api.load_tokenizer("all", "text")
     assert tokenizer.decode(tokenizer("The end").input_ids, skip_special_tokens=True) == "The end"
     for call, advice in [
         (lambda: api.load_model("all"), "choose one of those of all: physics, text"),
+        (lambda: api.load_model("all@6", "text"), r"Choose among \[5\]"),
         (lambda: api.load_model("none"), "no run named 'none'"),
         (lambda: api.load_tokenizer("all", "mae"), "no tokenizer"),
     ]:

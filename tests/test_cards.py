@@ -58,3 +58,11 @@ def test_no_local_folder_is_named(tmp_path, folder):
     assert (card.data.base_model, card.data.datasets, card.data.eval_results) == (None, None, None)
     for kept in ("Tuned from base, at 3 px/s.", "What first was", "//a.b/c/d", "/s&gt;", "a /b/c"):
         assert kept in card.text
+
+
+@pytest.mark.parametrize(
+    ("start", "name"), [("data/base/export", "base"), ("data/base/model/steps/20", "base\\@20")]
+)
+def test_an_earlier_branch_goes_by_its_name(tmp_path, start, name):
+    card = card_of(tmp_path, "builtin", {"model": {"checkpoint": start}}, f"Tuned from {start}.")
+    assert f"Tuned from {name}." in card.text

@@ -258,6 +258,8 @@ def test_relative_change_is_by_layer_and_needs_little_memory(tmp_path):
     a = {"blocks.2.w": big, "blocks.2.b": np.full(1, 3 * 4096.0), "head.bias": np.zeros(2), **same}
     b = a | {"blocks.2.w": 2 * big, "head.bias": np.ones(2), "new": np.ones(5)}
     folders = saved(tmp_path / "a", a), saved(tmp_path / "b", b)
+    (tmp_path / "b/steps").mkdir()
+    saved(tmp_path / "b/steps/5", same)  # a model along the way is no part of the final one
     tracemalloc.start()
     weights = compare_weights(*folders)
     peak = tracemalloc.get_traced_memory()[1]

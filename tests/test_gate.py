@@ -12,7 +12,8 @@ from kilnline.compare.gate import judge
 from kilnline.compare.sources import open_run, open_with_its_seeds
 from kilnline.compare.version import StageState
 from kilnline.core.files import read_json, write_json
-from tests.test_sweeps import keep_run, keep_sweep
+from kilnline.core.yaml_files import write_yaml
+from tests.test_sweeps import STORED, keep_run, keep_sweep
 
 
 def edit(file, change):
@@ -95,15 +96,33 @@ def test_a_change_in_an_earlier_branch_is_not_taken_for_seed_variance(kept):
     def after_base(name, rate):
         run = open_run(kept / ".kilnline/runs" / name)
         export = {"data/base/export": str(rate)}
+        weights = {"data/base/export/model.safetensors": str(rate)}
         stages = run.stages | {
             "export@base": StageState("export", ("base.train",), {}, export),
-            "train@text": replace(run.stages["train@text"], inputs=export),
+            "train@text": replace(run.stages["train@text"], inputs=weights),
         }
         return replace(run, stages=stages, params=run.params | {"base.train.lr": rate})
 
     a = after_base("rates-2-seed0", 0.1)
     assert ruling_on(a, after_base("rates-2-seed2", 0.1)).outcome == "not worse"
-    assert ruling_on(a, after_base("rates-2-seed2", 0.2)).outcome == "worse"
+    b = after_base("rates-2-seed2", 0.2)
+    assert ruling_on(a, b).outcome == "worse"
+    diff = compare(a, b)
+    assert diff.inputs == [] and diff.stages[0].because == ["export@base"]
+
+
+def test_an_export_is_set_beside_the_branch_of_its_kind(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run = keep_run(tmp_path, "chain", [], 1.0)
+    blocks = {"base": {"kind": "text"}, "tuned": {"kind": "text"}}
+    write_yaml(run / "params.yaml", {"preset": "smoke", "branches": list(blocks), **blocks})
+    made = {"cmd": "export", "outs": [{"path": "data/tuned/export", "md5": "0"}]}
+    edit(run / "run.json", lambda stored: stored | {"stages": {"export@tuned": made}})
+    for folder in (run / "data/tuned/export", "data/tuned/export", "elsewhere"):
+        shutil.copytree(STORED / "0.1/text/export", folder)
+    assert main(["diff", "data/tuned/export", "chain", "--fail-if-worse"]) == 0
+    assert main(["diff", "elsewhere", "chain", "--fail-if-worse"]) == 2
+    assert "several text exports: base, tuned" in capsys.readouterr().err
 
 
 def test_a_scheduled_run_is_compared_with_all_seeds_of_the_one_before(kept):

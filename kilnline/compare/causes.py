@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from kilnline.compare.version import NEVER_RAN, MissingArtifact, StageState, Version
@@ -89,7 +90,7 @@ def changed_inputs(a: Version, b: Version) -> list[InputChange]:
     makers = _makers(a, b)
     for name in a.stages.keys() & b.stages.keys():
         changed = _changed_files(a.stages[name], b.stages[name])
-        paths |= {path: kind for path, kind in changed.items() if path not in makers}
+        paths |= {path: kind for path, kind in changed.items() if not _maker_of(path, makers)}
     changes = [InputChange(path, kind) for path, kind in paths.items()]
     return sorted(changes, key=lambda change: (change.kind, change.path))
 
@@ -113,7 +114,7 @@ def changed_stages(a: Version, b: Version) -> list[StageChange]:
             because.append(ITS_COMMAND)
         changed = _changed_files(old, new)
         for path in [*old.inputs | new.inputs, *changed]:
-            maker = makers.get(path)
+            maker = _maker_of(path, makers)
             is_about_to_change = (maker in stale_in_a) != (maker in stale_in_b)
             if path in changed or is_about_to_change:
                 because.append(maker or path)
@@ -140,7 +141,7 @@ def _stale(version: Version) -> set[str]:
         following = {
             name
             for name, stage in version.stages.items()
-            if any(makers.get(path) in stale for path in stage.inputs)
+            if any(_maker_of(path, makers) in stale for path in stage.inputs)
         }
         if following <= stale:
             return stale
@@ -179,6 +180,12 @@ def _makers(*versions: Version) -> dict[str, str]:
         for name, stage in version.stages.items()
         for path in stage.outputs
     }
+
+
+def _maker_of(path: str, makers: dict[str, str]) -> str | None:
+    """Name the stage that makes a path or a folder around it, such as an earlier export."""
+    places = [path, *map(str, PurePosixPath(path).parents)]
+    return next((makers[place] for place in places if place in makers), None)
 
 
 def _is_code(path: str) -> bool:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from kilnline.compare.causes import Change, changed_values
 from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.files import list_files
+from kilnline.core.locations import SAVED_STEPS
 
 _SLICE_VALUES = 2**20
 _NUMBERED_LAYER = re.compile(r".*?\.\d+(?=\.)")
@@ -61,9 +62,10 @@ def compare_weights(a: Path, b: Path) -> Weights:
 
 
 def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
+    """Open a model's final tensors by name, without reading them. `stack` closes their files."""
     tensors: dict[str, Any] = {}
     for file in list_files(folder):
-        if file.suffix != ".safetensors":
+        if file.suffix != ".safetensors" or file.is_relative_to(folder / SAVED_STEPS):
             continue
         try:
             opened = stack.enter_context(safe_open(file, "np"))

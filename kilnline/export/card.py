@@ -14,6 +14,7 @@ _COMMIT_KEYS = ("checkpoint_commit", "chat_model_commit", "commit")
 _HUB_DATASET = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)")
 _MIXED_WITH = " + "  # between the sources of a mixture
 _PATH = re.compile(r"[\w~./][^<>|\\\n]*")  # which leaves out tokens such as </s>
+_BRANCH_MODEL = re.compile(r"data/(?P<branch>[^/]+)/(export|model/steps/(?P<step>\d+))")
 # The folders of a path from the root, the home or the working folder, within Markdown.
 _LEADING_FOLDERS = re.compile(r"(?<![\w/:;.])(\\~|\.\.?)?/([^\s/|]+/)*(?=[^\s/|])")
 
@@ -61,10 +62,17 @@ def without_local_paths(markdown: str, manifest: Mapping[str, Any]) -> str:
     for text in sorted(texts, key=lambda text: (-len(text), text)):
         is_remote = "://" in text or text == hub_start
         if "/" in text and _PATH.fullmatch(text) and not is_remote:
-            name = PurePosixPath(text).name or text
-            markdown = markdown.replace(escape_markdown(text), escape_markdown(name))
+            markdown = markdown.replace(escape_markdown(text), escape_markdown(_short_name(text)))
     # A verdict may also name a path that is in no param, such as that of an earlier run's start.
     return _LEADING_FOLDERS.sub("", markdown)
+
+
+def _short_name(path: str) -> str:
+    """Return a path's last part, or for a branch's model, the name by which params know it."""
+    model = _BRANCH_MODEL.fullmatch(path)
+    if model is None:
+        return PurePosixPath(path).name or path
+    return f"{model['branch']}@{model['step']}" if model["step"] else model["branch"]
 
 
 def _hub_start(manifest: Mapping[str, Any]) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilnline.core.errors import KilnlineError, listed
+from kilnline.core.locations import SAVED_STEPS, split_step
 from kilnline.project.layout import Layout
 from kilnline.runs.records import RUN_FILE, RUNS, read_record
 
@@ -14,7 +15,8 @@ class Trained(NamedTuple):
 
 
 def find_trained(root: Path, name: str, branch: str | None) -> Trained:
-    """Find the folders of one branch of a run. A run with a single branch need not name it."""
+    """Find the folders of RUN or RUN@STEP. A run with a single branch need not name it."""
+    name, step = split_step(name)
     kept = root / RUNS / name
     if not (kept / RUN_FILE).is_file():
         raise KilnlineError(
@@ -29,7 +31,13 @@ def find_trained(root: Path, name: str, branch: str | None) -> Trained:
     paths = Layout(kept, branch)
     if not paths.model.is_dir():
         raise KilnlineError(f"{name} stopped before train@{branch}. Run it again without a target.")
-    # A model that was tuned from someone else's chat model holds that one's tokenizer.
+    # In runs of earlier releases, the model's folder may lack its tokenizer.
     folders = (paths.model, paths.tokenizer)
     tokenizer = next((folder for folder in folders if (folder / "tokenizer.json").is_file()), None)
-    return Trained(paths.model, tokenizer)
+    if step is None:
+        return Trained(paths.model, tokenizer)
+    steps = sorted(int(folder.name) for folder in paths.model.glob(f"{SAVED_STEPS}/[0-9]*"))
+    if step not in steps:
+        fix = f"Choose among {steps}." if steps else f"Run it with {branch}.train.save_every."
+        raise KilnlineError(f"{name} kept no model at step {step}. {fix}")
+    return Trained(paths.model / SAVED_STEPS / str(step), tokenizer)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 
-DIVERGED = (
+DIVERGED = Wording(
     "The model's weights are damaged or its training diverged. Copy it again, or train it with a "
     "lower train.lr."
 )
