@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 
 HOST = "cpu"
 
@@ -38,7 +38,7 @@ def pick_device(name: str | None = None, key: str = "runtime.device") -> torch.d
     return torch.device("cuda", index)
 
 
-def why_no_cuda() -> str:
+def why_no_cuda() -> Wording:
     """Return the likely reason why torch finds no GPU, with its fix. torch itself gives none."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA; install a build that has it."

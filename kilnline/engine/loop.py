@@ -222,8 +222,9 @@ class _Loop:
         names = list(self.on_device[0])
         count = len(self.on_device)
         table = torch.stack([torch.stack(list(figures.values())) for figures in self.on_device])
+        # A checkpoint is written only after this, so none holds weights that have diverged.
         for step, row in enumerate(table.tolist(), history.steps + 1):
-            require_finite(row, "loss or its gradient", step)  # so no checkpoint holds its weights
+            require_finite(row, Wording("loss or its gradient"), step)
             self.unlogged.append(dict(zip(names, row, strict=True)))
         self.on_device.clear()
 
@@ -256,7 +257,7 @@ class _Loop:
             scores = self.learner.validate()
             if self.is_sharded:  # the ranks must agree on the best step, as they save together
                 scores = self.ranks.share(scores)
-            require_finite(list(scores.values()), "validation score", step)
+            require_finite(list(scores.values()), Wording("validation score"), step)
             self.history.validation.append({"step": step, **scores})
             self.say(describe_validation(step, scores))
         self._lap_start = time.monotonic()  # validating does not count as training time

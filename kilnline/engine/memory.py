@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from kilnline.config.runtime import Runtime
-from kilnline.core.errors import MEMORY_ADVICE, KilnlineError, is_out_of_memory
+from kilnline.core.errors import MEMORY_ADVICE, KilnlineError, Wording, is_out_of_memory
 from kilnline.engine.cost import GIB, Cost, usable_bytes
 from kilnline.engine.ranks import Ranks
 from kilnline.engine.settings import TrainSettings
@@ -28,7 +28,7 @@ class NeedsSmallerMicroBatches(KilnlineError):
     status = 75  # EX_TEMPFAIL, which the launcher answers by starting all ranks again
 
     def __init__(self) -> None:
-        super().__init__("out of memory." if HALVINGS in os.environ else MEMORY_ADVICE)
+        super().__init__(Wording("out of memory.") if HALVINGS in os.environ else MEMORY_ADVICE)
 
 
 def device_room(device: torch.device, gigabytes: float | None = None) -> float:

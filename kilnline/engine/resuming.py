@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from kilnline.core.errors import KilnlineError, listed
+from kilnline.core.errors import KilnlineError, Wording, listed
 from kilnline.engine.checkpoints import Checkpoints, is_sound, step_of
 from kilnline.engine.history import History
 from kilnline.engine.learner import Learner
@@ -77,7 +77,7 @@ def _adopt_shared_checkpoint(learner: Learner, checkpoints: Checkpoints, after: 
     return None
 
 
-def _changes_needed_to_extend(settings: TrainSettings) -> list[str]:
+def _changes_needed_to_extend(settings: TrainSettings) -> list[Wording]:
     """List the changes after which the first steps' rates would not depend on the run's length."""
     needed = []
     if settings.schedule not in ("wsd", "constant"):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kilnline.core.errors import Wording
 from kilnline.engine.settings import TrainSettings
 from kilnline.lm.objective import LanguageObjective
 
@@ -58,7 +59,7 @@ class MixedObjective(LanguageObjective):
         used = (self.train_file.sources[name] for name in weights if weights[name])
         self.rows_per_epoch = sum(source.rows for source in used)
 
-    def describe(self, steps: int) -> list[str]:
+    def describe(self, steps: int) -> list[Wording]:
         """Give each source's share and epochs, as a small one may be learnt by heart unnoticed."""
         rows = steps * self.settings.batch_size
         lines = []
