@@ -333,6 +333,14 @@ def test_a_tables_label_and_own_names_are_read(tmp_path, monkeypatch):
     assert (len(found.all), found.noted("label is false")) == (20, 20)
 
 
+def test_a_tables_column_of_turns_is_read_as_conversations(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chats = [[ASK | {"content": f"{at}?"}, SAY | {"content": f"{at}!"}] for at in range(40)]
+    rows = [{"id": at, "Messages": json.dumps(chat)} for at, chat in enumerate(chats)]
+    found = ingested(write_files(tmp_path, {"a.csv": table(rows)}) / "a.csv")
+    assert sorted(map(scored_text, found.all)) == sorted(f"{at}!" for at in range(40))
+
+
 def test_a_stored_corpus_of_version_4_opens():
     document = next(read_documents(ROOT / "tests/stored/0.3/conversations", "train"))
     assert document.variables == {"tools": TOOLS}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from kilnline.branches.text.data.settings import DataSettings
-from kilnline.branches.text.sources.conversations import chat_columns, pair_keys
+from kilnline.branches.text.sources.conversations import CHAT_KEYS, chat_columns, pair_keys
 from kilnline.branches.text.sources.plain_text import plain_documents
 from kilnline.branches.text.sources.rows import OR_A_PAIR, column_notes, documents_of
 from kilnline.branches.text.sources.tool_use import has_merged_keys, without_merged_keys
@@ -156,7 +156,7 @@ def _table_rows(
         if not set(keys) <= set(row):
             yield number, Corrupt("fewer cells than the header has", "Correct it")
             continue
-        if len(keys) == 1:  # the header's names are in small letters, and the field may not be
+        if keys == (column_name(settings.field),):  # in small letters, as the field may not be
             row[settings.field] = row.pop(keys[0])
         if header.separator == "\t" and _may_be_several_rows(row):
             notes[_JOINED_LINES] += 1
@@ -181,6 +181,11 @@ def _choose_header(
         header = find_header(top, column_name, keys, separator)
         if header:
             found.append((header, keys))
+    if not found and settings.field == "text" and not settings.prompt_field:
+        for key in CHAT_KEYS:  # a column of turns, as JSON
+            header = find_header(top, column_name, (key,), separator)
+            if header:
+                found.append((header, (key,)))
     if not found:
         raise _no_header(top, extent.name, choices[0])
     # The topmost, since a cell further down may just happen to read "text".
