@@ -151,6 +151,7 @@ def test_a_column_of_audio_is_not_downloaded(hub):
 def test_a_fault_in_the_data_is_named_at_once_and_is_not_the_networks(hub, case, cause):
     result = hub.results[case]
     assert f"hf://{NAME}" in result["error"] and cause in result["error"]
+    assert "Copy the file again" not in result["error"]
     assert "network" not in result["error"] and "trying again" not in result["printed"]
 
 

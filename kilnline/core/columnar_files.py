@@ -9,7 +9,14 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from kilnline.core.errors import KilnlineError
-from kilnline.core.text_files import DataFile, Records, compression, file_kind, open_unpacked
+from kilnline.core.text_files import (
+    DataFile,
+    Records,
+    compression,
+    damage_fix,
+    file_kind,
+    open_unpacked,
+)
 
 _ROWS_AT_ONCE = 256
 _BUFFER_BYTES = 2**20
@@ -48,7 +55,7 @@ def columnar_records(
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             kind = "Parquet" if is_parquet else "Arrow"
             raise KilnlineError(
-                f"{name}: not readable as {kind} ({error}). Copy the file again."
+                f"{name}: not readable as {kind} ({error}). {damage_fix(name)}"
             ) from None
 
 

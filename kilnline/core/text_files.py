@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.hub_files import HubFile
 
 MAX_LINE_CHARACTERS = 16 * 2**20
@@ -130,8 +130,14 @@ def naming_damage(place: object) -> Iterator[None]:
         if getattr(error, "errno", None):  # the disk's fault, not the file's
             raise
         raise KilnlineError(
-            f"{place}: the compressed data is cut short or corrupt ({error}). Copy the file again."
+            f"{place}: the compressed data is cut short or corrupt ({error}). {damage_fix(place)}"
         ) from None
+
+
+def damage_fix(place: object) -> Wording:
+    if str(place).startswith("hf://"):
+        return "It is damaged on the Hub, so name another revision, as in hf://OWNER/NAME@COMMIT."
+    return "Copy the file again."
 
 
 def read_lines(path: Path) -> Lines:
