@@ -1,6 +1,13 @@
 """Model cards, as the Hub's own library reads them."""
 
+import json
+import re
+import shlex
 import shutil
+import subprocess
+import threading
+from base64 import b64decode
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import ModelCard
@@ -11,6 +18,7 @@ from kilnline.scoring.evaluation import Headline, Table, read_evaluation
 from kilnline.scoring.tables import escape_markdown
 from tests.odd_files import STORED
 from tests.outputs import write_outputs
+from tests.project import ENVIRONMENT, ROOT
 
 
 def card_of(data, source, params, about="", **evaluation):
@@ -66,3 +74,40 @@ def test_no_local_folder_is_named(tmp_path, folder):
 def test_an_earlier_branch_goes_by_its_name(tmp_path, start, name):
     card = card_of(tmp_path, "builtin", {"model": {"checkpoint": start}}, f"Tuned from {start}.")
     assert f"Tuned from {name}." in card.text
+
+
+class UploadHandler(BaseHTTPRequestHandler):
+    """The part of the Hub that takes small files. `server.posts` has the last body by route."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        route = self.path.removeprefix("/api/").removeprefix("models/OWNER/NAME/")
+        self.server.posts[route] = body
+        repository = f"http://127.0.0.1:{self.server.server_port}/OWNER/NAME"
+        answer = {"url": repository, "commitUrl": f"{repository}/commit/1", "commitOid": "1"}
+        if route == "preupload/main":
+            plain = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [file | plain for file in json.loads(body)["files"]]}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+
+def test_the_upload_command_of_the_docs_puts_the_card_at_the_top_of_the_repository(tmp_path):
+    card = card_of(tmp_path / "data/text", "builtin", {})
+    command = re.search(r"^hf upload .*", (ROOT / "docs/exports.md").read_text(), re.MULTILINE)[0]
+    with ThreadingHTTPServer(("127.0.0.1", 0), UploadHandler) as hub:
+        hub.posts = {}
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_TOKEN": "for this test",
+            **{f"HF_HUB_DISABLE_{part}": "1" for part in ("XET", "UPDATE_CHECK", "TELEMETRY")},
+        }
+        subprocess.run(shlex.split(command), cwd=tmp_path, env=ENVIRONMENT | variables, check=True)
+        hub.shutdown()
+    lines = map(json.loads, hub.posts["commit/main"].splitlines())
+    files = {line["value"]["path"]: line["value"] for line in lines if line["key"] == "file"}
+    assert set(files) == {file.name for file in (tmp_path / "data/text/export").iterdir()}
+    assert ModelCard(b64decode(files["README.md"]["content"]).decode()).content == card.content
