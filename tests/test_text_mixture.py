@@ -110,7 +110,7 @@ def test_a_shared_validation_file_is_the_headline_and_repeats_no_source(root):
         ("[]", "no corpus has a weight above 0"),
         ("[{path: kilns.txt, wieght: 1}]", "Did you mean text.source.0.weight"),
         ("[{path: kilns.txt}]", r"source\.0\.weight: is missing"),
-        ("[{path: kilns.txt, weight: .nan}]", "finite numbers"),
+        ("[{path: kilns.txt, weight: .nan}]", "Set it to a number"),
         ("[kilns.txt]", "expected keys and values"),
         ("[{path: builtin, weight: 1}, {path: builtin, weight: 2}]", "named twice"),
         ("[{path: builtin, weight: 1}, {path: none.txt, weight: 2}]", "'none.txt' does not exist"),

@@ -102,11 +102,14 @@ def convert(hint: Any, value: Any, key: str) -> Any:
     item_section = _listed_section(hint)
     if item_section and isinstance(value, list | tuple):
         return tuple(build(item_section, item, f"{key}.{at}") for at, item in enumerate(value))
-    _require_storable(value, key)
     try:
-        return msgspec.convert(_whole_numbers(value), hint)
+        converted = msgspec.convert(_whole_numbers(value), hint)
     except ValueError:
-        raise KilnlineError(f"{key}: found {value!r}. Set it to {describe(hint)}.") from None
+        raise _wrong_value(hint, value, key) from None
+    if isinstance(converted, float) and not math.isfinite(converted):
+        raise _wrong_value(hint, value, key)
+    _require_storable(converted, key)
+    return converted
 
 
 def reject_unknown(found: Iterable[Any], known: Iterable[str], key: str) -> None:
@@ -170,6 +173,10 @@ def spelt(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "auto" if value is None else str(value)
+
+
+def _wrong_value(hint: Any, value: Any, key: str) -> KilnlineError:
+    return KilnlineError(f"{key}: found {value!r}. Set it to {describe(hint)}.")
 
 
 def _listed_section(hint: Any) -> Any:
