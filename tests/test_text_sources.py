@@ -428,6 +428,16 @@ def test_quotation_marks_are_text_in_a_tsv_whose_lines_are_all_rows(source, odd)
     assert ingested(source({"a.tsv": tsv(texts) + "\n"})).all == sorted(texts)
 
 
+def test_the_manifest_says_where_a_document_was_skipped_and_only_the_screen_says_why(
+    source, capsys
+):
+    """The reason's wording is in no fingerprint, so a stored copy could go out of date."""
+    found = ingested(source({"a.tsv": tsv(DOCUMENTS[:99]) + "7\n"}), skip_corrupt=True)
+    (place,) = json.loads((found.folder / "dataset.json").read_text())["skipped"]
+    assert place.endswith("a.tsv, line 101")
+    assert f"skipped {place}: fewer cells" in capsys.readouterr().err
+
+
 def test_a_short_row_elsewhere_does_not_make_a_quotation_join_rows(source):
     texts = ['"It opens', *DOCUMENTS[:99], 'and closes."']
     found = ingested(source({"a.tsv": tsv(texts) + "7\n"}), skip_corrupt=True)

@@ -42,6 +42,7 @@ def stage(rows, stream, plugin):
         raise KilnlineError(f"Hint twelve {len(rows):,}. {_HINT} {message}")
     if advice(rows):
         raise plugin.error(f"Hint thirteen {type(rows)}", status=7)
+    rows.append(Corrupt("Hint fifteen.", "Hint sixteen."))
     retry(rows, Wording("Hint fourteen."), "Other argument.")
     return {"reason": reason, "prompt": _PROMPT}
 """

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
-from kilnline.core.errors import KilnlineError, SettingError
+from kilnline.core.errors import KilnlineError, SettingError, Wording
 from kilnline.core.plugins import is_plugin
 
 T = TypeVar("T")
@@ -23,7 +23,12 @@ Field = dataclasses.Field[Any]
 
 DEFAULT = object()  # a value that stands for the field's default
 _MSGSPEC_BOUNDS = {"at_least": "ge", "above": "gt", "at_most": "le", "below": "lt"}
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_TYPE_NAMES = {
+    int: Wording("a whole number"),
+    float: Wording("a number"),
+    bool: Wording("true or false"),
+    str: Wording("text"),
+}
 # Surrogates, apart from those that stand for the bytes of a file name that is not UTF-8.
 _HALF_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 _LARGEST_INTEGER = 2**63 - 1
@@ -32,7 +37,9 @@ _LARGEST_INTEGER = 2**63 - 1
 class UnknownKey(KilnlineError):
     def __init__(self, key: str, known: list[str], meant: str | None) -> None:
         fix = f"Did you mean {meant}?" if meant else "Remove it."
-        super().__init__(f"{key}: unknown key. {fix} Known keys: {', '.join(known) or 'none'}.")
+        super().__init__(
+            Wording(f"{key}: unknown key. {fix} Known keys: {', '.join(known) or 'none'}.")
+        )
         self.key = key
         self.known = known
         self.meant = meant
@@ -130,7 +137,7 @@ def all_fields(section: Any, prefix: str) -> Iterator[tuple[str, Field]]:
             yield from all_fields(hints[field.name], key)
 
 
-def describe(hint: Any) -> str:
+def describe(hint: Any) -> Wording:
     """Say in words which values a type allows."""
     origin = get_origin(hint)
     arguments = get_args(hint)
@@ -140,10 +147,10 @@ def describe(hint: Any) -> str:
         return "one of " + ", ".join(map(str, arguments))
     if origin is tuple:
         return f"a list in brackets, each item {describe(arguments[0])}"
-    return _TYPE_NAMES.get(hint, "keys and values")
+    return _TYPE_NAMES.get(hint, Wording("keys and values"))
 
 
-def describe_choices(built_in: tuple[str, ...]) -> str:
+def describe_choices(built_in: tuple[str, ...]) -> Wording:
     return f"one of {', '.join(built_in)}, or MODULE:NAME" if built_in else "MODULE:NAME"
 
 

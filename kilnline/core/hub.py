@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import write_text
 from kilnline.core.locations import HubDataset, hub_model
 from kilnline.core.retries import Failure, with_retries
@@ -18,7 +18,9 @@ DATASET = "dataset"
 _TIMEOUT_SECONDS = 30
 _HURRIED_SECONDS = 10
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_FIX = "Check the name, the revision, your access (HF_TOKEN) and the network, then run again."
+_FIX = Wording(
+    "Check the name, the revision, your access (HF_TOKEN) and the network, then run again."
+)
 _HTTP_CLIENTS = ("huggingface_hub", "httpx", "httpcore", "aiohttp")
 
 
@@ -28,7 +30,7 @@ class Repository(NamedTuple):
     revision: str | None
 
     @property
-    def place(self) -> str:
+    def place(self) -> Wording:
         """Name it in a message. A model's name may have been meant as a folder's."""
         if self.kind == DATASET:
             return f"hf://{self.name}"

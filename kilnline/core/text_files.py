@@ -38,7 +38,10 @@ Records = Iterator[tuple[int, Any]]  # each record or `Corrupt`, after the numbe
 
 
 class Corrupt(NamedTuple):
-    """Stands in for one record that cannot be read. The rest of its file still can be."""
+    """Stands in for one record that cannot be read. The rest of its file still can be.
+
+    Its words are in no fingerprint, so they may be shown but never stored in an output.
+    """
 
     problem: str
     fix: str

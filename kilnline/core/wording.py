@@ -2,7 +2,7 @@
 
 In kilnline's own modules, though not in a user's plug-in, a fingerprint leaves out:
 
-- the help of a `setting`, and the message of a `KilnlineError` or `SettingError`;
+- the help of a `setting`, and all that a `KilnlineError`, `SettingError` or `Corrupt` says;
 - text in any other raised error, and in what `print`, `say` or `warn` shows;
 - text that is marked, as in `Wording("Run again.")` or `def advice() -> Wording`;
 - text in a local variable or a private constant that only feeds the above.
@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 _MARK = "Wording"
+_ONLY_WORDS = ("KilnlineError", "SettingError", "Corrupt")  # they carry nothing but a message
 
 
 def remove_wording(module: ast.Module) -> None:
@@ -73,7 +74,7 @@ class _Remover:
                 assignment.value = self._cleared(assignment.value, keep_calls=True)
 
     def _clear_call(self, call: ast.Call, name: str) -> None:
-        if name in ("KilnlineError", "SettingError"):  # they carry nothing but their message
+        if name in _ONLY_WORDS:
             self._note_uses(call)
             call.args = []
         elif name == "setting":

@@ -81,11 +81,11 @@ def _changes_needed_to_extend(settings: TrainSettings) -> list[Wording]:
     """List the changes after which the first steps' rates would not depend on the run's length."""
     needed = []
     if settings.schedule not in ("wsd", "constant"):
-        needed.append("train.schedule to wsd or constant")
+        needed.append(Wording("train.schedule to wsd or constant"))
     if settings.warmup != 0 and settings.wsd_warmup is None:
-        needed.append("train.wsd_warmup to a number of steps")
+        needed.append(Wording("train.wsd_warmup to a number of steps"))
     if settings.warmup:
-        needed.append("train.warmup to auto")
+        needed.append(Wording("train.warmup to auto"))
     return needed
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.hub import download_model
 from kilnline.core.locations import (
     ADAPTER_CONFIG,
@@ -38,7 +38,7 @@ def find_model(
             raise KilnlineError(f"{key}: {missing_model(name, branch)}")
         return Found(folder, None)
     wanted = [*_HUB_SMALL_FILES, *weights]
-    folder = download_model(name, wanted, f"{key}: no folder, so {name} on the Hub")
+    folder = download_model(name, wanted, Wording(f"{key}: no folder, so {name} on the Hub"))
     _refuse_adapter(name, folder, key)
     has_weights = not weights or any(any(folder.glob(pattern)) for pattern in weights)
     if not (has_weights and (folder / "config.json").is_file()):

@@ -66,9 +66,11 @@ class MixedObjective(LanguageObjective):
         drawn = zip(self._names, self._sources, self._schedule.counts(rows), strict=True)
         for name, source, count in drawn:
             epochs = count / source.rows
-            lines.append(f"{name}: {count / rows:.0%} of the rows, {epochs:,.2f} epochs")
+            lines.append(Wording(f"{name}: {count / rows:.0%} of the rows, {epochs:,.2f} epochs"))
             if epochs > self.most_useful_epochs:
-                lines[-1] += " (warning: the model may learn it by heart, so lower its weight)"
+                lines[-1] += Wording(
+                    " (warning: the model may learn it by heart, so lower its weight)"
+                )
         return lines
 
     def chosen_rows(self, step: int, rows: range) -> np.ndarray:

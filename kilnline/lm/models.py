@@ -38,7 +38,7 @@ _OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "out_proj")
 _EMBEDDING_DEVIATION = 0.3
 _HEAD_DEVIATION = 0.02
 _NOT_HIDDEN = ("mlp.gate.", "trainable_tokens_")  # a router; the embeddings that LoRA trains
-_COPY_AGAIN = "Copy the folder again."
+_COPY_AGAIN = Wording("Copy the folder again.")
 _LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, SafetensorError)
 TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id")
 _NO_OPTIONS = ("vocab_size", "initializer_range", *TOKEN_KEYS)  # the tokenizer and `init` set them
@@ -154,7 +154,7 @@ def _from_plugin(settings: LmSettings, tokenizer: Tokenizer, block_size: int) ->
     return model
 
 
-def _reloading_fault(model: Any, tokens: Any, expected: Any, folder: Path) -> str | None:
+def _reloading_fault(model: Any, tokens: Any, expected: Any, folder: Path) -> Wording | None:
     """Save a model, load it in both ways that users can, and say what goes wrong, if anything."""
     try:
         with pointing_into_plugins():

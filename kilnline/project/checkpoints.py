@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from kilnline.core.errors import listed
+from kilnline.core.errors import Wording, listed
 from kilnline.core.hashes import output_hash
 from kilnline.core.locations import STATE, origin
 from kilnline.engine.checkpoints import FINISHED, Checkpoints
@@ -49,7 +49,7 @@ class Training:
     def differences(self, now: Fingerprint) -> list[str]:
         """What keeps a run with these inputs from resuming it."""
         if self.inputs is None:
-            return ["the release of kilnline"]
+            return [Wording("the release of kilnline")]
         if not self.folder.name.startswith("train-"):  # an earlier phase reads only some params
             now = replace(now, params={key: now.params.get(key) for key in self.inputs.params})
         known = {_COMMIT: self.inputs.data.get(_COMMIT, "")} if _COMMIT in self.inputs.data else {}

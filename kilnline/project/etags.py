@@ -83,11 +83,13 @@ def _version(client: httpx.Client, url: str, hurry: bool) -> str:
 def _failure(error: Exception, hurry: bool) -> Failure | None:
     """Give a reason in our own words, since httpx's would repeat the URL with its token."""
     if isinstance(error, httpx.HTTPStatusError):
-        return Failure(f"the server answers {error.response.status_code}")
+        return Failure(Wording(f"the server answers {error.response.status_code}"))
     if isinstance(error, httpx.HTTPError):
-        return Failure(f"the server cannot be reached ({type(error).__name__})", is_final=hurry)
+        return Failure(
+            Wording(f"the server cannot be reached ({type(error).__name__})"), is_final=hurry
+        )
     if isinstance(error, httpx.InvalidURL | UnicodeError):
-        return Failure("this is no valid URL", is_final=True)
+        return Failure(Wording("this is no valid URL"), is_final=True)
     return None
 
 

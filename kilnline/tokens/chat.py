@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.tokens.bpe import options_of, special_ids
 from kilnline.tokens.chat_template import (
     ANSWERED,
@@ -41,8 +41,10 @@ from kilnline.tokens.landmarks import (
 from kilnline.tokens.turns import END_OF_REASONING, TOOL, Turn, Variables
 
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
-_TO_KEEP_IT = f"to keep it as text, set {FLATTEN} to true"
-_SPELLINGS_NOTE = "conversations that spell a token which delimits turns, kept as ordinary text"
+_TO_KEEP_IT = Wording(f"to keep it as text, set {FLATTEN} to true")
+_SPELLINGS_NOTE = Wording(
+    "conversations that spell a token which delimits turns, kept as ordinary text"
+)
 
 
 class Encoded(NamedTuple):
@@ -248,7 +250,9 @@ class ChatFormat:
         for name in ("tools", "documents"):
             if name in layout.variables and self._ignores(name, layout):
                 fix = f"to keep them as text, set {FLATTEN} to true"
-                notes.append(f"conversations whose {name} the chat template leaves out ({fix})")
+                notes.append(
+                    Wording(f"conversations whose {name} the chat template leaves out ({fix})")
+                )
         return notes
 
     def _ignores(self, name: str, layout: _Layout) -> bool:
@@ -342,12 +346,16 @@ def _left_out(turn: Turn, pieces: dict[str, int]) -> list[str]:
     notes = []
     if (turn.reasoning or has_inline_reasoning(turn)) and REASONING not in pieces:
         notes.append(
-            "responses whose reasoning the chat template leaves out (many keep only the last; for "
-            f"one that knows no reasoning, set {FLATTEN} to true)"
+            Wording(
+                "responses whose reasoning the chat template leaves out (many keep only the last; for "
+                f"one that knows no reasoning, set {FLATTEN} to true)"
+            )
         )
     if turn.content.strip() and CONTENT not in pieces:
         notes.append(
-            f"responses whose text beside a tool call the chat template leaves out ({_TO_KEEP_IT})"
+            Wording(
+                f"responses whose text beside a tool call the chat template leaves out ({_TO_KEEP_IT})"
+            )
         )
     return notes
 

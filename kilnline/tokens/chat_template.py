@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.tokens.bpe import as_transformers, options_of
 from kilnline.tokens.turns import ASSISTANT, SYSTEM, TOOL, USER, Call, Turn, Variables, as_json
 
@@ -138,7 +138,7 @@ def _tool_call(call: Call) -> dict[str, Any]:
     return {"id": call.id, **called} if call.id else called
 
 
-def described(turns: Sequence[Turn]) -> str:
+def described(turns: Sequence[Turn]) -> Wording:
     """Name a conversation in a message. Its line is no longer known, but its words can be found."""
     roles = ", ".join(turn.role for turn in turns[:8])
     asked = next((turn.content for turn in turns if turn.role == USER), "")

@@ -15,7 +15,7 @@ from kilnline.branches.mae.data.published import CONFIG_FILE, Published, model_p
 from kilnline.branches.mae.prithvi import Config, PrithviMAE, load
 from kilnline.branches.mae.refined import RefinedMAE
 from kilnline.branches.mae.settings import ModelSettings, check_patches
-from kilnline.core.errors import RESTORE, KilnlineError
+from kilnline.core.errors import RESTORE, KilnlineError, Wording
 from kilnline.core.files import read_json
 from kilnline.core.formats import Format
 
@@ -30,7 +30,7 @@ _OPTIONAL_KEYS = {  # of a published config
     "mask_ratio": float,
     "norm_pix_loss": bool,
 }
-_MATCH_THE_CHECKPOINT = (
+_MATCH_THE_CHECKPOINT = Wording(
     "Set mae.model.size, mae.model.coordinates and mae.data.channels to match the checkpoint."
 )
 
@@ -106,7 +106,7 @@ def load_published(
         model = _network(config, refiner)
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise KilnlineError(f"{file} describes no model ({error}). Download it again.") from None
-    start_from(model, published.weights(), f"It does not fit {file}. Download both again.")
+    start_from(model, published.weights(), Wording(f"It does not fit {file}. Download both again."))
     return model.eval()
 
 
@@ -139,7 +139,13 @@ def _start_from_export(model: PrithviMAE, path: Path) -> None:
     file = path / REFINER_FILE
     if isinstance(model, RefinedMAE) and file.is_file():
         expected = dict(model.refiner.named_parameters())
-        _load(model.refiner, expected, _read_state(file), file, "Set mae.model.refiner to match.")
+        _load(
+            model.refiner,
+            expected,
+            _read_state(file),
+            file,
+            Wording("Set mae.model.refiner to match."),
+        )
 
 
 def _network(config: Config, refiner: int) -> PrithviMAE:

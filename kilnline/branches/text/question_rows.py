@@ -83,14 +83,14 @@ def required_text(value: Any, name: str) -> str:
 
 def no_such_choice(answer: Any, count: int) -> BadRow:
     return BadRow(
-        f"the answer {answer!r:.60} is none of its {count} choices",
-        "Give the right choice's position, its letter or its text",
+        Wording(f"the answer {answer!r:.60} is none of its {count} choices"),
+        Wording("Give the right choice's position, its letter or its text"),
     )
 
 
 def _incomplete(row: Keyed) -> BadRow:
     return BadRow(
-        f"the row has {row.described()}",
+        Wording(f"the row has {row.described()}"),
         Wording(
             "A question needs question, answer, and two or more choices: a list under choices, or "
             "columns A, B and so on. Give other keys those names with text.evaluate.rename, as in "
@@ -211,6 +211,6 @@ def _answer(row: Keyed, choices: _Choices, texts: list[str]) -> tuple[int | None
     if len({texts[place] for place in readings}) > 1:
         raise BadRow(
             f"the answer {given!r} is the text of one choice and the place of another",
-            "Give the right choice's position as a number",
+            Wording("Give the right choice's position as a number"),
         )
     return min(readings), None

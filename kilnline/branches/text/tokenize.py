@@ -33,7 +33,7 @@ from kilnline.branches.text.data.settings import TokenizerSettings
 from kilnline.branches.text.data.unseen import unseen_in
 from kilnline.branches.text.given_tokenizer import encode_losslessly, read_given
 from kilnline.branches.text.packing import Packer, document_lengths
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.hashes import file_hashes
 from kilnline.core.locations import local_path
 from kilnline.core.processes import batches_by_size
@@ -262,7 +262,7 @@ def _kept_for_validation(corpus: Path, lineage: Lineage) -> dict[CorpusFile, byt
     return kept
 
 
-def _nothing_held_out(file: CorpusFile) -> str:
+def _nothing_held_out(file: CorpusFile) -> Wording:
     place = ""
     key = "text.data.validation"
     if file.source:

@@ -10,7 +10,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from kilnline.branches.agent.connections import Message, Script, reset
 from kilnline.branches.agent.replies import NotJson, as_json
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.retries import Failure, with_retries
 
 MAX_REPLY_BYTES = 2**20
@@ -50,11 +50,11 @@ class RemoteConnection:
 
         def failure(error: Exception) -> Failure | None:
             is_late = isinstance(error, TimeoutError)
-            reason = f"no answer in {self._timeout:g} s" if is_late else _short(error)
+            reason = Wording(f"no answer in {self._timeout:g} s") if is_late else _short(error)
             is_lost = script[0]["type"] != "reset"  # the episode ended with its connection
             return Failure(reason, is_lost) if isinstance(error, _NETWORK_ERRORS) else None
 
-        fix = (
+        fix = Wording(
             "Check the URL, that the server runs (`kilnline env-server`) and "
             "runtime.server_seconds, then run again to resume."
         )

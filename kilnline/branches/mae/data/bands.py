@@ -12,7 +12,7 @@ from kilnline.branches.mae.data.places import lineage_of_model
 from kilnline.branches.mae.data.published import Published, hub_commit, model_path, read_published
 from kilnline.branches.mae.data.settings import TokenizerSettings
 from kilnline.branches.mae.data.units import PRITHVI_BANDS, chip_summaries, require_model_units
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.formats import EXPORT_FILE, MANIFEST_FILE, Format
 
 BANDS = Format("kilnline-band-statistics", 2)
@@ -97,7 +97,7 @@ def write_bands(
         applies_tags=manifest["format_version"] > 1,
     )
     if published:
-        fix = "Or give mae.tokenizer.mean and mae.tokenizer.std in the images' units."
+        fix = Wording("Or give mae.tokenizer.mean and mae.tokenizer.std in the images' units.")
         require_model_units(chip_summaries(chips), bands.mean, bands.std, fix, each=False)
     bands.write(folder)
     return _statistics(chips, bands)

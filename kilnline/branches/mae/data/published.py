@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnline.config.schema import convert
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import read_json
 from kilnline.core.hub import download_model
 from kilnline.core.locations import local_path, missing_model, model_location
@@ -22,7 +22,9 @@ def model_path(name: str, *, weights: bool = True) -> Path:
             raise KilnlineError(missing_model(name, "mae"))
         return path
     patterns = ["*.json", *_WEIGHTS] if weights else ["*.json"]
-    return download_model(name, patterns, f"{name}, which is no folder here, as a model on the Hub")
+    return download_model(
+        name, patterns, Wording(f"{name}, which is no folder here, as a model on the Hub")
+    )
 
 
 def hub_commit(name: str, path: Path) -> str | None:

@@ -11,7 +11,7 @@ from kilnline.branches.mae.data.units import LARGEST_FACTOR, Summary, summary
 from kilnline.branches.mae.sources.images import Image, by_site, read_area
 from kilnline.branches.mae.sources.offsets import ADDED, Basis
 from kilnline.branches.mae.sources.products import COMMON_NAMES
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 
 # Files that are stored differently are held closer: Landsat's raw numbers are about 5 times ours.
 _FACTOR_BETWEEN_ENCODINGS = 4
@@ -82,11 +82,20 @@ def check_offsets(images: Sequence[Image]) -> None:
             f"provider took it off {removed[0].name}, and these pixels do not tell. {advice}"
         )
     overruled = [image for image in images if _basis(image) is Basis.OVERRULED]
-    _note(overruled, "state an offset of 1,000, which is not subtracted, since you gave 0")
+    _note(overruled, Wording("state an offset of 1,000, which is not subtracted, since you gave 0"))
     unsure = "neither show nor state whether they have the offset of 1,000"
-    _note(removed, "have dark pixels, so the offset of 1,000 is off already and is not subtracted")
-    _note(with_offset, f"{unsure}. It is subtracted, as ESA's scenes of that date need. {advice}")
-    _note(without_offset, f"{unsure}. Earth Search mostly takes it off, so they stay. {advice}")
+    _note(
+        removed,
+        Wording("have dark pixels, so the offset of 1,000 is off already and is not subtracted"),
+    )
+    _note(
+        with_offset,
+        Wording(f"{unsure}. It is subtracted, as ESA's scenes of that date need. {advice}"),
+    )
+    _note(
+        without_offset,
+        Wording(f"{unsure}. Earth Search mostly takes it off, so they stay. {advice}"),
+    )
 
 
 def _basis(image: Image) -> Basis:

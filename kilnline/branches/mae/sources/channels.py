@@ -13,7 +13,7 @@ from kilnline.branches.mae.sources.offsets import ADDED, Basis, sentinel_offsets
 from kilnline.branches.mae.sources.products import SENTINEL_PRODUCTS, Scene, band_key
 from kilnline.branches.mae.sources.rasters import opened
 from kilnline.branches.mae.sources.urls import RasterFile, Url
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 
 PARAMS = "mae.data."
 _MOST_SPECTRAL_BANDS = 13  # Sentinel-2's. Above it, a multiple of the channels is dates.
@@ -40,7 +40,7 @@ class Reading:
         return self.prefix + name
 
     @property
-    def offset_advice(self) -> str:
+    def offset_advice(self) -> Wording:
         return (
             f"Set {self.option('sentinel_offset')} to {ADDED} if such scenes have the offset, or "
             "to 0 if they do not."
@@ -150,7 +150,7 @@ def _choose_bands(
     names: list[set[str]],
     reading: Reading,
     usual: Sequence[str] = (),
-    how_to_add: str = "Add that band",
+    how_to_add: str = Wording("Add that band"),
 ) -> list[int]:
     """Return the index of each channel among the bands, each of which goes by some `names`.
 
@@ -245,6 +245,10 @@ def _scene_bands(scene: Scene, reading: Reading) -> list[tuple[str, RasterFile]]
     bands = [f"B{band}" if isinstance(band, int) else band for band in reading.bands]
     usual = PRITHVI_BANDS if common_names else ()
     is_remote = isinstance(scene.bands[0][1], Url)
-    how_to_add = "Give each band's URL a row in the manifest" if is_remote else "Add that band"
+    how_to_add = (
+        Wording("Give each band's URL a row in the manifest")
+        if is_remote
+        else Wording("Add that band")
+    )
     chosen = _choose_bands(scene.path, names, replace(reading, bands=bands), usual, how_to_add)
     return [scene.bands[index] for index in chosen]

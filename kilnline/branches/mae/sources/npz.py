@@ -13,7 +13,7 @@ import numpy as np
 
 from kilnline.branches.mae.data.chips import Chip, present, signed_longitudes
 from kilnline.branches.mae.sources.fills import refuse_undeclared_fill
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 
 NPZ_NAME = "train.npz"
 MAX_CHIP_BYTES = 2**31
@@ -51,15 +51,19 @@ class NpzChips:
         self.time = self._coordinates("temporal_coords", (self.shape[0], self.shape[2], 2))
         self.location = self._coordinates("location_coords", (self.shape[0], 2))
         self._require_range(
-            self.time, (0, 0), (9999, 366), "temporal_coords", "(year, day of year)"
+            self.time, (0, 0), (9999, 366), "temporal_coords", Wording("(year, day of year)")
         )
         self._require_range(
-            self.location, (-90, -180), (90, 360), "location_coords", "(latitude, longitude)"
+            self.location,
+            (-90, -180),
+            (90, 360),
+            "location_coords",
+            Wording("(latitude, longitude)"),
         )
         self.location = signed_longitudes(self.location)
 
     def mismatch(
-        self, key: str, expected: object, found: object, fix: str = "Write the file again."
+        self, key: str, expected: object, found: object, fix: str = Wording("Write the file again.")
     ) -> KilnlineError:
         return KilnlineError(f"{self.file}, {key}: expected {expected} but found {found}. {fix}")
 

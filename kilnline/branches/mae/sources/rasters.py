@@ -10,7 +10,7 @@ import numpy as np
 
 from kilnline.branches.mae.sources.grids import Grid
 from kilnline.branches.mae.sources.urls import RasterFile, Url
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import atomic_file
 from kilnline.core.packages import install_advice
 
@@ -53,7 +53,7 @@ def opened(file: RasterFile, mode: str = "r", **profile: Any) -> Iterator[Any]:
             raise KilnlineError(_failure(file, mode, str(error.__cause__ or error))) from None
 
 
-def _failure(file: RasterFile, mode: str, reason: str) -> str:
+def _failure(file: RasterFile, mode: str, reason: str) -> Wording:
     if isinstance(file, Url):
         return (
             f"{file} cannot be read ({file.redact(reason)}). Check the network, that it is a "

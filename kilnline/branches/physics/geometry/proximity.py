@@ -18,7 +18,7 @@ from kilnline.branches.physics.geometry.vectors import (
     unit,
 )
 from kilnline.branches.physics.geometry.world import World
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 
 REACH = 0.5  # pixels; shapes further apart are not described
 _FLAT = 0.15  # pixels; a second corner this near a face counts as touching it
@@ -33,8 +33,10 @@ class Crowded(KilnlineError):
 
 def crowded(most: int, group: int) -> Crowded:
     error = Crowded(
-        f"more than {most:,} pairs of shapes overlap or nearly touch in one frame. "
-        "Move the bodies apart, or use fewer. If lengths are not in pixels, give a scale."
+        Wording(
+            f"more than {most:,} pairs of shapes overlap or nearly touch in one frame. "
+            "Move the bodies apart, or use fewer. If lengths are not in pixels, give a scale."
+        )
     )
     error.group = group
     return error

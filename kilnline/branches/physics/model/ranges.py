@@ -90,7 +90,7 @@ def outside(scene: Scene, ranges: Ranges, scale: float = 1.0) -> list[Wording]:
         if name == "size" and not low <= np.median(values) <= high:
             better = scale * _fitting_factor(scene, float(np.median(values)), low, high)
             sentence += f" If lengths are not in pixels, give a scale, as in --scale {better:g}."
-        sentences.append(sentence)
+        sentences.append(Wording(sentence))
     return sentences
 
 

@@ -11,7 +11,7 @@ from isal import igzip, isal_zlib  # unpacks more than twice as fast as zlib
 
 from kilnline.branches.physics.data.scene import Scene
 from kilnline.branches.physics.sources.jsonl import parse_scene
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import is_clutter, list_files
 from kilnline.core.hub_datasets import stream_rows
 from kilnline.core.locations import HubDataset
@@ -73,7 +73,7 @@ def scene_files(source: Path) -> list[Path]:
     if not files:
         raise KilnlineError(f"{source} holds no {', '.join(endings)} file. Check the path.")
     others = [path for path in set(listed) - set(files) if file_kind(path) in _DATA_KINDS]
-    require_little_unread(others, files, "Convert them to .jsonl or .tar.gz")
+    require_little_unread(others, files, Wording("Convert them to .jsonl or .tar.gz"))
     return files
 
 

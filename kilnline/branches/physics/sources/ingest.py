@@ -20,7 +20,7 @@ from kilnline.branches.physics.sources.jobs import (
     stored_scenes,
 )
 from kilnline.branches.physics.sources.remote import hub_files
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.formats import write_manifest
 from kilnline.core.hub import pin
 from kilnline.core.locations import BUILTIN, hub_dataset, local_path
@@ -123,7 +123,7 @@ class _Sorter:
         self._notes = notes
         self._trained_motions: set[str] = set()
 
-    def summary(self) -> str:
+    def summary(self) -> Wording:
         train, val = (sum(self.writers[split].counts().values()) for split in SPLITS)
         return f"{train:,} training and {val:,} validation scenes"
 

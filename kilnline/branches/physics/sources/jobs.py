@@ -147,7 +147,7 @@ def _with_splits(
     if not val:
         return [(path, None) for path in sorted(train + unnamed)]
     if train and unnamed:
-        require_little_unread(unnamed, train + val, "Move them into train/ or val/")
+        require_little_unread(unnamed, train + val, Wording("Move them into train/ or val/"))
         for path in unnamed:
             notes[f"files outside train/ and val/ were not read: {files[path][0]}"] += 1
     return [*((path, "train") for path in train or unnamed), *((path, "val") for path in val)]

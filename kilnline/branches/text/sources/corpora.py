@@ -44,7 +44,7 @@ class Corpus:
     has_validation: bool  # of its own, so that none of its training text is held out
     is_trained: bool = True  # not so the validation text of a whole mixture
     parts: list[Part] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # places, with their problems
 
 
 def read_corpus(source: str, settings: DataSettings, shards: Shards) -> Corpus:

@@ -66,7 +66,7 @@ def ingest(
         conversations=sum(corpus.notes[noted.CONVERSATIONS] for corpus in corpora),
         repetitive_documents=sum(corpus.notes[noted.REPETITIVE] for corpus in corpora),
         notes=notes,
-        skipped=[line for corpus in corpora for line in corpus.skipped[:MOST_LISTED]],
+        skipped=[place for corpus in corpora for place, _ in corpus.skipped[:MOST_LISTED]],
         files=files,
     )
     return counts
@@ -101,8 +101,8 @@ def _entry(file: CorpusFile, source: str | None) -> dict[str, Any]:
 
 
 def _print_notes(corpus: Corpus, label: str) -> None:
-    for line in corpus.skipped[:MOST_LISTED]:
-        print(f"skipped {line}", file=sys.stderr)
+    for place, problem in corpus.skipped[:MOST_LISTED]:
+        print(f"skipped {place}: {problem}", file=sys.stderr)
     print_notes(corpus.notes, label)
     if corpus.is_trained and corpus.settings.options and not corpus.settings.transform:
         print(f"{label}text.data.options is not used, as there is no transform", file=sys.stderr)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.sources.documents import KINDS, TABLES, Extent, read_extent
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.files import list_files
 from kilnline.core.hub import Unreachable
 from kilnline.core.locations import local_path
@@ -149,14 +149,17 @@ def _unread_error(
         return KilnlineError(f"{place} holds no file to read. {formats} Check the path.")
     kinds = list(dict.fromkeys(file_kind(extent.path) for extent in files))[:_MOST_NAMED]
     endings = json.dumps([*settings.read_as_text, *kinds])
-    fixes = ["Convert it", f"set text.data.read_as_text to {endings} if that is plain text"]
+    fixes = [
+        Wording("Convert it"),
+        Wording(f"set text.data.read_as_text to {endings} if that is plain text"),
+    ]
     if set(kinds) & set(_ARCHIVES):
-        fixes.append("unpack the archive")
+        fixes.append(Wording("unpack the archive"))
     if in_folder:
         by_ending = [f"*{kind}*" for kind in kinds if kind]
         by_name = [glob.escape(extent.path.name) for extent in files if not file_kind(extent.path)]
         patterns = json.dumps([*settings.exclude, *by_ending, *by_name[:_MOST_NAMED]])
-        fixes.append(f"set text.data.exclude to {patterns} to leave it out")
+        fixes.append(Wording(f"set text.data.exclude to {patterns} to leave it out"))
     others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
     return KilnlineError(
         f"{place}: {files[0].name}{others} would go unread. {formats} {', or '.join(fixes)}."

@@ -206,7 +206,7 @@ def _add_part(content: _Content, part: Keyed) -> None:
             "Name its key in text.data.rename, as in {body: text}",
         )
     said = part.take(*keys)
-    text = as_json(said) if isinstance(said, dict) else text_of(said, "a part of a turn")
+    text = as_json(said) if isinstance(said, dict) else text_of(said, Wording("a part of a turn"))
     if kind in _REASONING_PARTS:
         content.reasoning += text
         return

@@ -91,7 +91,7 @@ class _Reader:
     def __init__(self, piece: Piece) -> None:
         self._piece = piece
         self.notes = Counter[str]()
-        self.skipped: list[str] = []  # the first few, each with its place
+        self.skipped: list[tuple[str, str]] = []  # the place and the problem of the first few
         self.first_fault = ""  # with its fix
 
     def texts(self) -> Iterator[str | None]:
@@ -130,7 +130,7 @@ class _Reader:
     def _skip(self, fault: Corrupt, place: str) -> None:
         self.notes[noted.CORRUPT] += 1
         if len(self.skipped) < MOST_LISTED:
-            self.skipped.append(f"{place}: {fault.problem}")
+            self.skipped.append((place, fault.problem))
         if not self.first_fault:
             self.first_fault = str(fault.at(place))
 

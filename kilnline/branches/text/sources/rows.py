@@ -14,10 +14,11 @@ from kilnline.branches.text.sources.conversations import (
     read_turns,
 )
 from kilnline.branches.text.sources.plain_text import cell_documents
+from kilnline.core.errors import Wording
 from kilnline.core.text_files import Corrupt, Records, is_undecoded, whole_characters
 from kilnline.core.unread import unread_notes
 
-OR_A_PAIR = " (for prompts and their responses, text.data.prompt_field and response_field)"
+OR_A_PAIR = Wording(" (for prompts and their responses, text.data.prompt_field and response_field)")
 _TO_READ_IT = "to read it instead, set text.data.field"
 _MOST_FIELDS_NAMED = 10
 _MISSING = object()  # what a dotted path gives where a key is absent

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from kilnline.branches.text.sources.keyed import BadRow, from_json
+from kilnline.core.errors import Wording
 from kilnline.tokens.turns import (
     SYSTEM,
     TOOL,
@@ -51,7 +52,7 @@ def _call(call: Any) -> Call:
     if not (isinstance(function, dict) and isinstance(name, str) and name.strip()):
         raise BadRow("a tool call has no name", _CALL_FIX)
     arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
-    parsed = from_json(arguments, f"the arguments' text in the call of {name[:60]!r}")
+    parsed = from_json(arguments, Wording(f"the arguments' text in the call of {name[:60]!r}"))
     if parsed is None:
         arguments = {}
     elif not isinstance(parsed, dict):

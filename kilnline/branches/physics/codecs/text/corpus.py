@@ -21,7 +21,7 @@ from kilnline.branches.physics.codecs.text.encoding import encode, header_tokens
 from kilnline.branches.physics.data.settings import CODEC_FILE, TokenizerSettings
 from kilnline.branches.physics.data.store import SPLITS, SceneStore
 from kilnline.config.runtime import Runtime
-from kilnline.core.errors import KilnlineError
+from kilnline.core.errors import KilnlineError, Wording
 from kilnline.core.hashes import file_hashes
 from kilnline.core.processes import batches_by_size
 from kilnline.shards.cache import Job, Shards
@@ -39,8 +39,8 @@ from kilnline.tokens.packed import START, TARGET, Span, write_token_files
 
 _SCENES_IN_A_SHARD = 64
 _CHARACTERS_AT_ONCE = 2**21
-_CUT_HEADER = "windows keep only a part of their header, which may fill a quarter of a row"
-_CUT_PROMPT = "windows lose the start of their prompt, which is too long for a row"
+_CUT_HEADER = Wording("windows keep only a part of their header, which may fill a quarter of a row")
+_CUT_PROMPT = Wording("windows lose the start of their prompt, which is too long for a row")
 
 
 def write_tokenizer(
