@@ -24,6 +24,8 @@ from kilnline.core.loopback import is_from_another_user, is_from_foreign_page, i
 SERVER_SECRET_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
 CLIENT_SECRET_VARIABLE = "PREFECT_API_AUTH_STRING"
 _SIGN_IN = f"{PREFIX}/sign-in"
+_RUNS_PAGE = f"{PREFIX}/"
+_AFTER_SIGN_IN = {_SIGN_IN: "/", _RUNS_PAGE: _RUNS_PAGE}  # where each link leads, without its key
 _UI_STORAGE_KEY = "prefect-password"  # where Prefect's UI keeps what its login form was given
 _COOKIE_SECONDS = 365 * 24 * 3600  # or closing the browser would lock the reports, but not the UI
 
@@ -60,7 +62,12 @@ class Secret:
         return hmac.new(self.password.encode(), purpose.encode(), "sha256").hexdigest()[:32]
 
     def link(self, address: str) -> str:
+        """Return the link that signs a browser in and opens Prefect's UI."""
         return f"{address}{_SIGN_IN}?key={self.key('link')}"
+
+    def runs_link(self, address: str) -> str:
+        """Return the link that signs a browser in and opens the page of runs."""
+        return f"{address}{_RUNS_PAGE}?key={self.key('link')}"
 
 
 class Guard:
@@ -87,8 +94,9 @@ class Guard:
             return PlainTextResponse("This server answers only as 127.0.0.1 or localhost.", 403)
         if is_from_foreign_page(request.headers):
             return PlainTextResponse("This server does not answer other sites' pages.", 403)
-        if path == _SIGN_IN and self._admits(request, request.query_params.get("key"), "link"):
-            return self._sign_in()
+        key = request.query_params.get("key")
+        if path in _AFTER_SIGN_IN and self._admits(request, key, "link"):
+            return self._sign_in(_AFTER_SIGN_IN[path])
         if path.startswith(PREFIX) and not self._may_read_pages(request):
             advice = "Open the link that `kilnline serve` printed when it last started."
             return PlainTextResponse(advice, 401)
@@ -105,11 +113,12 @@ class Guard:
             return False
         return not is_from_another_user(request.client.port, self._port)
 
-    def _sign_in(self) -> Response:
+    def _sign_in(self, destination: str) -> Response:
         stored = f"{json.dumps(_UI_STORAGE_KEY)}, {json.dumps(self._secret.encoded)}"
         response = HTMLResponse(
             "<!doctype html><title>kilnline</title>"
-            f'<script>localStorage.setItem({stored}); location.replace("/")</script>',
+            f"<script>localStorage.setItem({stored}); "
+            f"location.replace({json.dumps(destination)})</script>",
             headers={"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"},
         )
         response.set_cookie(

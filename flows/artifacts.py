@@ -7,18 +7,30 @@ from pathlib import Path
 from prefect import get_run_logger
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
-from flows.pages import address_of
-from kilnline.compare.diff import Diff, compare
+from flows.pages import address_of, served_base
+from kilnline.compare.diff import compare
+from kilnline.compare.links import Side, compare_address
 from kilnline.compare.ranking import Ranking, ranking_text
 from kilnline.compare.render import as_markdown, loss_charts
 from kilnline.compare.sources import open_run
+from kilnline.compare.version import Version
 from kilnline.core.files import write_text
+from kilnline.core.locations import origin
 from kilnline.project.layout import Layout
-from kilnline.report.charts import COLOURS, Figure
+from kilnline.report.charts import Figure
+from kilnline.report.curves import told_apart
 from kilnline.report.page import line_picture, picture_address
-from kilnline.runs.records import read_record
+from kilnline.runs.records import RUNS, read_record
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.scoring.tables import escape_markdown, titled_markdown
+
+
+def publish_runs_link(deployment: str | None) -> None:
+    """Lead to the page of all runs. A flow run does this first, so that a failed one has it too."""
+    text = "`kilnline runs --html runs.html`, in the project, writes a page of all runs."
+    if base := served_base():
+        text = f"[Open the page of all runs]({base}/) to see their scores and compare any of them."
+    create_markdown_artifact(text, _key(deployment, "all runs"), "Every run and its score")
 
 
 def publish_run(kept: Path, previous: Path | None) -> None:
@@ -38,12 +50,21 @@ def publish_run(kept: Path, previous: Path | None) -> None:
             charts = loss_charts(branch, [run, *earlier])
             _publish_losses(charts, reports / "loss.svg", branch, _key(deployment, branch, "loss"))
     if earlier:
-        publish_diff(compare(earlier[0], run), deployment)
+        publish_diff(earlier[0], run, deployment)
 
 
-def publish_diff(diff: Diff, deployment: str | None) -> None:
-    key = _key(deployment, "diff")
-    create_markdown_artifact(as_markdown(diff), key, "Changes since the previous run")
+def publish_diff(a: Version, b: Version, deployment: str | None) -> None:
+    """Publish the diff of two kept runs or groups of seeds, under a link to its page."""
+    text = as_markdown(compare(a, b))
+    if base := served_base():
+        address = compare_address(base, [_side(a), _side(b)])
+        text = f"[Open it in the browser, with both sides' curves]({address})\n\n{text}"
+    create_markdown_artifact(text, _key(deployment, "diff"), "Changes since the previous run")
+
+
+def _side(version: Version) -> Side:
+    is_run = not version.repeats and (origin() / RUNS / version.label).is_dir()
+    return Side("run" if is_run else "group", version.label)
 
 
 def _publish_scores(folder: Path, branch: str, key: str) -> None:
@@ -63,7 +84,7 @@ def _publish_losses(charts: list[Figure], file: Path, branch: str, key: str) -> 
 
 def publish_ranking(ranking: Ranking, page: Path, deployment: str | None) -> None:
     _publish_page(page, f"The page of {ranking.sweep.name}", _key(deployment, "page"))
-    text = ranking_text(ranking, "markdown")
+    text = ranking_text(ranking, "markdown", served_base())
     create_markdown_artifact(text, _key(deployment, "ranking"), "The sweep's runs and their scores")
 
 
@@ -77,11 +98,12 @@ def _publish_page(page: Path, title: str, key: str) -> None:
 
 def _in_one(charts: list[Figure]) -> Figure:
     """Merge the charts of training and validation. The second keeps its colours, with dashes."""
-    merged = []
-    for dash, chart in enumerate(charts):
-        for series in chart.series:
-            name = f"{series.name}, {chart.title.lower()}"
-            merged.append(replace(series, name=name, style=series.style + COLOURS * dash))
+    titled = [(chart.title.lower(), series) for chart in charts for series in chart.series]
+    styles = told_apart(series.colour for _, series in titled)
+    merged = [
+        replace(series, name=f"{series.name}, {title}", style=style)
+        for (title, series), style in zip(titled, styles, strict=True)
+    ]
     return replace(charts[0], title="Loss", series=merged)
 
 

@@ -39,7 +39,7 @@ def against_previous(root: Path, runs: Sequence[str]) -> State | None:
     b = open_with_its_seeds(root, runs[0])
     diff = compare(a, b)
     if b.repeats:  # a single run has published its diff already
-        publish_diff(diff, read_record(root / RUNS / previous).deployment)
+        publish_diff(a, b, read_record(root / RUNS / previous).deployment)
     ruling = judge(diff, a, b)
     if ruling.outcome == "not worse":
         log(f"not worse: {ruling.reason}")

@@ -7,7 +7,9 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sweep", nargs="?", metavar="SWEEP", help="its name, folder or JSON file")
     add_forms(parser)
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the sweep's page")
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="write the page of all runs, or the sweep's"
+    )
     parser.add_argument(
         "--budget",
         type=float,
@@ -33,19 +35,19 @@ def add_forms(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from kilnline.compare.links import base_for
     from kilnline.compare.ranking import print_ranking, rank
     from kilnline.compare.sweep_page import sweep_page
     from kilnline.core.errors import KilnlineError, listed
     from kilnline.core.files import write_text
     from kilnline.core.locations import origin
-    from kilnline.runs.listing import listing
     from kilnline.runs.sweep import find_sweep, list_sweeps
 
     root = origin()
     if arguments.sweep is None:
-        if arguments.html or arguments.budget or arguments.check:
-            raise KilnlineError("--html, --budget and --check are for a sweep. Give its name too.")
-        print(listing(root, arguments.form))
+        if arguments.budget or arguments.check:
+            raise KilnlineError("--budget and --check are for a sweep. Give its name too.")
+        _show_all(root, arguments.form, arguments.html)
         return
     sweep = find_sweep(root, arguments.sweep)
     if sweep is None:
@@ -54,5 +56,20 @@ def run(arguments: argparse.Namespace) -> None:
         raise KilnlineError(f"there is no sweep named {arguments.sweep}. {fix}")
     ranking = rank(root, sweep, arguments.budget, arguments.check)
     if arguments.html:
-        write_text(arguments.html, sweep_page(root, ranking))
+        write_text(arguments.html, sweep_page(root, ranking, base_for(arguments.html, root)))
     print_ranking(ranking, arguments.form)
+
+
+def _show_all(root: Path, form: str, page: Path | None) -> None:
+    """List the runs. A page takes the place of the plain table, but not of a form asked for."""
+    from kilnline.compare.links import base_for
+    from kilnline.compare.runs_page import runs_page
+    from kilnline.core.files import write_text
+    from kilnline.runs.listing import listing
+
+    if page:
+        write_text(page, runs_page(root, base_for(page, root), is_served=False))
+    if page and form == "text":
+        print(f"the page of runs is {page}")
+    else:
+        print(listing(root, form))

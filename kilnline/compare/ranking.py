@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from kilnline.compare.laws import Scaling, advice_tables, as_data, fit_scalings, law_notes
+from kilnline.compare.links import report_address
 from kilnline.compare.scores import UNMEASURED, compare_scores
 from kilnline.compare.standings import Standings, kept_evaluation, standings, with_held_out
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import csv_text
 from kilnline.runs.records import RUN_FILE, RUNS
-from kilnline.runs.results import Group, kept_folder, mean_of, run_results, varied_settings
+from kilnline.runs.results import Group, Result, kept_folder, mean_of, run_results, varied_settings
+from kilnline.runs.summaries import report_path
 from kilnline.runs.sweep import SWEEP, Sweep
 from kilnline.scoring.evaluation import Cell, Evaluation, Table
 from kilnline.scoring.seeds import FEWEST_SEEDS
-from kilnline.scoring.tables import escape_markdown, format_cell, plain_table, titled_markdown
+from kilnline.scoring.tables import Link, escape_markdown, format_cell, plain_table, titled_markdown
 
 _COSTS = {
     "tokens_per_second": "tokens/s",
@@ -48,6 +50,14 @@ class Ranking:
     rows: dict[str, list[Row]] = field(default_factory=dict)  # by branch
     notes: list[str] = field(default_factory=list)
     scalings: list[Scaling] = field(default_factory=list)
+    reports: set[tuple[str, str]] = field(default_factory=set)  # each run and branch that has one
+
+    def linked(self, name: str, results: Sequence[Result], base: str | None) -> str:
+        """Link a name to the first report among `results`. `base` is as in `compare.links`."""
+        for result in results:
+            if base is not None and (result.run, result.branch) in self.reports:
+                return Link(name, report_address(base, result.run, result.branch))
+        return name
 
 
 def rank(
@@ -62,7 +72,7 @@ def rank(
             raise KilnlineError(f"--check: there is no run named {name}. See `kilnline runs`.")
     checked = [result for name in checks for result in run_results(root / RUNS / name)]
     sweep = replace(sweep, results=[with_held_out(root, result) for result in sweep.results])
-    ranking = Ranking(sweep)
+    ranking = Ranking(sweep, reports=_reports(root, sweep))
     lawless = []
     for branch in sweep.branches:
         found = standings(root, sweep, branch)
@@ -85,6 +95,15 @@ def rank(
             "score does not compare with the law. Name a run with the sweep's source and data."
         )
     return ranking
+
+
+def _reports(root: Path, sweep: Sweep) -> set[tuple[str, str]]:
+    found = set()
+    for result in sweep.results:
+        folder = kept_folder(root, result)
+        if folder and (folder / report_path(result.branch)).is_file():
+            found.add((result.run, result.branch))
+    return found
 
 
 def _without_ranks(sweep: Sweep, branch: str) -> Sweep:
@@ -151,8 +170,12 @@ def _notes(root: Path, sweep: Sweep) -> list[str]:
     return notes
 
 
-def ranking_table(branch: str, rows: Sequence[Row]) -> Table:
-    """Return a branch's ranking, with only those columns that tell something."""
+def ranking_table(ranking: Ranking, branch: str, base: str | None) -> Table:
+    """Return a branch's ranking, with only those columns that tell something.
+
+    With a `base`, each row links to its report, or to that of its first seed.
+    """
+    rows = ranking.rows[branch]
     groups = [row.group for row in rows]
     best = (groups[0].scored or groups[0].results)[0]
     keys, extra = _columns(rows)
@@ -160,7 +183,7 @@ def ranking_table(branch: str, rows: Sequence[Row]) -> Table:
 
     columns: list[tuple[str, list[Cell]]] = [
         ("rank", [row.rank for row in rows]),
-        ("run", [group.name for group in groups]),
+        ("run", [ranking.linked(group.name, group.results, base) for group in groups]),
     ]
     for key in keys:
         columns.append((key, [row.settings.get(key) for row in rows]))
@@ -210,10 +233,10 @@ def print_ranking(ranking: Ranking, form: str) -> None:
         print(ranking_text(ranking, form))
 
 
-def ranking_text(ranking: Ranking, form: str) -> str:
+def ranking_text(ranking: Ranking, form: str, base: str | None = None) -> str:
     format_table = titled_markdown if form == "markdown" else plain_table
     format_note = escape_markdown if form == "markdown" else format_cell
-    parts = [format_table(ranking_table(branch, rows)) for branch, rows in ranking.rows.items()]
+    parts = [format_table(ranking_table(ranking, branch, base)) for branch in ranking.rows]
     parts += map(format_note, ranking.notes)
     for scaling in ranking.scalings:
         parts.append(format_note(" ".join(law_notes(scaling))))

@@ -15,11 +15,11 @@ from kilnline.compare.weights import Weights
 from kilnline.core.errors import listed
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.report.charts import Figure
-from kilnline.report.curves import Curves, Training, overlaid_losses
+from kilnline.report.curves import Curves, Training, colour_of, overlaid_losses, told_apart
 from kilnline.report.page import Section, comparison_page
 from kilnline.scoring.evaluation import Cell, Table
 from kilnline.scoring.seeds import FEWEST_SEEDS
-from kilnline.scoring.tables import escape_markdown, format_cell, plain_table, titled_markdown
+from kilnline.scoring.tables import Link, escape_markdown, format_cell, plain_table, titled_markdown
 
 _MOST_SHAPES = 20
 _CLAIMS: dict[Verdict, str] = {
@@ -44,7 +44,7 @@ def as_markdown(diff: Diff) -> str:
     return "\n\n".join([*parts, *map(titled_markdown, _tables(diff))])
 
 
-def as_page(diff: Diff, a: Version, b: Version) -> str:
+def as_page(diff: Diff, a: Version, b: Version, links: Sequence[Link] = ()) -> str:
     causes = _cause_tables(diff)
     sections = [Section("What changed", summary=causes)] if causes else []
     for branch in shared_branches(a, b):
@@ -56,14 +56,17 @@ def as_page(diff: Diff, a: Version, b: Version) -> str:
             tables=list(_content_tables(branch, inside)),
         )
         sections.append(section)
-    return comparison_page(_title(diff), sections, answers=_answers(diff), notes=_notes(diff))
+    return comparison_page(
+        _title(diff), sections, answers=_answers(diff), notes=_notes(diff), links=links
+    )
 
 
 def loss_charts(branch: str, versions: Sequence[Version]) -> list[Figure]:
     """Chart the training loss, then the validation loss, with a line for each version."""
+    styles = told_apart(colour_of(version.label) for version in versions)
     curves = [
         Curves(version.label, style, _trainings(version, branch))
-        for style, version in enumerate(versions)
+        for style, version in zip(styles, versions, strict=True)
     ]
     return overlaid_losses(curves)
 
@@ -97,6 +100,9 @@ def _answers(diff: Diff) -> list[str]:
         return [f"{branch}: {answer}" for branch, answer in answers.items()]
     if answers:
         return list(answers.values())
+    for change in diff.params:
+        if change.name == "branches" and not set(change.a or ()) & set(change.b or ()):
+            return [f"{diff.a} and {diff.b} have no branch in common, so no scores compare."]
     return ["No scores differ, or a side has none yet." if _tables(diff) else "Nothing differs."]
 
 

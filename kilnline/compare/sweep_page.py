@@ -8,13 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from kilnline.compare.laws import Scaling, advice_tables, constants_table, law_notes
+from kilnline.compare.links import base_for
 from kilnline.compare.ranking import Ranking, Row, ranking_table
 from kilnline.compare.standings import in_number_order
 from kilnline.core.files import write_text
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.project.layout import Layout
-from kilnline.report.charts import COLOURS, DASHES, Figure, Series
-from kilnline.report.curves import SPREAD, Curves, mean_with_band, overlaid_losses, spans_widely
+from kilnline.report.charts import COLOURS, Figure, Series
+from kilnline.report.curves import (
+    SPREAD,
+    Curves,
+    colour_of,
+    mean_with_band,
+    overlaid_losses,
+    spans_widely,
+    told_apart,
+)
 from kilnline.report.page import Section, comparison_page
 from kilnline.runs.records import SWEEPS
 from kilnline.runs.results import Group, kept_folder
@@ -27,13 +36,14 @@ _STOPS = 40  # along a fitted line
 
 def keep_page(root: Path, ranking: Ranking) -> Path:
     page = root / SWEEPS / ranking.sweep.name / SWEEP_PAGE
-    write_text(page, sweep_page(root, ranking))
+    write_text(page, sweep_page(root, ranking, base_for(page, root)))
     return page
 
 
-def sweep_page(root: Path, ranking: Ranking) -> str:
+def sweep_page(root: Path, ranking: Ranking, base: str) -> str:
+    """Render the page, whose links to the runs' reports start with `base`."""
     sweep = ranking.sweep
-    tables = [ranking_table(branch, rows) for branch, rows in ranking.rows.items()]
+    tables = [ranking_table(ranking, branch, base) for branch in ranking.rows]
     sections = [Section("Ranking", ranking.notes, tables)]
     for scaling in ranking.scalings:
         section = Section(
@@ -49,29 +59,20 @@ def sweep_page(root: Path, ranking: Ranking) -> str:
         figures = overlaid_losses(_curves(root, in_order)) + _score_figures(in_order)
         if figures:
             sections.append(Section(f"Curves of {branch}", charts=figures))
-    sections.append(Section("Runs", tables=_run_tables(ranking)))
+    sections.append(Section("Runs", tables=_run_tables(ranking, base)))
     return comparison_page(sweep.name, sections, "sweep")
 
 
 def _curves(root: Path, rows: Sequence[Row]) -> list[Curves]:
+    styles = told_apart(colour_of(row.group.name) for row in rows)
     curves = []
-    for row, style in zip(rows, _styles(rows), strict=True):
+    for row, style in zip(rows, styles, strict=True):
         results = row.group.scored or row.group.results
         folders = filter(None, (kept_folder(root, result) for result in results))
         files = (Layout(folder, row.group.branch).model / TRAINING_FILE for folder in folders)
         trainings = [TRAINING.read(file) for file in files if file.exists()]
         curves.append(Curves(_legend(row.settings) or row.group.name, style, trainings))
     return curves
-
-
-def _styles(rows: Sequence[Row]) -> list[int]:
-    """Give each row a colour. With too many rows, colour the first axis and dash the others."""
-    values = [tuple(row.group.values.values()) for row in rows]
-    firsts = list(dict.fromkeys(own[:1] for own in values))
-    rests = list(dict.fromkeys(own[1:] for own in values))
-    if len(rows) <= COLOURS or len(firsts) > COLOURS or len(rests) > len(DASHES):
-        return list(range(len(rows)))
-    return [firsts.index(own[:1]) + COLOURS * rests.index(own[1:]) for own in values]
 
 
 def _legend(settings: dict[str, str]) -> str:
@@ -159,7 +160,7 @@ def _beside_grey(at: int) -> int:
     return at + at // _GREY
 
 
-def _run_tables(ranking: Ranking) -> list[Table]:
+def _run_tables(ranking: Ranking, base: str) -> list[Table]:
     tables = []
     shared: list[list[Cell]] = []
     for override in ranking.sweep.overrides:
@@ -172,7 +173,7 @@ def _run_tables(ranking: Ranking) -> list[Table]:
     for result in sorted(ranking.sweep.results, key=lambda result: in_number_order(result.run)):
         overrides = " ".join(f"{key}={text}" for key, text in result.values.items())
         cells: dict[str, Cell] = {
-            "run": result.run,
+            "run": ranking.linked(result.run, [result], base),
             "branch": result.branch,
             "seed": result.seed,
             "score": result.error or result.value,

@@ -1,8 +1,10 @@
 """Where a chart's marks go, in percent of the plot, so that it fits a page of any width."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -18,6 +20,15 @@ _MOST_DOTS = 24
 _MOST_READINGS = 250
 COLOURS = 8  # in style.css
 DASHES = ("none", "7 5", "1 4", "10 4 1 4")
+STYLES = COLOURS * len(DASHES)  # as many lines as a chart can tell apart
+_MINUTE = 60
+_HOUR = 3600
+_DAY = 24 * _HOUR
+_TIME_STEPS = [  # between ticks, in seconds
+    *(count * _MINUTE for count in (1, 2, 5, 10, 15, 30)),
+    *(count * _HOUR for count in (1, 2, 3, 6, 12)),
+    *(count * _DAY for count in (1, 2, 4, 7, 14, 28, 56, 112, 182, 364)),
+]
 Points = list[tuple[float, float]]
 
 
@@ -39,6 +50,11 @@ class Series:
     def dash(self) -> str:
         return DASHES[self.style // COLOURS % len(DASHES)]
 
+    @property
+    def is_dashed(self) -> bool:
+        """Whether it shares its colour with a solid line. Its dots are then square."""
+        return self.dash != DASHES[0]
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -50,6 +66,9 @@ class Figure:
     series: list[Series]
     log_x: bool = False
     log_y: bool = False
+    x_is_time: bool = False  # in seconds since 1970
+    breaks: Sequence[float] = ()  # rising x, at which lines are cut and a rule is drawn
+    break_label: str = ""  # what happened there
 
 
 class Tick(NamedTuple):
@@ -79,6 +98,7 @@ class Axis:
     high: float
     marks: list[float]
     is_log: bool = False
+    time_format: str | None = None  # of its labels, if the values are times
 
     def place(self, value: float) -> float:
         """Return where a value lies along the axis, in percent."""
@@ -87,7 +107,10 @@ class Axis:
 
     @property
     def ticks(self) -> list[Tick]:
-        return [Tick(self.place(mark), _tick_label(mark)) for mark in self.marks]
+        return [Tick(self.place(mark), self._label(mark)) for mark in self.marks]
+
+    def _label(self, mark: float) -> str:
+        return _time_label(mark, self.time_format) if self.time_format else _tick_label(mark)
 
 
 @dataclass(frozen=True)
@@ -120,15 +143,16 @@ def line_plot(figure: Figure) -> LinePlot:
     ]
     xs = [x for x, _ in points]
     ys = [y for _, y in points]
-    x_axis = _log_axis(xs) if figure.log_x and xs else _linear_axis(xs, snap=False)
+    x_axis = _x_axis(figure, xs)
     y_axis = _log_axis(ys) if figure.log_y and ys else _value_axis(ys)
 
     def placed(points: Points) -> Points:
         return [(x_axis.place(x), round(100 - y_axis.place(y), 2)) for x, y in points]
 
     drawn = [
-        Drawn(at, series, placed(series.line), placed(series.dots), placed(_outline(series)))
+        Drawn(at, series, placed(part.line), placed(part.dots), placed(_outline(part)))
         for at, series in enumerate(figure.series)
+        for part in _between_breaks(series, figure.breaks)
     ]
     drawn.sort(key=lambda marks: (bool(marks.dots), -marks.at))  # sparse and first ones on top
 
@@ -136,11 +160,28 @@ def line_plot(figure: Figure) -> LinePlot:
     stride = max(1, math.ceil(len(stops) / _MOST_READINGS))
     stops = stops[::-stride]  # from the end, so that the last value is among them
     columns = [_readings(series, stops) for series in figure.series]
-    readings = [
-        [x_axis.place(x), format_cell(x), *values]
-        for x, *values in zip(stops, *columns, strict=True)
-    ]
+    readings = []
+    for x, *values in zip(stops, *columns, strict=True):
+        label = _time_label(x, "%Y-%m-%d %H:%M") if figure.x_is_time else format_cell(x)
+        readings.append([x_axis.place(x), label, *values])
     return LinePlot(x_axis, y_axis, drawn, readings)
+
+
+def _between_breaks(series: Series, breaks: Sequence[float]) -> list[Series]:
+    """Cut a series into the parts that are drawn as lines of their own."""
+
+    def within(marks: list[Any], start: float, end: float) -> list[Any]:
+        return [mark for mark in marks if start <= mark[0] < end]
+
+    return [
+        replace(
+            series,
+            line=within(series.line, start, end),
+            dots=within(series.dots, start, end),
+            band=within(series.band, start, end),
+        )
+        for start, end in itertools.pairwise([-math.inf, *breaks, math.inf])
+    ]
 
 
 def _outline(series: Series) -> Points:
@@ -190,6 +231,31 @@ def _is_known(value: float | None) -> bool:
 
 def _known_values(chart: Chart) -> list[float]:
     return [value for values in chart.series.values() for value in values if _is_known(value)]
+
+
+def _x_axis(figure: Figure, values: Sequence[float]) -> Axis:
+    if values and figure.x_is_time:
+        return _time_axis(values)
+    if values and figure.log_x:
+        return _log_axis(values)
+    return _linear_axis(values, snap=False)
+
+
+def _time_axis(times: Sequence[float]) -> Axis:
+    """Return an axis with ticks at whole minutes, hours or days, few enough for a phone."""
+    margin = max(0.03 * (max(times) - min(times)), _MINUTE)
+    low = min(times) - margin
+    high = max(times) + margin
+    rough = (high - low) / (_TICKS - 1)
+    step = next((step for step in _TIME_STEPS if step >= rough), rough)
+    marks = [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    if step < _DAY:
+        return Axis(low, high, marks, time_format="%a %H:%M")
+    return Axis(low, high, marks, time_format="%d %b" if step < 100 * _DAY else "%b %Y")
+
+
+def _time_label(time: float, pattern: str) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime(pattern)
 
 
 def _value_axis(values: Sequence[float]) -> Axis:

@@ -1,11 +1,14 @@
 """The loss curves of several runs, overlaid. Seeds of one setting share a line and a band."""
 
-from collections.abc import Mapping, Sequence
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from kilnline.report.charts import Figure, Series
+from kilnline.report.charts import COLOURS, Figure, Series
 
 SPREAD = "mean of seeds \N{PLUS-MINUS SIGN} 1 sd"  # says in a chart what its bands are
 _MOST_DOTS = 40  # in a chart; more would hide the lines
@@ -21,6 +24,29 @@ class Curves(NamedTuple):
     name: str
     style: int
     trainings: Sequence[Training]
+
+
+def colour_of(name: str) -> int:
+    """Return the colour of a run or a group of seeds, which is the same in every chart and table.
+
+    It follows from the name alone, so nothing is stored and deleting a run changes no other's.
+    Numbers count on through the colours, so that NAME-1 to NAME-8 all differ.
+    """
+    words = re.sub(r"[0-9]+", "", name)
+    count = 0
+    for number in re.findall(r"[0-9]+", name):
+        count = 3 * count + int(number)  # NAME-1-seed0 to seed2 come before NAME-2-seed0
+    return (zlib.crc32(words.encode(errors="replace")) + count) % COLOURS
+
+
+def told_apart(colours: Iterable[int]) -> list[int]:
+    """Return a style for each line of a chart: its colour, with a new dash if that is taken."""
+    taken: Counter[int] = Counter()
+    styles = []
+    for colour in colours:
+        styles.append(colour + COLOURS * taken[colour])
+        taken[colour] += 1
+    return styles
 
 
 def overlaid_losses(curves: Sequence[Curves]) -> list[Figure]:

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from kilnline.report.charts import COLOURS, Figure, as_figure, bar_groups, has_bars, line_plot
 from kilnline.scoring.evaluation import Chart, Table
-from kilnline.scoring.tables import format_cell
+from kilnline.scoring.tables import Link, format_cell
 
 __inputs__ = ["assets"]
 _ASSETS = Path(__file__).with_name("assets")
@@ -94,6 +94,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     templates.filters["cell"] = format_cell
+    templates.tests["link"] = lambda cell: isinstance(cell, Link)
     templates.globals.update(
         as_figure=as_figure,
         picture_address=picture_address,
@@ -113,7 +114,11 @@ def comparison_page(
     kind: str = "comparison",
     answers: Sequence[str] = (),
     notes: Sequence[str] = (),
+    links: Sequence[Link] = (),
 ) -> str:
-    """Render a page that opens with `answers` and `notes`, and whose charts can be saved."""
-    values = {"title": title, "kind": kind, "answers": answers, "notes": notes}
+    """Render a page that opens with `links` to other pages, `answers` and `notes`.
+
+    Its charts can be saved.
+    """
+    values = {"title": title, "kind": kind, "answers": answers, "notes": notes, "links": links}
     return render_page("comparison.html", ["charts.js"], sections=sections, **values)

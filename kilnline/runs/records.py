@@ -41,8 +41,12 @@ class Record:
     stages: dict[str, Any]  # their entries in dvc.lock
 
 
+def is_valid_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None and name != WORKSPACE
+
+
 def check_spelling(name: str) -> None:
-    if not _NAME.fullmatch(name) or name == WORKSPACE:
+    if not is_valid_name(name):
         raise KilnlineError(
             f"{name!r} cannot name a run. Use up to 100 letters, digits, dots, dashes and "
             f"underscores, and not {WORKSPACE!r}."

@@ -8,6 +8,17 @@ _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|~#!$@]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=w
 _HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
+class Link(str):
+    """A cell's text that leads somewhere in a page and in Markdown, and is plain elsewhere."""
+
+    address: str  # percent-encoded
+
+    def __new__(cls, text: str, address: str) -> "Link":
+        link = super().__new__(cls, text)
+        link.address = address
+        return link
+
+
 def format_cell(cell: Cell) -> str:
     if cell is None:
         return "-"
@@ -25,6 +36,11 @@ def escape_markdown(text: str) -> str:
     return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", plain).translate(_HTML_ENTITIES)
 
 
+def _markdown_cell(cell: Cell) -> str:
+    text = escape_markdown(format_cell(cell))
+    return f"[{text}]({cell.address})" if isinstance(cell, Link) else text
+
+
 def _texts(table: Table) -> list[list[str]]:
     return [[*map(format_cell, table.columns)], *([*map(format_cell, row)] for row in table.rows)]
 
@@ -37,8 +53,8 @@ def plain_table(table: Table) -> str:
 
 
 def markdown_table(table: Table) -> str:
-    rows = [[*map(escape_markdown, row)] for row in _texts(table)]
-    rows.insert(1, ["---"] * len(table.columns))
+    rows = [[*map(escape_markdown, table.columns)], ["---"] * len(table.columns)]
+    rows += [[*map(_markdown_cell, row)] for row in table.rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

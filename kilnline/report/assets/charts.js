@@ -18,7 +18,7 @@ for (const chart of document.querySelectorAll("[data-readings]")) {
   const groups = chart.querySelectorAll("[data-series]");
   const single = (at) =>
     groups.forEach((group) => group.classList.toggle("dimmed", at !== null && +group.dataset.series !== at));
-  chart.querySelectorAll(".legend li").forEach((entry, at) => {
+  chart.querySelectorAll(".legend li[class]").forEach((entry, at) => {
     entry.addEventListener("mouseenter", () => single(at));
     entry.addEventListener("mouseleave", () => single(null));
   });
