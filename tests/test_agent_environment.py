@@ -11,7 +11,6 @@ from kilnline.branches.agent.audit.cases import Action, parse_action
 from kilnline.branches.agent.audit.drills import Drills
 from kilnline.branches.agent.audit.environment import INVALID, AuditGame, grade, prompt_of
 from kilnline.branches.agent.audit.generator import generate
-from kilnline.branches.agent.audit.oracle import oracle
 from kilnline.branches.agent.audit.outcomes import Judge, estimates, gap_closed
 from kilnline.branches.agent.audit.prompts import describe
 from kilnline.branches.agent.audit.varied import generate_varied, whole_tokens
@@ -22,6 +21,7 @@ from kilnline.config.schema import build
 from kilnline.core.errors import KilnlineError
 from kilnline.tokens.packed import IGNORED
 from tests.audit import audit_of
+from tests.audit_oracle import oracle
 
 
 @pytest.fixture(scope="module")

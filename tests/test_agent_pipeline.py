@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from kilnline.branches.agent import training
 from kilnline.branches.agent.audit.cases import parse_action
 from kilnline.branches.agent.audit.environment import prompt_of
-from kilnline.branches.agent.audit.oracle import oracle
 from kilnline.branches.agent.chat import ChatEncoder, load_chat_tokenizer, messages
 from kilnline.branches.agent.data.store import read_cases
 from kilnline.branches.agent.policy import Policy
@@ -27,6 +26,7 @@ from kilnline.lm.pretrained import with_lora
 from kilnline.scoring.evaluation import read_evaluation
 from kilnline.tokens.packed import IGNORED, TokenFile
 from tests.audit import audit_of, audit_server, audit_tokenizer, random_model, training_cases
+from tests.audit_oracle import oracle
 from tests.browser import check_report
 from tests.downloads import CHAT_MODEL, downloads, skip_unless_served
 from tests.project import STAGES, Project
@@ -181,7 +181,12 @@ def test_a_chat_model_is_trained_with_questions_and_exported(tmp_path, monkeypat
     torch.testing.assert_close(load_model(export)(prompt).logits, trained[0], atol=1e-4, rtol=0)
     before, after = (load_file(one / "model.safetensors") for one in (chat, export))
     changed = [name for name in after if not torch.equal(before[name].float(), after[name])]
-    assert changed and all("_proj" in name for name in changed) == bool(lora_rank)
+    assert any("_proj" in name for name in changed)
+    assert any("norm" in name for name in changed) != bool(lora_rank)
+    if lora_rank:  # of the tables, only the row of the token that ends a turn is trained
+        head = "lm_head.weight"
+        rows = (before[head].float() != after[head]).any(1).nonzero()[:, 0]
+        assert rows.tolist() == [audit_tokenizer().eos_token_id]
     assert not list(export.glob("adapter*"))
     assert "Background question: Why" in (tmp_path / "reports/agent/index.html").read_text()
     assert run_card(export).strip()

@@ -13,7 +13,7 @@ from kilnline.branches.agent.chat import ChatEncoder
 from kilnline.branches.agent.environment import Episode, Prompt, Step, play
 from kilnline.branches.agent.policy import Policy, recompute_activations
 from kilnline.branches.agent.reinforce import Reinforce, Sampler
-from kilnline.branches.agent.settings import ReinforceSettings
+from kilnline.branches.agent.settings import ModelSettings, ReinforceSettings
 from kilnline.branches.agent.trees import can_share
 from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
@@ -242,6 +242,7 @@ def test_uneven_pieces_and_recomputing_lose_no_episode(game, constrained, turns)
             accumulation=accumulation,
             constrained=constrained,
             entropy=0.5,
+            free_entropy=0.5,
         )
         layer = model.model.layers[0].input_layernorm
         layer.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
@@ -258,11 +259,28 @@ def test_uneven_pieces_and_recomputing_lose_no_episode(game, constrained, turns)
 
 
 def test_invalid_actions_are_counted_and_penalised():
-    objective = objective_of(audit_of(), constrained=False, entropy=1)
+    objective = objective_of(audit_of(), constrained=False, free_entropy=1)
     with torch.autocast("cpu", torch.bfloat16):
         loss = objective(objective.batch(0, range(3)))
     assert (loss.terms, loss.logged["valid_actions"], loss.logged["reward"]) == (12, 0, INVALID)
     assert gradient(objective.model, loss.penalty).norm() > 0  # raises if a weight was left out
+
+
+@pytest.mark.parametrize(("game", "key"), [(Echo, "free_entropy"), (Recall, "entropy")])
+def test_each_entropy_bonus_reaches_only_its_kind_of_action(game, key):
+    def gradient_with(**weights):
+        return estimated_gradient(objective_of(text_of(game), **weights), 2)
+
+    without = gradient_with()
+    for name in ("entropy", "free_entropy"):
+        assert torch.equal(gradient_with(**{name: 0.5}), without) == (name != key)
+
+
+def test_a_chat_model_gets_no_bonus_on_free_text_unless_it_is_asked_for():
+    chat = ModelSettings(chat_model="some/model")
+    assert ReinforceSettings(entropy=0.5).free_entropy_for(chat) == 0
+    assert ReinforceSettings(entropy=0.5).free_entropy_for(ModelSettings()) == 0.5
+    assert ReinforceSettings(entropy=0.5, free_entropy=0.1).free_entropy_for(chat) == 0.1
 
 
 def test_a_run_that_lost_its_environment_resumes_to_the_same_bits(tmp_path):

@@ -97,6 +97,15 @@ def test_gymnasiums_two_flags_end_an_episode(ingested):
     assert [step.done for step in episode.steps] == [False, True]
 
 
+def test_ingest_does_not_judge_a_game_by_random_play(ingested, tmp_path):
+    ingested(reply("Say the password."), reply({}, 0, True))
+    settings = DataSettings(task="text", held_out_cases=6, warm_cases=20)
+    assert ingest("scripted:Scripted", settings, Runtime(), tmp_path) == (
+        "6 held-out episodes, 6 of which begin as a training one does; random play earns from 0 "
+        "to 0"
+    )
+
+
 def test_unread_text_is_named_once_and_the_advice_works(ingested, capsys):
     observation = {"prompt": "Go.", "clue": "left", "turn": 3, "metadata": {"game": "maze"}}
     ingested(reply(observation), reply({"farewell": "Bye."}, 1, True))
@@ -110,6 +119,7 @@ def test_unread_text_is_named_once_and_the_advice_works(ingested, capsys):
     ("start", "template", "keys"),
     [
         (reply({"board": "x", "clue": "left"}), None, []),  # shown whole, as JSON
+        (reply({"prompt": "Go.", "messages": ["Cold."]}), None, []),
         (reply("Go.") | {"info": {"hint": "left"}}, None, ["info"]),
         (reply({"me": {"name": "Ada", "goal": "gold"}}), "{me.name}", ["observation.me.goal"]),
     ],

@@ -17,19 +17,21 @@ from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from kilnline.branches.agent.audit.generator import generate
-from kilnline.branches.agent.connections import LocalConnection
+from kilnline.branches.agent.connections import LocalConnection, reset, step
+from kilnline.branches.agent.data.settings import DataSettings
 from kilnline.branches.agent.data.store import Task
 from kilnline.branches.agent.environment import act_at_random, play
 from kilnline.branches.agent.environments import open_environment
 from kilnline.branches.agent.openenv import client, server
 from kilnline.branches.agent.openenv.protocol import Session
+from kilnline.branches.agent.sources.ingest import ingest
 from kilnline.cli.main import main
 from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError
 from tests.audit import FIXED, audit_of, audit_server
 from tests.doors import WEBSOCKET, foreign_headers, needs_root, status, strangers_connection
 from tests.fuzzing import mutated
-from tests.games import BRIEF, Recall, text_of
+from tests.games import BRIEF, Recall, reply, text_of
 from tests.project import ROOT, STAGES, Project
 
 CASE, ANSWER = generate(7)
@@ -88,8 +90,8 @@ def test_http(url):
     start = {"observation": CASE.observation, "reward": None, "done": False}
     assert ask(url, "POST", "/reset", {"seed": 7}) == (200, start)
     assert ask(url, "POST", "/reset")[0] == 200
-    step = {"action": ANSWER._asdict(), "seed": 7}
-    assert ask(url, "POST", "/step", step) == (200, start | {"reward": 1, "done": True})
+    body = {"action": ANSWER._asdict(), "seed": 7}
+    assert ask(url, "POST", "/step", body) == (200, start | {"reward": 1, "done": True})
     assert ask(url, "POST", "/step", {"action": ANSWER._asdict() | {"why": "x"}})[0] == 422
     assert ask(url, "POST", "/reset", {"seed": -1})[0] == 422
     assert ask(url, "POST", "/reset", {"episode_id": "x" * server.MAX_MESSAGE_BYTES})[0] == 413
@@ -256,6 +258,54 @@ def test_a_servers_long_error_keeps_its_cause():
         environment.cases([7])
 
 
+@pytest.mark.parametrize("status", [200, 403, 404])
+def test_a_server_without_a_websocket_is_told_to_have_one(status, capsys):
+    with (
+        faulty_server(process_request=lambda peer, _: peer.respond(status, "")) as address,
+        remote(address) as environment,
+        pytest.raises(KilnlineError, match=rf"HTTP {status}\)\. Episodes need /ws"),
+    ):
+        environment.cases([7])
+    assert "trying again" not in capsys.readouterr().err
+
+
+def test_a_private_server_gets_the_header_and_nothing_keeps_it(monkeypatch, tmp_path, capsys):
+    schema = {"action": {"properties": {"move": {"enum": ["up", "down"]}}}}
+
+    class Climb:
+        def reset(self, seed):
+            return reply({"prompt": "Which way?"})
+
+        def step(self, action):
+            return reply({}, float(action == {"move": "up"}), True)
+
+    def guard(peer, request):
+        if request.headers.get("Authorization") != "Bearer sesame":
+            return peer.respond(401, "")
+        return peer.respond(200, json.dumps(schema)) if request.path == "/schema" else None
+
+    settings = DataSettings(task="text", held_out_cases=6, warm_cases=20)
+    with faulty_server(game=Climb, process_request=guard) as address:
+        for value, advice in [("", "so set"), ("Bearer same", "so check"), ("a\nsesame", "line")]:
+            monkeypatch.setenv(client.AUTHORIZATION_VARIABLE, value)
+            with pytest.raises(KilnlineError, match=advice) as refusal:
+                ingest(address, settings, Runtime(), tmp_path)
+            assert "same" not in str(refusal.value)
+        monkeypatch.setenv(client.AUTHORIZATION_VARIABLE, "Bearer sesame\n")
+        assert "earns from 0 to 1" in ingest(address, settings, Runtime(), tmp_path)
+    printed = "".join(capsys.readouterr())
+    assert "an action has ['move']" in printed
+    assert "sesame" not in printed + "".join(file.read_text() for file in tmp_path.iterdir())
+
+    quoted = json.dumps({"type": "error", "data": {"message": "Bearer sesame has expired"}})
+    with (
+        faulty_server(lambda *_: quoted) as address,
+        remote(address) as environment,
+        pytest.raises(KilnlineError, match=r"Bearer \[hidden\] has expired"),
+    ):
+        environment.cases([7])
+
+
 def test_the_command_serves_on_loopback_until_interrupted(capsys):
     with subprocess.Popen(
         [sys.executable, "-m", "kilnline", "env-server", "--port", "0"],
@@ -278,13 +328,38 @@ def test_the_command_serves_on_loopback_until_interrupted(capsys):
             process.kill()
 
 
+def check_their_other_servers(address, monkeypatch):
+    def played(path):
+        with remote(f"{address}/{path}", task="text") as environment:
+            [episode] = play(environment, act_at_random, [0])
+        assert episode.total == 1
+        received = json.loads(episode.steps[1].text.removeprefix("Act.\n"))
+        return episode.steps[0], episode.actions[0], received
+
+    start, action, received = played("Move")
+    assert (start.legal, received) == (("UP", "DOWN"), {"action": action})
+    start, action, received = played("Jump")
+    assert len(start.legal) == 8 and received == json.loads(action) | {"type": "jump"}
+    start, action, received = played("Order")
+    assert "what to cook" in start.text and not start.legal and received == json.loads(action)
+    with pytest.raises(KilnlineError, match="Episodes need /ws"):
+        played("")
+    with pytest.raises(KilnlineError, match=f"set {client.AUTHORIZATION_VARIABLE}"):
+        played("private")
+    monkeypatch.setenv(client.AUTHORIZATION_VARIABLE, "Bearer sesame")
+    with remote(f"{address}/private", task="text") as environment:
+        assert environment.form.choices() == ["UP", "DOWN"]
+        with pytest.raises(KilnlineError, match="Input should be 'UP' or 'DOWN'"):
+            environment.connections.exchange([[reset(0), step({"action": "LEFT"})]])
+
+
 @pytest.mark.skipif(not OPENENV_PYTHON, reason="KILNLINE_OPENENV_PYTHON is not set")
 @pytest.mark.slow
-def test_both_directions_against_the_openenv_package(url, tmp_path):
+def test_both_directions_against_the_openenv_package(url, tmp_path, monkeypatch):
     command = [OPENENV_PYTHON, Path(__file__).with_name("openenv_peer.py"), url, ANSWER.text()]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as peer:
         try:
-            seen, refusal, port, game_port = json.loads(peer.stdout.readline())
+            seen, refusal, port, game_port, more_port = json.loads(peer.stdout.readline())
             state = {"episode_id": "seed-7", "step_count": 1, "current_tier": CASE.tier}
             assert seen == [CASE.observation, None, False, 1, True, state]
             assert "VALIDATION_ERROR" in refusal
@@ -303,6 +378,7 @@ def test_both_directions_against_the_openenv_package(url, tmp_path):
             project.run_here("agent", *STAGES[:5])
             metrics = project.json("reports/agent/metrics.json")
             assert metrics["turns"] == 2 and 0 < metrics["best_constant"]["reward"] < 1
+            check_their_other_servers(f"http://127.0.0.1:{more_port}", monkeypatch)
         finally:
             peer.kill()
 

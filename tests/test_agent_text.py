@@ -91,11 +91,13 @@ def test_a_run_says_when_all_rewards_tie(project, capsys, game, is_tied):
     project.set(*BRIEF, f"agent.source=games:{game}", "agent.train.max_action_tokens=4")
     project.run_here("agent", *STAGES[:5])
     verdict = read_evaluation(project.root / "data/agent/evaluation").verdict
-    for text in (*capsys.readouterr(), verdict):
+    printed = capsys.readouterr()
+    assert "nothing to learn" not in printed.out  # ingest saw only random play
+    for text in (printed.err, verdict):
         assert ("nothing to learn from" in text) == is_tied
 
 
-def test_a_text_export_with_a_chat_template_plays_the_builtin_game(project):
+def test_a_text_export_with_a_chat_template_plays_the_builtin_game(project, capsys):
     export = shutil.copytree(STORED / "text/export", project.root / "chat")
     tokenizer = load_tokenizer(export)
     set_options(tokenizer, chat_template=PLAIN_TEMPLATE)
@@ -104,6 +106,8 @@ def test_a_text_export_with_a_chat_template_plays_the_builtin_game(project):
     project.run_here("agent")
     card = (project.root / "data/agent/export/README.md").read_text()
     assert "'content': 'Find it.'" in card and "compliance" not in card
+    assert "had help" not in card and "random weights" not in card
+    assert "entropy 0.5, free_entropy 0\n" in capsys.readouterr().err
     episodes = read_episodes(project.root / "data/agent/dataset", "train")
     assert {len(one.actions) for one in episodes} == {1, 2, 3}
 
@@ -128,6 +132,12 @@ def test_an_episode_keeps_its_turns_and_sums_its_rewards_up_to_the_limit():
         ({"prompt": "Go.", "x": 1}, None, "Go."),
         ({"board": ["é", 1]}, None, '{"board": ["é", 1]}'),
         ("only text", None, "only text"),
+        ({"prompt": "Go.", "messages": []}, None, "Go."),
+        ({"prompt": "Go.", "messages": "Cold."}, None, "Go.\nCold."),
+        ({"prompt": "Go.", "messages": [{"content": "Go.\n"}, "Cold."]}, None, "Go.\nCold."),
+        ({"prompt": "Go.", "messages": [{"sender_id": -1, "content": "Hot."}]}, None, "Go.\nHot."),
+        ({"prompt": "Go.", "messages": [{"body": "Hot."}]}, None, 'Go.\n{"body": "Hot."}'),
+        ({"prompt": "Go.", "messages": ["Cold."]}, "{prompt}", "Go."),
         ({"a": {"b": "{c}"}, "c": 2}, '{a.b} {c} {"k": 1}', '{c} 2 {"k": 1}'),
     ],
 )

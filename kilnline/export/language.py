@@ -45,11 +45,13 @@ def export_language_model(
     about: str,
     usage: str,
     prompt: str = "The",
+    is_partly_set: bool = False,
 ) -> None:
     """Fill `folder` from the stages' outputs in `data`, which is data/BRANCH.
 
     For the card, `usage` is Python that may use `model` and `tokenizer`, and `prompt` is the text
-    with which the examples for the other formats start.
+    with which the examples for the other formats start. `is_partly_set` says that a new model's
+    weights were not all drawn at random; `about` should then say which were not.
     """
     copy_files(data / "model", folder)
     copy_files(data / "tokenizer", folder)
@@ -63,7 +65,8 @@ def export_language_model(
         f'model = AutoModelForCausalLM.from_pretrained("."{trust})\n'
         f'tokenizer = AutoTokenizer.from_pretrained("."{trust})\n'
     )
-    about += _origin(TRAINING.read(folder / TRAINING_FILE)["params"].get("model", {}))
+    params = TRAINING.read(folder / TRAINING_FILE)["params"]
+    about += _origin(params.get("model", {}), is_partly_set)
     if trust:
         about += _OWN_CODE
     describe_export(folder, branch, data, about=about, usage=loading + usage.strip())
@@ -76,8 +79,10 @@ def export_language_model(
         write_text(folder / "README.md", f"{card}\n{sections}")
 
 
-def _origin(params: Mapping[str, Any]) -> str:
+def _origin(params: Mapping[str, Any], is_partly_set: bool) -> str:
     if not params.get("checkpoint"):
+        if is_partly_set:
+            return " Only the weights that were not set by hand began at random."
         return " It began with random weights."
     merged = " Its LoRA is merged." if params["lora_rank"] else ""
     name = escape_markdown(params["checkpoint"])

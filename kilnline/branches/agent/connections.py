@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
+from kilnline.branches.agent.actions import ActionForm
 from kilnline.branches.agent.data.settings import CLIENT
 from kilnline.branches.agent.replies import NotJson, as_json
 from kilnline.config.runtime import Runtime
@@ -35,6 +36,9 @@ class Connection(Protocol):
     def exchange(self, script: Script) -> list[Message]:
         """Send the requests in order, and return the data of each one's reply."""
 
+    def action_form(self, field: str) -> ActionForm:
+        """Return the form of the actions. Unless the environment says, their text is in `field`."""
+
     def is_available(self) -> bool: ...
 
     def close(self) -> None: ...
@@ -48,6 +52,9 @@ class LocalConnection:
 
     def exchange(self, script: Script) -> list[Message]:
         return list(map(self._reply, script))
+
+    def action_form(self, field: str) -> ActionForm:
+        return ActionForm(field)
 
     def is_available(self) -> bool:
         return True
@@ -151,6 +158,9 @@ class Connections:
             for slot in used:
                 send(slot)
         return replies
+
+    def action_form(self, field: str) -> ActionForm:
+        return self._open[0].action_form(field)
 
     def error(self, problem: str) -> KilnlineError:
         return KilnlineError(f"agent.source: {self.source}: {problem}.")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
+from kilnline.branches.agent.actions import ActionForm
 from kilnline.branches.agent.connections import Connections
 
 # Three ranges of seeds. The builtin audit keeps the first one's accounts to itself.
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     done: bool
     is_valid: bool = True  # an invalid action is never sent, and ends its episode
     detail: Any = None  # what the environment needs in order to send the next action
+    form: ActionForm | None = None  # of that action, if none are listed
 
 
 class Episode(NamedTuple):
@@ -87,12 +89,15 @@ class Environment(ABC):
 
 
 def act_at_random(episodes: Sequence[Episode]) -> list[list[str]]:
-    """Draw a legal action, or where none is listed, a word of the observation."""
+    """Draw a legal action, or where none is listed, make one from the observation's words."""
 
     def draw(episode: Episode, sample: int) -> str:
         last = episode.steps[-1]
         rng = Random(f"{episode.seed} {len(episode.actions)} {sample}")
-        return rng.choice(last.legal or re.findall(r"\w+", last.text) or ["?"])
+        if last.legal:
+            return rng.choice(last.legal)
+        words = re.findall(r"\w+", last.text) or ["?"]
+        return last.form.draw(rng, words) if last.form else rng.choice(words)
 
     return [[draw(episode, sample) for sample in episode.samples] for episode in episodes]
 

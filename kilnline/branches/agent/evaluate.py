@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kilnline.branches.agent.aids import aids_of
 from kilnline.branches.agent.audit.evaluate import evaluate_cases
 from kilnline.branches.agent.chat import load_chat_tokenizer
 from kilnline.branches.agent.data.settings import AUDIT
@@ -13,6 +14,7 @@ from kilnline.branches.agent.data.store import (
     read_task,
 )
 from kilnline.branches.agent.environments import open_environment
+from kilnline.branches.agent.reporting import tie_warning
 from kilnline.branches.agent.saved import trained_with
 from kilnline.branches.agent.settings import EvaluateSettings
 from kilnline.branches.agent.text.evaluate import evaluate_episodes
@@ -49,7 +51,8 @@ def evaluate(
     examples = "cases" if is_audit else "episodes"
     dropped = len(stored) - len(held_out)
     repeats = overlap.repeats(held_out)
-    sentences = [evaluation.verdict, *lineage.sentences(dropped, len(stored), examples)]
+    sentences = [aids_of(model, task).sentence(), tie_warning(model), evaluation.verdict]
+    sentences += lineage.sentences(dropped, len(stored), examples)
     if repeats:
         sentences.append(
             f"{repeats:,} of the {len(held_out):,} held-out {examples} begin as a training one "
@@ -57,7 +60,8 @@ def evaluate(
         )
     metrics |= {"held_out_as_in_training": repeats, **lineage.metrics(dropped)}
     conditions = _conditions(task, stored)
-    evaluation = replace(evaluation, verdict=" ".join(sentences), conditions=conditions)
+    verdict = " ".join(sentence for sentence in sentences if sentence)
+    evaluation = replace(evaluation, verdict=verdict, conditions=conditions)
     return with_extra_metrics(
         evaluation,
         metrics,

@@ -3,6 +3,7 @@
 from pathlib import Path
 from pprint import pformat
 
+from kilnline.branches.agent.aids import aids_of
 from kilnline.branches.agent.audit.environment import prompt_of
 from kilnline.branches.agent.chat import load_chat_tokenizer, messages
 from kilnline.branches.agent.data.settings import AUDIT
@@ -17,8 +18,8 @@ from kilnline.scoring.lineage import read_lineage
 from kilnline.scoring.tables import escape_markdown
 
 _AUDITS = (
-    "It reads an audit case and writes an action as JSON. It was trained by REINFORCE on a "
-    "simulated task, and gives no compliance advice."
+    "It reads an audit case and writes an action as JSON. It was trained by REINFORCE, and "
+    "gives no compliance advice."
 )
 _PLAYS = (
     "It was trained by REINFORCE to act in one environment. Give it each observation as the "
@@ -65,12 +66,15 @@ def export_agent(folder: Path, data: Path, settings: ExportSettings) -> None:
         copy_files(data / "model", folder)
         describe_export(folder, "agent", data, about=about, usage=_LOADING + usage)
     else:
+        aids = aids_of(data / "model", task)
+        introduction = f"A small language model. {aids.sentence()}".strip()
         export_language_model(
             folder,
             "agent",
             data,
             settings,
-            about=_ABOUT.format("A small language model.", use),
+            about=_ABOUT.format(introduction, use),
+            is_partly_set=aids.has_set_heads,
             usage=usage,
             prompt="".join(f"{message['content']}\n" for message in example),
         )

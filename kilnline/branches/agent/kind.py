@@ -17,10 +17,17 @@ from kilnline.project.branch import Branch, Kind, Server, Stages
 from kilnline.report.stage import report
 
 _TERMS = {
-    "mean reward": "What the environment pays for an answer, on cases that were never trained on.",
+    "mean reward": (
+        "What the environment pays for an episode, on seeds that training does not draw. If such "
+        "episodes begin as training ones do, the verdict counts them."
+    ),
+    "after REINFORCE": (
+        "The trained policy. With train.constrained it can write only the listed actions, so only "
+        "a row named unconstrained shows whether it writes valid ones by itself."
+    ),
     "random": "Picks any valid action, each with the same chance.",
     "always": "Gives this decision on every case.",
-    "oracle": "Knows the right answer, and so shows the most that a policy can get.",
+    "oracle": "Takes the legal action that the environment rewards most on each case.",
 }
 
 

@@ -126,6 +126,16 @@ class Sampler:
         log_probs, format_loss = total.T.reshape(2, -1, self.samples)
         return log_probs, format_loss
 
+    def free_surprise(self) -> torch.Tensor:
+        """Sum minus the log-probabilities of freely written actions only, as (rows, samples)."""
+        total = torch.zeros(len(self.keys) * self.samples, device=self.policy.model.device)
+        for scored, draws in self.passes:
+            if not scored.is_constrained:
+                places, paths, owners = torch.tensor(draws, device=total.device).T
+                log_probs = scored.scores.log_probs.detach()
+                total = total.index_add(0, owners, -log_probs[places, paths])
+        return total.reshape(-1, self.samples)
+
     def _weigh(self, prompts: Sequence[Prompt]) -> None:
         """Score the legal actions of the prompts that are new, in batches of like length."""
         new = [prompt for prompt in prompts if prompt not in self._weighed]
@@ -159,6 +169,7 @@ class Reinforce(Objective):
         environment: Environment,
         settings: ReinforceSettings,
     ) -> None:
+        """`settings.free_entropy` is taken as it is, so the caller resolves its `auto`."""
         super().__init__()
         self.policy = policy
         self.environment = environment
@@ -212,7 +223,11 @@ class Reinforce(Objective):
         }
 
         # As part of the return, the entropy bonus and the KL get an unbiased gradient.
-        bonus = settings.entropy * (1 - step / settings.steps) * surprise
+        remaining = 1 - step / settings.steps
+        free_surprise = sampler.free_surprise()
+        bonus = settings.entropy * remaining * (surprise - free_surprise)
+        if settings.free_entropy:
+            bonus += settings.free_entropy * remaining * free_surprise
         returns = rewards / self.environment.reward_scale + bonus
         if self.reference is not None:
             with torch.no_grad():

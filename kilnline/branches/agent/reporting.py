@@ -7,6 +7,7 @@ import numpy as np
 
 from kilnline.branches.agent.reinforce import NOTHING_TO_LEARN
 from kilnline.engine.history import TRAINING, TRAINING_FILE
+from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Chart
 
 AFTER = "after REINFORCE"
@@ -30,10 +31,28 @@ def reward_curves(model: Path, levels: Mapping[str, float]) -> list[Chart]:
 
 
 def tie_warning(model: Path) -> str:
-    """Return a sentence to start the verdict with if every step's rewards tied, or else nothing."""
+    """Return a sentence for the verdict if every step's rewards tied, or else nothing."""
     entries = TRAINING.read(model / TRAINING_FILE)["train"]
     always_tied = all(entry.get("tied_cases") == 1 for entry in entries)
-    return f"{NOTHING_TO_LEARN} " if always_tied else ""
+    return NOTHING_TO_LEARN if always_tied else ""
+
+
+def reward_change(before: np.ndarray, after: np.ndarray) -> str:
+    """Say how REINFORCE changed the reward, given the returns on the same held-out cases."""
+    low, high = interval(resampled_means(after))
+    has_fallen = round(after.mean(), 3) < round(before.mean(), 3)
+    verb = "fell" if has_fallen else "went"
+    text = (
+        f"Mean held-out reward {verb} from {before.mean():.3f} before REINFORCE to "
+        f"{after.mean():.3f} after (95% interval {low:.3f} to {high:.3f})."
+    )
+    _, most_gain = interval(resampled_means(after - before))
+    if most_gain < 0:
+        text += (
+            " REINFORCE made the policy clearly worse. Try a lower agent.train.lr, or less of an "
+            "entropy bonus."
+        )
+    return text
 
 
 def shown_cases(rewards: np.ndarray, count: int) -> list[tuple[int, str]]:

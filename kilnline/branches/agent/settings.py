@@ -51,7 +51,14 @@ class ReinforceSettings(TrainSettings):
     samples: int = setting(
         16, "episodes for each case, which are each other's baseline", at_least=2
     )
-    entropy: float = setting(0.0, "weight of the entropy bonus; falls linearly to 0", at_least=0)
+    entropy: float = setting(
+        0.0, "weight of the entropy bonus on listed actions; falls linearly to 0", at_least=0
+    )
+    free_entropy: float | None = setting(
+        None,
+        "its weight where the policy writes freely; auto: 0 for a chat model, or else `entropy`",
+        at_least=0,
+    )
     kl: float = setting(0.0, "weight of the KL from the policy before REINFORCE", at_least=0)
     constrained: bool = setting(True, "sample among well-formed actions only")
     format_weight: float = setting(0.1, "weight of the loss on forbidden tokens", at_least=0)
@@ -63,6 +70,16 @@ class ReinforceSettings(TrainSettings):
     warm_drill_steps: int = setting(
         0, "further steps of it on the varied audit, for drills in comparing", at_least=0
     )
+
+    def free_entropy_for(self, model: ModelSettings) -> float:
+        """Return what `free_entropy` is, or what `auto` becomes for this policy.
+
+        A choice among listed actions has a few nats of entropy at most. A chat model's text can
+        have ten for each token, so a bonus that suits a choice pays more for noise than any reward.
+        """
+        if self.free_entropy is not None:
+            return self.free_entropy
+        return 0.0 if model.chat_model else self.entropy
 
     def warm_start(self, drill_steps: int = 0) -> TrainSettings:
         return TrainSettings(

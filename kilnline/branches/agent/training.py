@@ -1,6 +1,7 @@
 """The train stage: a starting policy, and then REINFORCE."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from kilnline.branches.agent.chat import ChatEncoder, load_chat_tokenizer
@@ -13,6 +14,7 @@ from kilnline.branches.agent.settings import SMALL_CONTEXT, ModelSettings, Reinf
 from kilnline.branches.agent.warm_start import warm_policy
 from kilnline.config.runtime import Runtime
 from kilnline.core.files import atomic_folder
+from kilnline.core.progress import say
 from kilnline.engine.checkpoints import Folders
 from kilnline.engine.history import History, write_history
 from kilnline.engine.loop import params_record, train
@@ -40,6 +42,9 @@ def train_policy(
         tokenizer = load_chat_tokenizer(source)
         model, warm_history = warm_policy(shape, settings, runtime, folders)
     encoder = ChatEncoder(tokenizer)
+    settings = replace(settings, free_entropy=settings.free_entropy_for(shape))
+    if is_main_rank():
+        say(f"REINFORCE: entropy {settings.entropy:g}, free_entropy {settings.free_entropy:g}")
     writing = atomic_folder(folders.output) if is_main_rank() else nullcontext()
     with writing as output:
         if output:
@@ -49,7 +54,8 @@ def train_policy(
             recompute_activations(model)
         adapted = None
         if shape.lora_rank:
-            adapted = with_lora(model, shape.lora_rank, settings.seed, "agent.model.lora_rank")
+            key = "agent.model.lora_rank"
+            adapted = with_lora(model, shape.lora_rank, settings.seed, key, tokens=[encoder.end])
         policy = Policy(
             model,
             encoder,

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from kilnline.branches.agent.aids import drill_steps_for
 from kilnline.branches.agent.audit.drills import Drills
 from kilnline.branches.agent.audit.induction import start_comparing
-from kilnline.branches.agent.data.settings import AUDIT, VARIED
 from kilnline.branches.agent.data.store import read_task
 from kilnline.branches.agent.settings import SMALL_CONTEXT, ModelSettings, ReinforceSettings
 from kilnline.config.runtime import Runtime
@@ -71,8 +71,7 @@ def warm_policy(
     """Build the small policy, and train it on random legal actions and any drills."""
     tokenizer = load_tokenizer(folders.tokenizer)
     task = read_task(folders.tokens)
-    is_varied = (task.task, task.level) == (AUDIT, VARIED)
-    drill_steps = settings.warm_drill_steps if is_varied and settings.warm_steps else 0
+    drill_steps = drill_steps_for(task, settings.warm_steps, settings.warm_drill_steps)
 
     def build(layers: int) -> Any:
         small = replace(shape, layers=layers).small_policy()

@@ -1,6 +1,7 @@
 """The policy before and after REINFORCE on the held-out cases, beside the baselines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +11,14 @@ import torch
 from kilnline.branches.agent.audit import summary
 from kilnline.branches.agent.audit.cases import Action, Case, parse_action
 from kilnline.branches.agent.audit.environment import AuditEnvironment, prompt_of
-from kilnline.branches.agent.audit.oracle import oracle
 from kilnline.branches.agent.audit.outcomes import Estimate, Judge, estimates, gap_closed
-from kilnline.branches.agent.audit.summary import ORACLE, OVERALL, UNCONSTRAINED, Comparison
+from kilnline.branches.agent.audit.summary import ORACLE, OVERALL, UNCONSTRAINED, Comparison, Shift
 from kilnline.branches.agent.data.settings import VARIED
 from kilnline.branches.agent.data.store import Task
 from kilnline.branches.agent.environment import HELD_OUT_SEEDS, VALIDATION_SEEDS
 from kilnline.branches.agent.environments import open_environment
 from kilnline.branches.agent.policy import Policy
-from kilnline.branches.agent.reporting import AFTER, BEFORE, tie_warning
+from kilnline.branches.agent.reporting import AFTER, BEFORE, reward_change
 from kilnline.branches.agent.saved import load_policy, scoring_precision
 from kilnline.branches.agent.settings import EvaluateSettings
 from kilnline.branches.agent.unseen import Overlap
@@ -57,27 +57,21 @@ def evaluate_cases(
             batches = in_batches(policy.decide, prompts, settings.batch_size)
             return [text for batch in batches for text in batch]
 
-    # Held-out varied cases are shifted already. Their plain score is on training names and values.
-    is_shifted = task.level == VARIED
-    seeds = (VALIDATION_SEEDS[::-1] if is_shifted else HELD_OUT_SEEDS)[: len(cases)]
+    judge = Judge(environment, cases)
+    has_shift = _is_builtin(task, judge)
+    other_level = None
     written = {}
     for name in (AFTER, BEFORE):
         policy = load_policy(model, before=name == BEFORE).to(device)
         written[name] = write(policy, cases)
-        if name == AFTER:
-            with open_environment(Task(BUILTIN, level=VARIED), Runtime()) as varied:
-                other_cases = overlap.unseen(varied.cases(seeds))
-                other_level = _judge(varied, other_cases, {AFTER: write(policy, other_cases)})
+        if name == AFTER and has_shift:
+            other_level = _judge_other_level(task, len(cases), overlap, partial(write, policy))
         # Constraints make every action valid, so the first cases are decoded without them too.
         if policy.constrained and settings.unconstrained_cases:
             policy.constrained = False
             written[name + UNCONSTRAINED] = write(policy, cases[: settings.unconstrained_cases])
-    held_out = _judge(environment, cases, written)
-    plain, shifted = (other_level, held_out) if is_shifted else (held_out, other_level)
-    shift = (
-        plain.comparison("names and thresholds as in training"),
-        shifted.comparison("new names and thresholds"),
-    )
+    held_out = _judge(judge, written)
+    shift = _shift(task, held_out, other_level) if other_level else None
 
     scores = {}
     counts = {}
@@ -86,10 +80,11 @@ def evaluate_cases(
         counts[tier] = {name: len(outcomes) for name, outcomes in by_policy.items()}
     rewards = {name: found[:, 0] for name, found in held_out.outcomes.items()}
     metrics = summary.metrics(scores, held_out.best, held_out.gap, shift)
-    verdict = summary.verdict(scores[OVERALL], held_out.best, held_out.gap, shift, task.source)
+    change = reward_change(rewards[BEFORE], rewards[AFTER])
+    verdict = summary.verdict(scores[OVERALL], held_out.best, held_out.gap, shift)
     evaluation = Evaluation(
         headline=Headline("mean reward", metrics["reward"], lower_is_better=False),
-        verdict=tie_warning(model) + verdict,
+        verdict=f"{change} {verdict}",
         tables=summary.tables(scores, counts, held_out.judge.answers, held_out.actions, shift),
         charts=summary.charts(scores, model, held_out.best),
         item_metric="reward",
@@ -97,6 +92,36 @@ def evaluate_cases(
         samples=summary.transcripts(held_out.judge, task, written, rewards, settings.transcripts),
     )
     return evaluation, metrics, [case.observation for case in cases], written[AFTER]
+
+
+def _is_builtin(task: Task, judge: Judge) -> bool:
+    """Whether this is the builtin audit, in this process or behind a server.
+
+    Only then do the builtin shifted cases say anything about the policy.
+    """
+    if task.source == BUILTIN:
+        return True
+    with open_environment(Task(BUILTIN, level=task.level), Runtime()) as builtin:
+        return judge.agrees_with(builtin)
+
+
+def _judge_other_level(
+    task: Task, count: int, overlap: Overlap, write: Callable[[Sequence[Case]], list[str]]
+) -> _Judged:
+    """Judge the policy on shifted cases, or on plain ones if its held-out cases are shifted."""
+    seeds = VALIDATION_SEEDS[::-1] if task.level == VARIED else HELD_OUT_SEEDS
+    with open_environment(Task(BUILTIN, level=VARIED), Runtime()) as varied:
+        cases = overlap.unseen(varied.cases(seeds[:count]))
+        return _judge(Judge(varied, cases), {AFTER: write(cases)})
+
+
+def _shift(task: Task, held_out: _Judged, other_level: _Judged) -> Shift:
+    plain = other_level if task.level == VARIED else held_out
+    shifted = held_out if task.level == VARIED else other_level
+    return (
+        plain.comparison("names and thresholds as in training"),
+        shifted.comparison("new names and thresholds"),
+    )
 
 
 def _by_tier(
@@ -113,11 +138,9 @@ def _by_tier(
     return by_tier
 
 
-def _judge(
-    environment: AuditEnvironment, cases: Sequence[Case], written: Mapping[str, Sequence[str]]
-) -> _Judged:
-    """Play what each policy wrote, and the baselines, on these cases."""
-    judge = Judge(environment, cases)
+def _judge(judge: Judge, written: Mapping[str, Sequence[str]]) -> _Judged:
+    """Play what each policy wrote, and the baselines, on the judge's cases."""
+    cases = judge.cases
     actions = {
         name: [parse_action(text, case.target_id) for text, case in zip(texts, cases, strict=False)]
         for name, texts in written.items()
@@ -125,7 +148,7 @@ def _judge(
     constants = {f"always {decision}": found for decision, found in judge.constants().items()}
     outcomes = {name: judge.outcomes(taken) for name, taken in actions.items()}
     outcomes |= {"random": judge.random_outcomes(), **constants}
-    outcomes[ORACLE] = judge.outcomes([oracle(case) for case in cases])
+    outcomes[ORACLE] = judge.outcomes(judge.answers)
     best = max(constants, key=lambda name: outcomes[name][:, 0].sum())
     gap = gap_closed(*(outcomes[name][:, 0] for name in (AFTER, best, ORACLE)))
     return _Judged(judge, actions[AFTER], outcomes, best, gap)

@@ -16,18 +16,29 @@ _ENTRY = 0.4  # the typical size of an entry that is set in an embedding
 _PREVIOUS_TOKEN_SCORES = (6, 4, 4, 4)  # one for each of the fastest rotary pairs
 
 
+def has_room(model: Any, layers: int) -> bool:
+    """Whether a llama of this shape, with so many layers, can hold the three heads."""
+    half = len(model.model.rotary_emb.inv_freq)  # of a head's width
+    return min(layers, model.config.num_key_value_heads, _code_width(model), half - 3) >= 2
+
+
+def _code_width(model: Any) -> int:
+    """Return how many entries of the residual stream a token's code takes."""
+    slow_pairs = int((model.model.rotary_emb.inv_freq < _SLOW_ANGLE).sum())
+    return min(slow_pairs, model.config.hidden_size // 8)
+
+
 @torch.no_grad()
 def start_comparing(model: Any, sizes: Mapping[int, int]) -> None:
     """Write the three heads into a llama, unless it is too small to hold them.
 
     `sizes` maps numbers to their tokens, whose embeddings are made to grow with them.
     """
-    config = model.config
+    if not has_room(model, model.config.num_hidden_layers):
+        return
     angles = model.model.rotary_emb.inv_freq
     half = len(angles)  # of a head's width
-    count = min(int((angles < _SLOW_ANGLE).sum()), config.hidden_size // 8)
-    if min(config.num_hidden_layers, config.num_key_value_heads, count, half - 3) < 2:
-        return
+    count = _code_width(model)
 
     # Four parts of the residual stream: two random codes for the token, room for the previous
     # token's code, and a constant.

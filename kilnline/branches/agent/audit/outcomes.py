@@ -50,6 +50,14 @@ class Judge:
         )
         return np.array([self._outcome(at, action) for at, action in enumerate(actions)])
 
+    def agrees_with(self, other: AuditEnvironment) -> bool:
+        """Whether another environment gives these same cases, and rewards their actions alike."""
+        if other.cases([case.seed for case in self.cases]) != list(self.cases):
+            return False
+        other_rewards = Judge(other, self.cases)._rewards
+        pairs = zip(self._rewards, other_rewards, strict=True)
+        return all(theirs.items() <= ours.items() for ours, theirs in pairs)
+
     def random_outcomes(self) -> np.ndarray:
         """Return the exact mean outcomes of a uniform draw from the legal actions."""
         return np.array(

@@ -14,7 +14,6 @@ from kilnline.branches.agent.audit.outcomes import MEASURES, Estimate, Judge
 from kilnline.branches.agent.audit.prompts import describe
 from kilnline.branches.agent.data.store import Task
 from kilnline.branches.agent.reporting import AFTER, BEFORE, reward_curves, shown_cases
-from kilnline.core.locations import BUILTIN
 from kilnline.scoring.evaluation import Cell, Chart, Item, Sample, Table
 
 ORACLE = "oracle"
@@ -34,19 +33,20 @@ class Comparison(NamedTuple):
     gap: Estimate | None
 
 
-Shift = tuple[Comparison, Comparison]  # plain and shifted
+Shift = tuple[Comparison, Comparison]  # plain and shifted, which only the builtin audit has
 
 
-def metrics(scores: Scores, best: str, gap: Estimate | None, shift: Shift) -> dict[str, Any]:
+def metrics(scores: Scores, best: str, gap: Estimate | None, shift: Shift | None) -> dict[str, Any]:
     """Lay out metrics.json: the trained policy at the top, and a section for each other one."""
     overall = scores[OVERALL]
     sections: dict[str, Any] = _flat({**overall[AFTER], "gap_closed": gap})
     tiers = [tier for tier in scores if tier != OVERALL]
     sections["tiers"] = {tier: _flat(scores[tier][AFTER]) for tier in tiers}
     sections["best_constant"] = {"reward": _reward(overall, best).value}
-    for key, comparison in zip(("plain", "shifted"), shift, strict=True):
-        sections[key] = _flat({**comparison.policy, "gap_closed": comparison.gap})
-        sections[key]["cases"] = comparison.cases
+    if shift:
+        for key, comparison in zip(("plain", "shifted"), shift, strict=True):
+            sections[key] = _flat({**comparison.policy, "gap_closed": comparison.gap})
+            sections[key]["cases"] = comparison.cases
     for name, measures in overall.items():
         if name != AFTER:
             key = name.replace(",", "").replace(" ", "_").lower()
@@ -69,15 +69,11 @@ def _reward(found: ByPolicy, name: str) -> Estimate:
     return reward
 
 
-def verdict(overall: ByPolicy, best: str, gap: Estimate | None, shift: Shift, source: str) -> str:
-    after, before, constant, ceiling = (
-        _reward(overall, name) for name in (AFTER, BEFORE, best, ORACLE)
-    )
-    text = (
-        f"Mean held-out reward went from {before.value:.3f} before REINFORCE to {after.value:.3f} "
-        f"after (95% interval {after.low:.3f} to {after.high:.3f}). The best constant policy, "
-        f"{best}, gets {constant.value:.3f} and the oracle {ceiling.value:.3f}"
-    )
+def verdict(overall: ByPolicy, best: str, gap: Estimate | None, shift: Shift | None) -> str:
+    """Set the policy beside the best constant and the oracle, and say whose the cases are."""
+    constant = _reward(overall, best).value
+    ceiling = _reward(overall, ORACLE).value
+    text = f"The best constant policy, {best}, gets {constant:.3f} and the oracle {ceiling:.3f}"
     if gap is None:
         text += ", which is no clear gap to close."
     elif gap.low <= 0:
@@ -86,14 +82,11 @@ def verdict(overall: ByPolicy, best: str, gap: Estimate | None, shift: Shift, so
         text += (
             f", so the policy closes {gap.value:.0%} of the gap ({gap.low:.0%} to {gap.high:.0%})."
         )
+    if shift is None:
+        return f"{text} The cases came from your environment, and this is no compliance advice."
     plain, shifted = (f"{side.policy['reward'].value:.3f} with {side.title}" for side in shift)
     text += f" It earns {plain}, and {shifted}."
-    origin = (
-        "are synthetic"
-        if source == BUILTIN
-        else "came from your environment, the shifted ones from the builtin one"
-    )
-    return f"{text} The cases {origin}, and this is no compliance advice."
+    return f"{text} The cases are synthetic, and this is no compliance advice."
 
 
 def tables(
@@ -101,10 +94,12 @@ def tables(
     counts: Mapping[str, Mapping[str, int]],
     answers: Sequence[Action],
     taken: Sequence[Action | None],
-    shift: Shift,
+    shift: Shift | None,
 ) -> list[Table]:
     brief = _policy_table("Held-out cases", scores[OVERALL], counts[OVERALL], _value)
-    found = [brief, _confusion_table(answers, taken), _shift_table(shift)]
+    found = [brief, _confusion_table(answers, taken)]
+    if shift:
+        found.append(_shift_table(shift))
     for tier, policies in scores.items():
         name = "All tiers" if tier == OVERALL else f"Tier {tier}"
         title = f"{name}, with 95% intervals"

@@ -13,6 +13,7 @@ CLIENT = "kilnline.branches.agent.openenv.client"
 AUDIT = "audit"
 FIXED = "fixed"
 VARIED = "varied"
+MESSAGE = "message"
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,11 @@ class DataSettings:
     hub_config: str | None = setting(None, "that Hub data set's configuration name")
     system: str | None = setting(None, "text: a system message")
     prompt: str | None = setting(
-        None, "text: a template with {FIELD}s; auto: the field `prompt`, or else JSON"
+        None, "text: a template with {FIELD}s; auto: `prompt` and `messages`, or else JSON"
     )
-    action_field: str = setting("message", "text: the field of an action that holds the text")
+    action_field: str = setting(
+        MESSAGE, "text: the action's field for the text, unless a server's /schema needs others"
+    )
     max_turns: int = setting(16, "text: where an episode is cut off", at_least=1)
     repeatable: bool | None = setting(
         None, "text: whether a seed and the actions fix an episode; auto: ingest tries it"

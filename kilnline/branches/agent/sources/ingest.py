@@ -91,6 +91,8 @@ def _store_episodes(
         splits = {split: play(environment, act_at_random, seeds[split]) for split in seeds}
         print_notes(environment.notes, "warning: ")
         _require_game(environment, splits["train"])
+        if environment.form.names() != [settings.action_field]:
+            print(f"by the server's /schema, an action has {environment.form.names()}")
     returns = [episode.total for episode in splits["train"]]
     is_tied = min(returns) == max(returns)
     scale = 1.0 if is_tied else float(f"{np.std(returns):.3g}")
@@ -122,11 +124,6 @@ def _describe_episodes(splits: dict[str, list[Episode]], is_found_unseeded: bool
         lines.append(
             "the same seed and actions gave another episode, so runs will not repeat exactly, and "
             "training is slower. To fix that, draw the environment's random numbers from the seed."
-        )
-    if min(returns) == max(returns):
-        lines.append(
-            "warning: every random episode got the same return. Unless the policy finds another, "
-            "there is nothing to learn from."
         )
     return "\n".join(lines)
 

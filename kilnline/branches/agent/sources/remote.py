@@ -35,8 +35,8 @@ def server_sample(settings: DataStages, runtime: Runtime, *, hurry: bool) -> lis
         with closing(RemoteConnection(settings.source, runtime.server_seconds)) as connection:
             if not connection.is_available():
                 raise KilnlineError(
-                    f"agent.source: {settings.source} cannot be reached, or is full. Run again "
-                    "when it answers."
+                    f"agent.source: {settings.source} cannot be reached, is full or refuses us. "
+                    "Run again when it answers."
                 )
     task = unplayed_task(settings.source, settings.data)
     with open_environment(task, replace(runtime, server_connections=1)) as environment:

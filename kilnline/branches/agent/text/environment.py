@@ -1,19 +1,20 @@
 """Any OpenEnv environment as a conversation."""
 
-import json
 import re
 import reprlib
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+from kilnline.branches.agent.actions import MAX_LEGAL_ACTIONS, ActionForm, as_text
 from kilnline.branches.agent.connections import Connections, Message, Script, is_number, reset, step
 from kilnline.branches.agent.data.store import Task
 from kilnline.branches.agent.environment import Environment, Episode, Step
 from kilnline.branches.agent.replies import unread_in_reply
 from kilnline.core.errors import KilnlineError, Wording
 
-MAX_LEGAL_ACTIONS = 256
 _ENDING_KEYS = ("done", "terminated", "truncated")
+_MESSAGE_KEYS = {"content", "sender_id", "role", "category"}  # only `content` is news
 _UNREAD_FIX = Wording("to have it read, name the field in the template agent.data.prompt")
 _FIELD = re.compile(r"\{([A-Za-z_][\w.]*)\}")
 
@@ -32,6 +33,11 @@ class TextEnvironment(Environment):
         self._task = task
         self.is_repeatable = task.repeatable
         self.reward_scale = task.reward_scale
+
+    @cached_property
+    def form(self) -> ActionForm:
+        """The form of the actions. A server is asked for it only once it has answered a reset."""
+        return self.connections.action_form(self._task.action_field)
 
     def advance(self, episodes: Sequence[Episode]) -> list[Step]:
         scripts = [self._script(episode) for episode in episodes]
@@ -55,13 +61,18 @@ class TextEnvironment(Environment):
         """
         script = [reset(episode.seed)]
         for asked, text in zip(episode.steps, episode.actions, strict=True):
-            action: Any = text
-            if asked.legal:
-                action = asked.detail.get(text, asked.detail.get(text.strip()))
+            action = self._action(asked, text)
             if action is None:
                 return []
-            script.append(step({self._task.action_field: action}))
+            script.append(step(action))
         return script if self.is_repeatable else script[-1:]
+
+    def _action(self, asked: Step, text: str) -> Message | None:
+        """Return the action that the policy's text stands for, or None if it is illegal."""
+        if not asked.legal:
+            return self.form.of_written(text)
+        value = asked.detail.get(text, asked.detail.get(text.strip()))
+        return None if value is None else self.form.of_listed(value)
 
     def _last_step(self, episode: Episode, replies: list[Message]) -> Step:
         """Read the last reply, after checking that the replayed ones are as they were."""
@@ -83,7 +94,7 @@ class TextEnvironment(Environment):
         """Return the paths that are taken from an observation, or None if it is shown whole."""
         if self._task.prompt:
             return [*_FIELD.findall(self._task.prompt), "legal_actions"]
-        return ["prompt", "legal_actions"] if _has_prompt(observation) else None
+        return ["prompt", "messages", "legal_actions"] if _has_prompt(observation) else None
 
     def _read(self, reply: Message, seed: int) -> Step:
         observation = reply.get("observation")
@@ -93,12 +104,17 @@ class TextEnvironment(Environment):
             raise self._error(seed, f"the reward is {reprlib.repr(reward)}. Give a number or null")
         reward = None if reward is None else float(reward)
         if done:  # no policy reads this observation, so it may be of any shape
-            return Step(self._text(observation) if observation else "", (), reward, True)
+            return Step(_default_text(observation) if observation else "", (), reward, True)
         if observation is None:
             raise self._error(seed, "a reply has no `observation`. Give one until `done` is true")
         legal = self._legal_actions(observation, seed)
-        text = self._filled(observation, seed) if self._task.prompt else self._text(observation)
-        return Step(text, tuple(legal), reward, False, detail=legal)
+        text = self._filled(observation, seed) if self._task.prompt else _default_text(observation)
+        if legal:
+            return Step(text, tuple(legal), reward, False, detail=legal)
+        instruction = self.form.instruction()
+        if instruction:
+            text += f"\n{instruction}"
+        return Step(text, (), reward, False, form=self.form)
 
     def _is_done(self, reply: Message, seed: int) -> bool:
         """Read `done`, or else Gymnasium's `terminated` and `truncated`. They must agree."""
@@ -117,9 +133,6 @@ class TextEnvironment(Environment):
             )
         return bool(ended_by)
 
-    def _text(self, observation: Any) -> str:
-        return _as_text(observation["prompt"] if _has_prompt(observation) else observation)
-
     def _filled(self, observation: Any, seed: int) -> str:
         def value(field: re.Match[str]) -> str:
             found = observation
@@ -131,15 +144,15 @@ class TextEnvironment(Environment):
                         f"Use one that it has: {known or 'none'!r:.200}."
                     )
                 found = found[name]
-            return _as_text(found)
+            return as_text(found)
 
         return _FIELD.sub(value, self._task.prompt or "")
 
     def _legal_actions(self, observation: Any, seed: int) -> dict[str, Any]:
-        """Return the listed actions by the text that the policy writes for each."""
+        """Return the actions that the observation or the form lists, by the text for each."""
         listed = observation.get("legal_actions") if isinstance(observation, dict) else None
         if listed is None:
-            return {}
+            listed = self.form.choices()
         fix = (
             f"Give a list of up to {MAX_LEGAL_ACTIONS} actions, or leave it out to let the policy "
             "write freely"
@@ -152,7 +165,7 @@ class TextEnvironment(Environment):
             raise self._error(seed, f"legal_actions[{listed.index(None)}] is null. Remove it")
         by_text: dict[str, Any] = {}
         for action in listed:
-            text = _as_text(action)
+            text = as_text(action)
             if by_text.get(text, action) != action:
                 raise self._error(
                     seed,
@@ -170,5 +183,22 @@ def _has_prompt(observation: Any) -> bool:
     return isinstance(observation, dict) and observation.get("prompt") is not None
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _default_text(observation: Any) -> str:
+    """Return an observation's `prompt` and then its `messages`, or without a prompt, all of it.
+
+    TextArena's games keep their rules in the first and their feedback in the second.
+    """
+    if not _has_prompt(observation):
+        return as_text(observation)
+    prompt = as_text(observation["prompt"])
+    messages = observation.get("messages") or []
+    if not isinstance(messages, list):
+        messages = [messages]
+    texts = [_message_text(message) for message in messages]
+    news = [text for text in texts if text.strip() != prompt.strip()]
+    return "\n".join([prompt, *news])
+
+
+def _message_text(message: Any) -> str:
+    is_usual = isinstance(message, dict) and "content" in message and set(message) <= _MESSAGE_KEYS
+    return as_text(message["content"] if is_usual else message)

@@ -11,7 +11,13 @@ import numpy as np
 import torch
 
 from kilnline.branches.agent.environment import Actor, Environment, Episode, play
-from kilnline.branches.agent.reporting import AFTER, BEFORE, reward_curves, shown_cases, tie_warning
+from kilnline.branches.agent.reporting import (
+    AFTER,
+    BEFORE,
+    reward_change,
+    reward_curves,
+    shown_cases,
+)
 from kilnline.branches.agent.saved import load_policy, scoring_precision
 from kilnline.branches.agent.settings import EvaluateSettings
 from kilnline.scoring.bootstrap import interval, resampled_means
@@ -55,7 +61,7 @@ def evaluate_episodes(
     trained = played[AFTER]
     evaluation = Evaluation(
         headline=Headline("mean reward", scores[AFTER]["reward"], lower_is_better=False),
-        verdict=tie_warning(model) + _verdict(played, scores, baselines),
+        verdict=_verdict(played, scores, baselines),
         tables=[_table(scores)],
         charts=_charts(scores, baselines, model),
         item_metric="reward",
@@ -150,10 +156,8 @@ def _table(scores: dict[str, dict[str, Any]]) -> Table:
 
 
 def _verdict(played: Played, scores: dict[str, dict[str, Any]], baselines: list[str]) -> str:
-    text = (
-        "Mean held-out reward went from {before:.3f} before REINFORCE to {reward:.3f} after (95% "
-        "interval {reward_low:.3f} to {reward_high:.3f}). Random play gets {random:.3f}"
-    ).format(before=scores[BEFORE]["reward"], random=scores[RANDOM]["reward"], **scores[AFTER])
+    text = reward_change(_returns(played[BEFORE]), _returns(played[AFTER]))
+    text += f" Random play gets {scores[RANDOM]['reward']:.3f}"
     for best in baselines[1:]:
         text += f", and the best constant policy, {best}, {scores[best]['reward']:.3f}"
     unbeaten = []
