@@ -1,6 +1,5 @@
 """Trying a request to a server again."""
 
-import email.utils
 import re
 import sys
 import time
@@ -69,7 +68,10 @@ def _seconds_asked(response: Any) -> float:
     after = headers.get("Retry-After", "").strip()
     if after.isdecimal():
         return float(after)
-    if moment := email.utils.parsedate_tz(after):
+    import email.utils  # only now, since every run loads this module
+
+    moment = email.utils.parsedate_tz(after)
+    if moment:
         return email.utils.mktime_tz(moment) - time.time()
     spent = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
     return float(spent[1]) if spent else 0.0

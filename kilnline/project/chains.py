@@ -54,8 +54,11 @@ def follow_branches(root: Path, params: Params) -> list[str]:
 
 
 def _link_is_outdated(root: Path, params: Params) -> bool:
+    items = _link_items(params)
+    if not items and _AFTER.encode() not in (root / PIPELINE_FILE).read_bytes():
+        return False  # which spares most projects from parsing the file in every run
     has_link = value_at(read_yaml(root / PIPELINE_FILE), "stages.link.do") is not None
-    return has_link and _link_items(params) != chained_branches(root)
+    return has_link and items != chained_branches(root)
 
 
 def _incomplete_blocks(params: Params) -> list[str]:

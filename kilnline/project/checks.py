@@ -1,5 +1,6 @@
 """The checks that a project must pass before any work starts."""
 
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from kilnline.config.schema import dotted, value_at
 from kilnline.core.errors import KilnlineError, listed
+from kilnline.core.hashes import remembering
 from kilnline.core.locations import (
     SAVED_STEPS,
     absence,
@@ -23,7 +25,7 @@ from kilnline.project.cache import locked_stages, made_with
 from kilnline.project.dependencies import NamedPath, named_paths, stage_params
 from kilnline.project.fingerprint import read_fingerprint
 from kilnline.project.layout import Layout
-from kilnline.project.params import Params, load_params
+from kilnline.project.params import Params, check_switched_off, load_params
 
 
 def check_project(root: Path, overrides: Iterable[str] = ()) -> Params:
@@ -33,6 +35,7 @@ def check_project(root: Path, overrides: Iterable[str] = ()) -> Params:
     """
     overrides = tuple(overrides)
     params = load_params(root, overrides)
+    _check_switched_off_blocks(params)
     is_workspace = not overrides and root.resolve() == origin().resolve()
     # A run with overrides writes elsewhere, so it can start from the workspace's model.
     model_writers = list(params.branches) if is_workspace else []
@@ -87,6 +90,18 @@ def require_paths(branch: Branch[Any], stage: str, raw: Any) -> None:
             config = Path(local_path(named.location) or "", "config.json")
             if not config.is_file():
                 raise _missing_model(branch, named)
+
+
+def _check_switched_off_blocks(params: Params) -> None:
+    """A block that has passed is remembered, so a run does not load the kinds that it leaves off."""
+
+    def check(name: str) -> str:
+        check_switched_off(params, name)
+        return "passed"
+
+    with remembering(b"switched-off blocks") as answer:
+        for name in params.switched_off:
+            answer(repr((name, params.raw.get(name))).encode(), functools.partial(check, name))
 
 
 def _require_up_to_date(branch: Branch[Any], stage: str, named: NamedPath, raw: Any) -> None:

@@ -208,9 +208,9 @@ def _model_folder(branch: Branch[Any], stage: str, key: str, name: str) -> str |
 
 def _path_values(branch: Branch[Any], stage: str) -> Iterator[tuple[str, str, bool]]:
     """Yield each path that the stage can read: its key, its text, and whether it is a model."""
-    readable = stage_params(branch, stage)
+    readable = tuple(f"{branch.name}.{key}." for key in branch.kind.readable_keys(stage))
     for key, value, marked_as in _marked_values(branch.settings, branch.name):
-        if key not in readable:
+        if not f"{key}.".startswith(readable):
             continue
         for item in value if isinstance(value, tuple) else [value]:
             texts = [item] if isinstance(item, str) else item.paths()  # a corpus of a mixture

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
@@ -44,8 +45,21 @@ def load_params(root: Path, overrides: Iterable[str] = (), only: str | None = No
     raw = with_overrides(read_yaml(root / "params.yaml"), overrides)
     if not isinstance(raw, dict):
         raise KilnlineError("params.yaml: expected keys and values, such as `preset: laptop`.")
-    try:
+    with _suggesting_keys(raw):
         return _validate(root, raw, only)
+
+
+def check_switched_off(params: Params, name: str) -> None:
+    """Check only the names in this branch's block, since its files and extras need not be here."""
+    kind = load_kind(_kind_names(params.raw)[name])
+    with _suggesting_keys(params.raw):
+        _check_keys(kind.settings, _own_values(params.raw, name), name)
+
+
+@contextmanager
+def _suggesting_keys(raw: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
     except UnknownKey as error:
         meant = meant_key(error, raw, _likely_keys(raw, error.key))
         raise UnknownKey(error.key, error.known, meant) from None
@@ -66,9 +80,6 @@ def _validate(root: Path, raw: dict[str, Any], only: str | None) -> Params:
         branch = _build_branch(Layout(root, name), load_kind(kinds[name]), raw, preset)
         runtime.require_fit(branch.settings.train, f"{name}.train")
         branches[name] = branch
-    for name in kinds:
-        if only is None and name in raw and name not in enabled:
-            _check_keys(load_kind(kinds[name]).settings, _own_values(raw, name), name)
     return Params(preset, runtime, branches, raw)
 
 
@@ -189,7 +200,6 @@ def _follow_branch(values: Any, kind: Kind[Any], name: str, raw: dict[str, Any])
 
 
 def _check_keys(section: Any, values: Any, key: str) -> None:
-    """Check the names alone, since a branch that is switched off may lack its files and extras."""
     if dataclasses.is_dataclass(section) and isinstance(values, dict):
         hints = get_type_hints(section)
         reject_unknown(values, hints, key)
