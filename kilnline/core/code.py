@@ -93,7 +93,7 @@ def loaded_modules(
             file = _module_file(home(name), name)
             if file is None:
                 continue
-            path = file.relative_to(home(name)).as_posix()
+            path = name.replace(".", "/") + ("/__init__.py" if file.stem == "__init__" else ".py")
             source = file.read_bytes()
             unused = tuple(sorted(left_out.get(name, ())))
             question = repr((path, unused)).encode() + source
@@ -101,6 +101,8 @@ def loaded_modules(
             parsed = _Parsed(*json.loads(answer(question, work)))
             found[name] = Module(name, file, path, parsed.hash, tuple(parsed.inputs))
             for imported, taken in parsed.imports.items():
+                if is_ours(name) and not is_ours(imported):
+                    continue  # a library, since our modules import nothing of the project's
                 pending.append(imported)
                 if taken and is_package(imported):  # then those names may be modules too
                     pending += [f"{imported}.{part}" for part in taken]

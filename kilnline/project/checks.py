@@ -93,7 +93,7 @@ def require_paths(branch: Branch[Any], stage: str, raw: Any) -> None:
 
 
 def _check_switched_off_blocks(params: Params) -> None:
-    """A block that has passed is remembered, so a run does not load the kinds that it leaves off."""
+    """A block that has passed is remembered, so that a run need not load its kind."""
 
     def check(name: str) -> str:
         check_switched_off(params, name)
