@@ -347,14 +347,15 @@ def _left_out(turn: Turn, pieces: dict[str, int]) -> list[str]:
     if (turn.reasoning or has_inline_reasoning(turn)) and REASONING not in pieces:
         notes.append(
             Wording(
-                "responses whose reasoning the chat template leaves out (many keep only the last; for "
-                f"one that knows no reasoning, set {FLATTEN} to true)"
+                "responses whose reasoning the chat template leaves out (many keep only the last; "
+                f"for one that knows no reasoning, set {FLATTEN} to true)"
             )
         )
     if turn.content.strip() and CONTENT not in pieces:
         notes.append(
             Wording(
-                f"responses whose text beside a tool call the chat template leaves out ({_TO_KEEP_IT})"
+                "responses whose text beside a tool call the chat template leaves out "
+                f"({_TO_KEEP_IT})"
             )
         )
     return notes
