@@ -87,6 +87,12 @@ def test_an_offset_that_was_removed_is_not_subtracted_again(tmp_path, capsys, wr
     assert "is off already" in capsys.readouterr().err
 
 
+def test_an_offset_tag_counts_unless_the_pixels_deny_it(tmp_path):
+    for day, added in (("20240411", 0), ("20240511", 1000)):
+        write_loose(tmp_path, day, FOREST, added, scales=[1e-4], offsets=[-0.1])
+    assert levels_of(tmp_path) == [FOREST, FOREST]
+
+
 def test_slightly_negative_water_does_not_overrule_a_stated_offset(tmp_path):
     lake = (300, 250, 100, 20, -60, -60)  # a sixth of its infrared lies below -0.01
     write_safe(tmp_path / "stated", "20240411", lake, 1000)

@@ -9,7 +9,7 @@ from kilnline.branches.mae.data.units import PRITHVI_BANDS, UNITS_PER_REFLECTANC
 from kilnline.branches.mae.sources.acquisitions import Acquisition
 from kilnline.branches.mae.sources.dates import date_in_name, without_date
 from kilnline.branches.mae.sources.grids import Grid
-from kilnline.branches.mae.sources.offsets import ADDED, Basis, sentinel_offsets
+from kilnline.branches.mae.sources.offsets import ADDED, Basis, has_lost_offset, sentinel_offsets
 from kilnline.branches.mae.sources.products import SENTINEL_PRODUCTS, Scene, band_key
 from kilnline.branches.mae.sources.rasters import opened
 from kilnline.branches.mae.sources.urls import RasterFile, Url
@@ -218,6 +218,8 @@ def _scene_channels(scene: Scene, reading: Reading) -> tuple[Channel, ...]:
         nodata = product.fill if channel.nodata is None else channel.nodata
         name = product.bands.get(label, label)
         channels.append(channel._replace(label=label, name=name, nodata=nodata))
+    if product in SENTINEL_PRODUCTS:
+        channels = _without_stale_offset(scene, channels)
 
     # A file's own tags come first, and one of floats has been converted already.
     raw = [
@@ -236,6 +238,19 @@ def _scene_channels(scene: Scene, reading: Reading) -> tuple[Channel, ...]:
                 scale=product.scale, offset=offsets[channel.label], offset_basis=basis
             )
     return tuple(channels)
+
+
+def _without_stale_offset(scene: Scene, channels: list[Channel]) -> list[Channel]:
+    """Drop a tag of Sentinel-2's offset that the pixels disprove, such as a catalogue's."""
+    tagged = [channel.label for channel in channels if channel.conversion == (1, -ADDED)]
+    if not (tagged and has_lost_offset(scene, tagged)):
+        return channels
+    return [
+        channel._replace(offset=0.0, offset_basis=Basis.REMOVED)
+        if channel.label in tagged
+        else channel
+        for channel in channels
+    ]
 
 
 def _scene_bands(scene: Scene, reading: Reading) -> list[tuple[str, RasterFile]]:

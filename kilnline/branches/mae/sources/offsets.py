@@ -66,7 +66,7 @@ def sentinel_offsets(scene: Scene, read: Collection[str], given: int | None, fix
     is_recent = scene.product is SENTINEL_2 and taken >= _FIRST_DAY
     dark, very_dark = _dark_shares(scene, read)
 
-    if dark > _MANY or very_dark > _SOME:
+    if _is_too_dark(dark, very_dark):
         was_expected = is_recent if stated is None else any(stated.values())
         return Offsets(_uniform(0), Basis.REMOVED if was_expected else Basis.CERTAIN)
     if stated is not None:
@@ -87,6 +87,15 @@ def sentinel_offsets(scene: Scene, read: Collection[str], given: int | None, fix
         f"{scene.bands[0][1]}: nothing says whether the offset of 1,000 was added to its numbers. "
         f"{fix} Or put the product's {SENTINEL_METADATA} beside it."
     )
+
+
+def has_lost_offset(scene: Scene, read: Collection[str]) -> bool:
+    """Whether the pixels of the bands in `read`, or of the usual ones, disprove an offset."""
+    return _is_too_dark(*_dark_shares(scene, read))
+
+
+def _is_too_dark(dark: float, very_dark: float) -> bool:
+    return dark > _MANY or very_dark > _SOME
 
 
 def _uniform(added: int) -> dict[str, float]:
