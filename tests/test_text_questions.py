@@ -89,6 +89,16 @@ def test_the_file_shows_where_its_answers_start_or_is_refused(read, name, choice
         answers([0, 1], answers_from=1)
 
 
+def test_only_a_lone_example_is_read_from_0_without_evidence(read, tmp_path):
+    row = {"question": "Q?", "choices": [*"xyz"], "answer": 1}
+    with pytest.raises(KilnlineError, match="ambiguous"):
+        read([row] * 4)
+    assert read([row])[0][0].answer == 1
+    read([row | {"answer": 3}], "b.jsonl")
+    with pytest.raises(KilnlineError, match=r"a\.jsonl: the answers are ambiguous"):
+        read_questions(str(tmp_path), pairs=False)
+
+
 def test_numbers_that_may_be_the_choices_text_are_refused_until_quoted(read):
     rows = [{"question": "2 + 1?", "choices": [3, 5, 7], "answer": 3}]
     with pytest.raises(KilnlineError, match="a position or a choice's text"):

@@ -24,7 +24,7 @@ PAIRS = [
     for one in THINGS
 ]
 QUESTIONS = [
-    {"question": f"the {one} is", "choices": ["the", "warm", "and is"][: 2 + at % 2], "answer": 1}
+    {"question": f"the {one} is", "choices": ["the", "warm", "and is"][: 2 + at % 2], "answer": "B"}
     for at, one in enumerate(THINGS)
 ]
 

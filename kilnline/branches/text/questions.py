@@ -45,8 +45,7 @@ _METADATA = (
 )
 _TO_READ_IT = Wording("text.evaluate.rename can give it a usual name, such as context")
 _ANSWERS_FROM = "text.evaluate.answers_from"
-# In so few rows, it says nothing that the first choice is never right.
-_TOO_FEW_TO_TELL = 10
+_EXAMPLE_ROWS = 3  # a test of up to so many rows is only an example, as the manual's is
 
 
 class Question(NamedTuple):
@@ -81,7 +80,7 @@ def read_questions(
     for file in files:
         name = str(PurePosixPath(location, *file.relative_to(source).parts))
         rows = list(_rows(file, name, pairs, settings, counted))
-        questions += _answered(rows, name, settings, counted)
+        questions += _answered(rows, name, settings, counted, is_alone=len(files) == 1)
     if not questions:
         fix = "Add some" if files else f"Give a file that ends in {', '.join(ROW_KINDS)}"
         raise KilnlineError(f"{location} holds no rows. {fix}.")
@@ -152,11 +151,12 @@ def _read_pair(row: Keyed) -> Asked:
 
 
 def _answered(
-    rows: list[_Row], name: str, settings: QuestionSettings, notes: Counter[str]
+    rows: list[_Row], name: str, settings: QuestionSettings, notes: Counter[str], *, is_alone: bool
 ) -> list[Question]:
     """Return a file's questions, once it is settled where its numbered answers start."""
     numbered = [row for row in rows if row.asked.number is not None]
-    first = _first_number(numbered, name, settings, notes) if numbered else 0
+    is_example = is_alone and len(rows) <= _EXAMPLE_ROWS
+    first = _first_number(numbered, name, settings, notes, is_example) if numbered else 0
     questions = []
     for place, asked, group in rows:
         is_stated = settings.answers_from is not None or asked.first_number is not None
@@ -167,7 +167,7 @@ def _answered(
 
 
 def _first_number(
-    rows: list[_Row], name: str, settings: QuestionSettings, notes: Counter[str]
+    rows: list[_Row], name: str, settings: QuestionSettings, notes: Counter[str], is_example: bool
 ) -> int:
     """Return whether a file's answers count from 0 or from 1, or refuse it if nothing tells.
 
@@ -199,7 +199,7 @@ def _first_number(
         notes[Wording("questions whose answers are read as counting from 1")] += len(rows)
         return 1
     if documented is None:
-        _require_usual_layout(rows, name)
+        _require_usual_layout(rows, name, is_example)
         notes[Wording("questions whose answers are read as counting from 0")] += len(rows)
     return 0
 
@@ -208,13 +208,13 @@ def _require_positions(rows: list[_Row], name: str) -> None:
     if all(str(row.asked.number) in row.asked.choices for row in rows):
         raise KilnlineError(
             f"{name}: the answers are ambiguous, since each may be a position or a choice's text. "
-            f"For positions, set {_ANSWERS_FROM} to 0 or 1. Otherwise put them in quotes."
+            f"For positions, set {_ANSWERS_FROM} to 0 or 1. Otherwise answer with letters."
         )
 
 
-def _require_usual_layout(rows: list[_Row], name: str) -> None:
-    """A few rows with a list of choices are taken at the manual's word, which counts from 0."""
-    if len(rows) < _TOO_FEW_TO_TELL and all(row.asked.is_listed for row in rows):
+def _require_usual_layout(rows: list[_Row], name: str, is_example: bool) -> None:
+    """An example with lists of choices is taken at the manual's word, which counts from 0."""
+    if is_example and all(row.asked.is_listed for row in rows):
         return
     raise KilnlineError(
         f"{name}: the answers are ambiguous. None is 0 and none is the number of its choices, so "
