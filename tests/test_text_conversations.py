@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from kilnline.branches.text.data.corpus import read_documents, scored_text
 from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.sources.conversations import read_row
+from kilnline.branches.text.sources.rows import documents_of
 from kilnline.branches.text.tokenize import as_written
 from kilnline.core.errors import KilnlineError
 from kilnline.core.text_files import Corrupt
@@ -134,8 +136,23 @@ def parts(kind, value):
         },
         {"tools": TOOLS, "prompt": [ASK], "completion": [CALLING, RESULT, SAY]},
         {"tools": TOOLS, "messages": json.dumps([ASK, CALLING, RESULT, SAY])},
+        {
+            "tools": json.dumps(TOOLS),
+            "prompt": json.dumps([ASK]),
+            "completion": json.dumps([CALLING, RESULT, SAY]),
+        },
+        {
+            "tools": [{"name": "tide", "input_schema": TIDE["parameters"]}],
+            "messages": [
+                ASK,
+                SAY
+                | {"content": [{"type": "tool_use", "name": "tide", "input": {"port": "Brest"}}]},
+                ASK | {"content": [{"type": "tool_result", "content": "4 m"}]},
+                SAY,
+            ],
+        },
     ],
-    ids=["openai", "older openai", "sharegpt", "parts", "trl", "a string"],
+    ids=["openai", "older openai", "sharegpt", "parts", "trl", "a string", "cells", "anthropic"],
 )
 def test_a_call_is_a_scored_response_in_every_form(plain, thinker, row):
     assert read(row).notes == []
@@ -237,6 +254,9 @@ DETAIL = [{"begin_offset": 3, "end_offset": 7, "train": True}]
         {"messages": [ASK, RUDE | {"train": False}, SAY]},
         {"messages": [ASK, SAY, ASK, RUDE | {"loss_weight": 0.0}]},
         {"prompt": [ASK, RUDE, ASK], "completion": [SAY], "label": True},
+        {"messages": [ASK, RUDE | {"masked": True}, ASK, SAY | {"masked": False}]},
+        {"messages": [ASK, RUDE | {"loss_mask": 0}, ASK, SAY]},
+        {"chosen": [ASK, SAY], "rejected": [ASK, RUDE]},
         {"prompt": [ASK, RUDE], "completion": [SAY]},
         {"prompt": "Tide?", "chosen": "High.", "rejected": "Go away."},
         {"messages": [ASK], "chosen": SAY, "rejected": RUDE},
@@ -254,7 +274,8 @@ def test_what_is_marked_as_not_to_be_trained_on_gets_no_loss(plain, row):
     ("row", "note"),
     [
         ({"prompt": "a", "completion": "b", "label": False}, "label is false"),
-        ({"instruction": "a", "output": "b", "kto_tag": "FALSE"}, "label is false"),
+        ({"instruction": "a", "output": "b", "kto_tag": "FALSE"}, "kto_tag is false"),
+        ({"messages": [ASK, RUDE], "weight": 0}, "weight is false or 0"),
         ({"messages": [ASK, RUDE | {"weight": 0}]}, "each response is marked"),
     ],
 )
@@ -267,6 +288,55 @@ def test_keys_beside_the_turns_are_read():
     alpaca = {"instruction": "c", "output": "d", "system": "s", "history": [["a", "b"]]}
     assert conversation(alpaca) == "system: s\nuser: a\nassistant: b\nuser: c\nassistant: d"
     assert conversation({"system": "s", "messages": [ASK, SAY]}).turns[0] == Turn("system", "s")
+    earlier = {"history": [ASK, SAY], "prompt": "c", "response": "d"}
+    assert conversation(earlier) == "user: Tide?\nassistant: High.\nuser: c\nassistant: d"
+
+
+def test_keys_that_only_share_a_usual_name_are_named_and_stop_nothing():
+    row = {"prompt": "a", "response": "b", "history": "Built in 1900.", "tools": ["saw"]}
+    documents, notes = read(row)
+    assert documents == ["user: a\nassistant: b"]
+    assert [note.split("'")[1] for note in notes] == ["history", "tools"]
+
+
+def test_a_calls_unknown_keys_are_refused_or_named():
+    call = {"name": "tide", "params": {"day": 3}, "why": "To see."}
+    row = {"messages": [ASK, CALLING | {"tool_calls": [{"function": call}]}]}
+    assert "{params: arguments}" in read(row).documents[0].fix
+    (document,), (note,) = read(row, rename={"params": "arguments"})
+    assert document.turns[1].calls == (Call("tide", {"day": 3}),)
+    assert "'tool_calls.why'" in note
+
+
+def test_a_responses_unknown_flag_is_named_and_rename_follows_it():
+    row = {"messages": [ASK, RUDE | {"learn": False}, ASK, SAY]}
+    assert "'messages.learn'" in read(row).notes[0]
+    assert scored_text(conversation(row, rename={"learn": "train"})) == "High."
+
+
+@pytest.mark.parametrize(
+    ("key", "turn"),
+    [
+        ("dialog", lambda role, words: {"who": role, "utterance": words}),
+        ("contents", lambda role, words: {"role": role, "parts": [{"text": words}]}),
+        ("messages", lambda role, words: {"role": role, "message": words}),
+    ],
+)
+def test_the_advice_for_turns_in_a_form_of_their_own_gives_conversations(key, turn):
+    def first(**settings):
+        row = {key: [turn("user", "Tide?"), turn("model", "High.")]}
+        return next(documents_of([(1, row)], DataSettings(**settings), Counter()))[1]
+
+    advice = first().fix
+    rename = dict(re.findall(r"(\w+): (role|content)", advice))
+    field = re.search(r"field to (\w+) and", advice)
+    assert scored_text(first(field=field[1] if field else "text", rename=rename)) == "High."
+
+
+def test_a_second_think_block_is_counted(tmp_path):
+    checkpoint = Checkpoint(tmp_path, CHATML.replace("m.content", "'<think></think>' + m.content"))
+    checkpoint.assert_equal_tokens({"messages": [ASK, SAY | {"content": "<think>a</think>b"}]})
+    assert "second think block" in checkpoint.notes.popitem()[0]
 
 
 def test_unread_keys_are_named_and_rename_reads_them():
@@ -308,7 +378,9 @@ def rich_rows():
         arguments = {"port": f"Port {number}"} if number % 2 else {"day": number}
         calling = CALLING | {"tool_calls": [{"function": CALL | {"arguments": arguments}}]}
         turns = [ASK, RUDE | {"weight": 0}, ASK, calling, RESULT, SAY | {"thinking": "Moon."}]
-        yield {"tools": TOOLS, "messages": turns, "topic": "Tides", "label": number < 36}
+        described = TIDE | {"description": "Reads it."} if number % 2 else TIDE
+        tools = [{"type": "function", "function": described}]
+        yield {"tools": tools, "messages": turns, "topic": "Tides", "label": number < 36}
 
 
 @pytest.mark.parametrize(("name", "write"), [("a.jsonl", json_lines), ("a.parquet", parquet)])

@@ -46,6 +46,11 @@ _SPELLINGS_NOTE = Wording(
     "conversations that spell a token which delimits turns, kept as ordinary text"
 )
 
+_TWO_BLOCKS_NOTE = (
+    "responses that get a second think block, since the chat template does not look for one in "
+    "their content (move the reasoning to the turn's reasoning_content)"
+)
+
 
 class Encoded(NamedTuple):
     ids: list[int]
@@ -247,6 +252,8 @@ class ChatFormat:
         for number, turn in enumerate(layout.turns):
             if number in layout.marked.ends and turn.is_trained:
                 notes += _left_out(turn, layout.marked.ends[number])
+                if has_inline_reasoning(turn) and self._template.doubles_reasoning:
+                    notes.append(_TWO_BLOCKS_NOTE)
         for name in ("tools", "documents"):
             if name in layout.variables and self._ignores(name, layout):
                 fix = f"to keep them as text, set {FLATTEN} to true"

@@ -8,7 +8,17 @@ from tokenizers import Tokenizer
 
 from kilnline.core.errors import KilnlineError, Wording
 from kilnline.tokens.bpe import as_transformers, options_of
-from kilnline.tokens.turns import ASSISTANT, SYSTEM, TOOL, USER, Call, Turn, Variables, as_json
+from kilnline.tokens.turns import (
+    ASSISTANT,
+    END_OF_REASONING,
+    SYSTEM,
+    TOOL,
+    USER,
+    Call,
+    Turn,
+    Variables,
+    as_json,
+)
 
 # For a tokenizer that has none. It needs no new token, so it suits any trained model. It writes a
 # turn as `turn_text` does.
@@ -81,6 +91,13 @@ class ChatTemplate:
             return call if is_taken else call._replace(arguments=call.parsed_arguments())
         is_taken = dict in self._argument_types
         return call if is_taken else call._replace(arguments=as_json(call.arguments))
+
+    @cached_property
+    def doubles_reasoning(self) -> bool:
+        """Whether the template adds an empty think block to a response that has one in its text."""
+        response = ANSWERED._replace(content=f"<think>kq-thought{END_OF_REASONING}kq-answered")
+        written = self.trial([ASKED, response]).partition(ASKED.content)[2]
+        return written.count(END_OF_REASONING) > 1
 
     @cached_property
     def _has_system(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kilnline.branches.text.data.corpus import Conversation, stored_line
 from kilnline.branches.text.data.settings import DataSettings
-from kilnline.branches.text.sources.keyed import BadRow, Keyed, from_json, usual_name
+from kilnline.branches.text.sources.keyed import BadRow, Keyed, from_json, is_structure, usual_name
 from kilnline.branches.text.sources.messages import (
     CALL_KEYS,
     CONTENT_KEYS,
@@ -13,10 +13,10 @@ from kilnline.branches.text.sources.messages import (
     REASONING_KEYS,
     ROLE_KEYS,
     as_flag,
-    read_message,
+    read_messages,
     text_of,
 )
-from kilnline.branches.text.sources.tool_use import flattened, read_tools
+from kilnline.branches.text.sources.tool_use import TOOL_KEYS, flattened, is_schemas, read_tools
 from kilnline.core.text_files import Corrupt, whole_characters
 from kilnline.tokens.turns import ASSISTANT, SYSTEM, TOOL, USER, Turn, Variables, turn_text
 
@@ -36,8 +36,7 @@ _PAIR_KEYS = (
 )
 _DETAIL_KEYS = ("input", "context")  # what a prompt is about, in Alpaca's and Dolly's rows
 _SYSTEM_KEYS = ("system", "system_prompt")
-_TOOL_KEYS = ("tools", "functions")
-_LABEL_KEYS = ("label", "kto_tag")  # false marks a response that is not wanted
+_LABEL_KEYS = ("label", "kto_tag", "weight", "train")  # false marks a response that is not wanted
 _OPTIONS_KEY = "chat_template_kwargs"
 _METADATA = ("tool_choice", "parallel_tool_calls")
 # These are for apply_chat_template itself, and a row must not set them.
@@ -50,7 +49,6 @@ _NO_OPTIONS = frozenset(
     }
 )
 _TO_READ_IT = "text.data.rename can give it a usual name, such as system, context or reasoning"
-_UNWANTED = "rows dropped, since their label is false or 0"
 _ALL_CONTEXT = "conversations dropped, since each response is marked as not to be trained on"
 _SOME_CONTEXT = "conversations with responses that are only context, and get no loss"
 _TURNS_DROPPED = "conversations that lose blank turns, or turns after the last response"
@@ -80,6 +78,8 @@ def read_row(record: Any, settings: DataSettings) -> Reading | None:
         names = f"{settings.prompt_field!r} and {settings.response_field!r}"
         fix = f"Set text.data.prompt_field and response_field to two of {row.described()}"
         return Reading([Corrupt(f"no text under {names}", fix)], [])
+    if is_turn_list(row.peek("chosen"), settings):  # TRL's preferences may hold their prompt
+        return _read(row, settings, lambda notes: _listed_turns(row, "chosen", settings, notes))
     is_null = not key and any(map(row.has, CHAT_KEYS))
     return Reading([None], []) if is_null else None
 
@@ -88,7 +88,7 @@ def read_turns(value: Any, record: Any, settings: DataSettings) -> Reading:
     """Read a list of turns that lies somewhere in `record`, such as under text.data.field."""
     row = Keyed(record if isinstance(record, dict) else {}, settings.rename)
     row.take(usual_name(settings.field), usual_name(settings.field.partition(".")[0]))
-    return _read(row, settings, lambda notes: _messages(value, settings, settings.field, notes))
+    return _read(row, settings, lambda notes: read_messages(value, settings, settings.field, notes))
 
 
 def is_turn_list(value: Any, settings: DataSettings | None = None) -> bool:
@@ -115,7 +115,7 @@ def pair_keys(settings: DataSettings) -> tuple[tuple[str, str], ...]:
 
 def chat_columns(names: list[str], settings: DataSettings) -> list[str]:
     """Return those of a table's columns that reading conversations may need."""
-    wanted = {*CHAT_KEYS, *CHOICES_KEYS, *_DETAIL_KEYS, *_SYSTEM_KEYS, *_TOOL_KEYS, *_LABEL_KEYS}
+    wanted = {*CHAT_KEYS, *CHOICES_KEYS, *_DETAIL_KEYS, *_SYSTEM_KEYS, *TOOL_KEYS, *_LABEL_KEYS}
     wanted |= {*REASONING_KEYS, _OPTIONS_KEY, "documents", "history", "a", "b"}
     wanted |= {usual_name(key) for pair in pair_keys(settings) for key in pair}
     wanted |= {usual_name(key) for key in settings.rename}
@@ -160,7 +160,7 @@ def _read(
     for key in _LABEL_KEYS:
         flag = as_flag(row.peek(key))
         if flag is False:
-            return Reading([], [_UNWANTED])
+            return Reading([], [f"rows dropped, since their {key} is false or 0"])
         if flag:
             row.take(key)
     notes: list[str] = []
@@ -173,10 +173,6 @@ def _read(
     return Reading(documents, list(dict.fromkeys(notes)))
 
 
-def _messages(value: Any, settings: DataSettings, key: str, notes: list[str]) -> list[Turn]:
-    return [read_message(message, settings, key, notes) for message in value]
-
-
 def _listed_turns(row: Keyed, key: str, settings: DataSettings, notes: list[str]) -> list[Turn]:
     messages = from_json(row.take(key), key)
     if isinstance(messages, dict):
@@ -184,18 +180,22 @@ def _listed_turns(row: Keyed, key: str, settings: DataSettings, notes: list[str]
             raise BadRow(f"the lists under {key} differ in length", "Correct them")
         rows = zip(*messages.values(), strict=True)
         messages = [dict(zip(messages, values, strict=True)) for values in rows]
-    turns = _messages(messages, settings, key, notes)
+    turns = read_messages(messages, settings, key, notes)
     # LLaMA-Factory keeps the last response of a pair of preferences apart from the turns.
-    if turns and turns[-1].role != ASSISTANT and row.first("chosen"):
-        turns += _side(row, "chosen", ASSISTANT, settings, notes)
+    if turns and turns[-1].role != ASSISTANT and key != "chosen" and row.first("chosen"):
+        turns += _side(row.take("chosen"), "chosen", ASSISTANT, settings, notes)
     return turns
 
 
 def _paired_turns(
     row: Keyed, pair: tuple[str, str], settings: DataSettings, notes: list[str]
 ) -> list[Turn]:
-    prompt = _side(row, pair[0], USER, settings, notes)
-    response = _side(row, pair[1], ASSISTANT, settings, notes)
+    asked = _parsed_turns(row.take(pair[0]), settings)
+    said = row.take(pair[1])
+    if isinstance(asked, list):  # beside a prompt of text, a response may well be JSON itself
+        said = _parsed_turns(said, settings)
+    prompt = _side(asked, pair[0], USER, settings, notes)
+    response = _side(said, pair[1], ASSISTANT, settings, notes)
     if response[0].role in (SYSTEM, USER):  # it is the whole conversation, with the prompt again
         return response
     if prompt[-1].role == USER:
@@ -204,18 +204,26 @@ def _paired_turns(
     prompt = [turn._replace(is_context=turn.role == ASSISTANT, masked=()) for turn in prompt]
     if prompt[-1].role == response[0].role == ASSISTANT and not prompt[-1].calls:
         response[0] = _continued(prompt.pop().content, response[0])
-    return [*_history(row), *prompt, *response]
+    return [*_history(row, settings, notes), *prompt, *response]
 
 
-def _side(row: Keyed, key: str, role: str, settings: DataSettings, notes: list[str]) -> list[Turn]:
+def _parsed_turns(value: Any, settings: DataSettings) -> Any:
+    """Return the turns that a table's cell holds as JSON, and any other value as it is."""
+    try:
+        parsed = from_json(value, "") if is_structure(value) else None
+    except BadRow:
+        return value
+    return parsed if is_turn_list(parsed, settings) else value
+
+
+def _side(value: Any, key: str, role: str, settings: DataSettings, notes: list[str]) -> list[Turn]:
     """Read a prompt or a response. Each may be text, a message or a list of messages."""
-    value = row.take(key)
     messages = [value] if isinstance(value, dict) else value
     if not is_turn_list(messages, settings):
         if isinstance(value, list) and not all(isinstance(part, dict) for part in value):
             raise BadRow(f"{key} is a list, but not of turns", "Give one text a row")
         messages = [{"role": role, "content": value}]
-    return _messages(messages, settings, key, notes)
+    return read_messages(messages, settings, key, notes)
 
 
 def _with_details(prompt: Turn, row: Keyed, pair: tuple[str, str], notes: list[str]) -> Turn:
@@ -237,14 +245,21 @@ def _continued(beginning: str, response: Turn) -> Turn:
     return response._replace(content=beginning + response.content, masked=tuple(masked))
 
 
-def _history(row: Keyed) -> list[Turn]:
+def _history(row: Keyed, settings: DataSettings, notes: list[str]) -> list[Turn]:
     """Read Alpaca's earlier exchanges, whose responses LLaMA-Factory trains on too."""
-    history = from_json(row.take("history"), "history") or []
+    if not is_structure(row.peek("history")):
+        return []
+    history = from_json(row.take("history"), "history")
+    if is_turn_list(history, settings):
+        return read_messages(history, settings, "history", notes)
     is_pairs = isinstance(history, list) and all(
         isinstance(exchange, list) and len(exchange) == 2 for exchange in history
     )
     if not is_pairs:
-        raise BadRow("history is no list of [prompt, response]", "Correct it, or rename that key")
+        raise BadRow(
+            "history is no list of [prompt, response]",
+            "Correct it, or set text.data.rename to {history: metadata}",
+        )
     turns = []
     for asked, said in history:
         turns += [Turn(USER, text_of(asked, "history")), Turn(ASSISTANT, text_of(said, "history"))]
@@ -278,7 +293,7 @@ def _variables(row: Keyed) -> Variables:
     reserved = sorted(_NO_OPTIONS & set(variables))
     if reserved:
         raise BadRow(f"{_OPTIONS_KEY} sets {reserved[0]}, which is no option", "Remove that key")
-    tools = read_tools(row.take(*_TOOL_KEYS))
+    tools = read_tools(row.take(*(key for key in TOOL_KEYS if is_schemas(row.peek(key)))))
     if tools:
         variables["tools"] = tools
     documents = row.peek("documents")

@@ -11,7 +11,7 @@ from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.sources.conversations import CHAT_KEYS, chat_columns, pair_keys
 from kilnline.branches.text.sources.plain_text import plain_documents
 from kilnline.branches.text.sources.rows import OR_A_PAIR, column_notes, documents_of
-from kilnline.branches.text.sources.tool_use import has_merged_keys, without_merged_keys
+from kilnline.branches.text.sources.tool_use import TOOL_KEYS, has_merged_keys, without_merged_keys
 from kilnline.core.columnar_files import columnar_records, readable_columns
 from kilnline.core.errors import KilnlineError
 from kilnline.core.json_files import json_records
@@ -125,7 +125,7 @@ def _columnar_rows(extent: Extent, settings: DataSettings, notes: Counter[str]) 
             name, count = unread.popitem()
             notes.update(dict.fromkeys(column_notes(name), count))
         for name in merged.intersection(row):
-            row[name] = without_merged_keys(row[name])
+            row[name] = without_merged_keys(row[name], is_inside=name in TOOL_KEYS)
         yield number, row
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from kilnline.core.unread import unread_notes
+from kilnline.core.unread import is_metadata, unread_notes
 
 _LONGEST_SHOWN = 200  # characters of a row's keys
 
@@ -65,15 +65,30 @@ class Keyed:
         self._read.add(self._keys[name])
         return self.peek(name)
 
-    def unread(self, metadata: tuple[str, ...], fix: str, inside: str = "") -> list[str]:
-        """Return a note for each key that holds text, was not taken and is not `metadata`."""
+    def rest(self, metadata: tuple[str, ...]) -> dict[Any, Any]:
+        """Return the keys and values that were not taken and are no metadata."""
         known = {self._keys[name] for name in (*metadata, "metadata") if name in self._keys}
         known |= self._read
-        rest = {key: value for key, value in self._values.items() if key not in known}
+        return {
+            key: value
+            for key, value in self._values.items()
+            if key not in known and not is_metadata(usual_name(key))
+        }
+
+    def unread(self, metadata: tuple[str, ...], fix: str, inside: str = "") -> list[str]:
+        """Return a note for each key of the `rest` that holds text."""
+        rest = self.rest(metadata)
         return unread_notes(rest, (), fix, inside) if rest else []
 
     def described(self) -> str:
         return ", ".join(map(str, self._values))[:_LONGEST_SHOWN] or "no keys"
+
+
+def is_structure(value: Any) -> bool:
+    """Whether a value is a list or a mapping, or is text that begins as their JSON does."""
+    if isinstance(value, str):
+        return value.lstrip().startswith(("[", "{"))
+    return isinstance(value, list | dict)
 
 
 def from_json(value: Any, name: str) -> Any:

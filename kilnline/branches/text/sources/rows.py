@@ -7,19 +7,23 @@ from typing import Any
 from kilnline.branches.text.data.corpus import Conversation
 from kilnline.branches.text.data.settings import DataSettings
 from kilnline.branches.text.sources.conversations import (
+    CHAT_KEYS,
     Reading,
     is_turn_list,
     missing_half,
     read_row,
     read_turns,
 )
+from kilnline.branches.text.sources.keyed import usual_name
+from kilnline.branches.text.sources.messages import ROLE_KEYS, is_role
 from kilnline.branches.text.sources.plain_text import cell_documents
 from kilnline.core.errors import Wording
 from kilnline.core.text_files import Corrupt, Records, is_undecoded, whole_characters
-from kilnline.core.unread import unread_notes
+from kilnline.core.unread import holds_text, unread_notes
 
 OR_A_PAIR = Wording(" (for prompts and their responses, text.data.prompt_field and response_field)")
 _TO_READ_IT = "to read it instead, set text.data.field"
+_SPEAKER_KEYS = (*ROLE_KEYS, "speaker", "author", "sender")
 _MOST_FIELDS_NAMED = 10
 _MISSING = object()  # what a dotted path gives where a key is absent
 
@@ -126,7 +130,31 @@ def _no_text(row: Any, settings: DataSettings) -> Corrupt:
     if half:
         problem += f", and no {half!r}"
         fix += ", or add that"
+    for key, value in row.items() if isinstance(row, dict) else ():
+        advice = _turns_advice(key, value, settings)
+        if advice:
+            fix = f"{advice}. Or, to make each turn a plain document, {fix[0].lower()}{fix[1:]}"
+            break
     return Corrupt(problem, fix)
+
+
+def _turns_advice(key: str, value: Any, settings: DataSettings) -> Wording | None:
+    """Say how to read a list as a conversation, if it seems to be one in a form of its own."""
+    if not (value and isinstance(value, list)) or is_turn_list(value, settings):
+        return None
+    turn = value[0]
+    if isinstance(turn, str) and usual_name(key) in CHAT_KEYS:
+        return 'For a conversation, write each turn as in {"role": "user", "content": "Hello"}'
+    names = [name for name in turn if holds_text(turn[name])] if isinstance(turn, dict) else []
+    roles = [name for name in names if usual_name(name) in _SPEAKER_KEYS or is_role(turn[name])]
+    others = [name for name in names if name not in roles]
+    if not (roles and others):
+        return None
+    content = max(others, key=lambda name: len(str(turn[name])))
+    return (
+        f"For a conversation, set text.data.field to {key} and text.data.rename to "
+        f"{{{roles[0]}: role, {content}: content}}"
+    )
 
 
 def _text_fields(value: Any, path: str) -> Iterator[str]:
