@@ -22,6 +22,7 @@ from kilnline.branches.text.sources import documents, listing, parts, pieces, pl
 from kilnline.core import retries
 from kilnline.core.errors import KilnlineError
 from kilnline.core.hub import ask_hub
+from kilnline.core.table_files import TableHeader, table_records
 from kilnline.core.yaml_files import parse_yaml
 from tests.corpora import (
     COMPRESSED,
@@ -438,6 +439,13 @@ def test_the_manifest_says_where_a_document_was_skipped_and_only_the_screen_says
     assert f"skipped {place}: fewer cells" in capsys.readouterr().err
 
 
+def test_doubled_marks_elsewhere_do_not_make_a_quotation_swallow_rows():
+    cells = ['"It opens', "and goes on", 'and closes."', '""', 'A ""word"" here']
+    lines = enumerate((f"{at}\t{cell}" for at, cell in enumerate(cells)), 2)
+    rows = table_records(lines, TableHeader(1, "\t", ["id", "text"]))
+    assert [row["text"] for _, row in rows] == cells
+
+
 def test_a_short_row_elsewhere_does_not_make_a_quotation_join_rows(source):
     texts = ['"It opens', *DOCUMENTS[:99], 'and closes."']
     found = ingested(source({"a.tsv": tsv(texts) + "7\n"}), skip_corrupt=True)
@@ -447,7 +455,15 @@ def test_a_short_row_elsewhere_does_not_make_a_quotation_join_rows(source):
 @pytest.mark.parametrize("columns", [["id", "text"], ["text", "id"], ["text"]])
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize(
-    "odd", ['He said "no".', '"Whole."', "Two\nlines", "A\ttab", 'if a == "b":\n\treturn']
+    "odd",
+    [
+        'He said "no".',
+        '"Whole."',
+        "Two\nlines",
+        "A\ttab",
+        'if a == "b":\n\treturn',
+        "if a:\n\treturn",
+    ],
 )
 def test_a_tsv_that_a_csv_writer_quoted_is_unquoted(tmp_path, columns, quoting, odd):
     texts = ["Before, plain.", odd, "After."]

@@ -134,19 +134,25 @@ def _lines_ahead(lines: Iterator[str]) -> list[str]:
 def _is_quoted_tsv(lines: list[str], width: int) -> bool:
     """Whether a CSV writer put the quotation marks into these lines."""
     is_open = False
+    encloses_a_row = False
+    encloses_indentation = False  # as of code, which only seems to have an empty first cell
     for line in lines:
+        if is_open and line.startswith("\t"):
+            encloses_indentation = True
+        elif is_open and "\t" in line and '"' not in line:
+            encloses_a_row = True
         is_in_quotation = is_open or '"' in line
         if is_in_quotation and line.strip() and not _has_width(line, width):
             return True  # only a tab or a line break inside a quoted cell explains this line
         is_open ^= line.count('"') % 2 == 1
     # Each line can be a row. It is one, unless the marks stand as only a writer would set them.
     cells = [cell for line in lines for cell in line.split("\t") if '"' in cell]
-    if is_open or not all(_QUOTED_PART.fullmatch(cell) for cell in cells):
+    if is_open or encloses_a_row or not all(_QUOTED_PART.fullmatch(cell) for cell in cells):
         return False
     if any('""' in cell for cell in cells):
         return True
     if any(cell.count('"') == 1 for cell in cells):  # a quotation runs over several lines
-        return width == 1  # with one column, the number of cells shows nothing
+        return width == 1 or encloses_indentation  # one column's cells cannot be miscounted
     return any("," in cell or ";" in cell for cell in cells)  # Excel quotes these too
 
 

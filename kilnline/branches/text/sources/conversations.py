@@ -78,7 +78,8 @@ def read_row(record: Any, settings: DataSettings) -> Reading | None:
         names = f"{settings.prompt_field!r} and {settings.response_field!r}"
         fix = f"Set text.data.prompt_field and response_field to two of {row.described()}"
         return Reading([Corrupt(f"no text under {names}", fix)], [])
-    if is_turn_list(row.peek("chosen"), settings):  # TRL's preferences may hold their prompt
+    chosen = row.peek("chosen")
+    if is_turn_list(chosen, settings) and len(chosen) > 1:  # TRL's may hold its own prompt
         return _read(row, settings, lambda notes: _listed_turns(row, "chosen", settings, notes))
     is_null = not key and any(map(row.has, CHAT_KEYS))
     return Reading([None], []) if is_null else None

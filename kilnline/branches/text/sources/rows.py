@@ -143,7 +143,8 @@ def _turns_advice(key: str, value: Any, settings: DataSettings) -> Wording | Non
     if not (value and isinstance(value, list)) or is_turn_list(value, settings):
         return None
     turn = value[0]
-    if isinstance(turn, str) and usual_name(key) in CHAT_KEYS:
+    is_segment = isinstance(turn, dict) and isinstance(turn.get("label"), bool)  # as axolotl's
+    if is_segment or (isinstance(turn, str) and usual_name(key) in CHAT_KEYS):
         return 'For a conversation, write each turn as in {"role": "user", "content": "Hello"}'
     names = [name for name in turn if holds_text(turn[name])] if isinstance(turn, dict) else []
     roles = [name for name in names if usual_name(name) in _SPEAKER_KEYS or is_role(turn[name])]
