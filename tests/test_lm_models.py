@@ -263,3 +263,35 @@ def test_the_forms_for_a_compiler_give_the_same_loss_and_gradients(
     if "band" in batch:
         monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
     torch.testing.assert_close(outcome(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["conv", "gru"])
+def test_our_own_classes_take_labels_and_return_hidden_states(architecture):
+    model = perturbed_model(architecture)
+    tokens = torch.tensor([[5, 6, 7, 5, 6, 9]])
+    labels = torch.tensor([[-100, -100, 7, 5, 6, 9]])
+    plain = model(tokens)
+    assert plain.loss is None and plain.hidden_states is None
+    output = model(tokens, labels=labels, output_hidden_states=True)
+    losses = -plain.logits[0, 1:-1].log_softmax(-1).gather(1, tokens[0, 2:, None])
+    torch.testing.assert_close(output.loss, losses.mean())
+    # With gradient accumulation, the Trainer gives the count of the whole step.
+    shared = model(tokens, labels=labels, num_items_in_batch=8).loss
+    torch.testing.assert_close(shared, losses.sum() / 8)
+    assert len(output.hidden_states) == len(model.layers) + 1
+    final_states = []
+    model.norm.register_forward_hook(lambda _, __, result: final_states.append(result))
+    model(tokens)
+    torch.testing.assert_close(output.hidden_states[-1], final_states[0])
+
+
+def test_gru_takes_embeddings_and_conv_refuses_them():
+    tokens = torch.tensor([[5, 6, 7]])
+    model = perturbed_model("gru")
+    embeddings = model.get_input_embeddings()(tokens)
+    assert torch.equal(model(inputs_embeds=embeddings).logits, model(tokens).logits)
+    with pytest.raises(ValueError, match="exactly one"):
+        model(tokens, inputs_embeds=embeddings)
+    for inputs in ({}, {"input_ids": tokens}):
+        with pytest.raises(ValueError, match="cannot take inputs_embeds"):
+            perturbed_model("conv")(inputs_embeds=embeddings, **inputs)

@@ -146,16 +146,28 @@ class ConvForCausalLM(PreTrainedModel, GenerationMixin):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         past_key_values: DynamicCache | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
         cache: DynamicCache | None = None,
-        **_: Any,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **options: Any,
     ) -> CausalLMOutputWithPast:
-        """The logits are log-probabilities. Position 0 starts a document."""
+        """The logits are log-probabilities. Position 0 starts a document.
+
+        As in transformers' own models, `labels` are shifted here, and the hidden states are the
+        embeddings and each block's output, the last one after the final norm.
+        """
+        if input_ids is None or inputs_embeds is not None:
+            raise ValueError(
+                "This model cannot take inputs_embeds, since it hashes pairs of token ids and "
+                "copies earlier ids. Pass input_ids."
+            )
         cache = past_key_values if cache is None else cache  # the name differs by release
         if cache is None and use_cache:
             cache = DynamicCache()
@@ -164,7 +176,12 @@ class ConvForCausalLM(PreTrainedModel, GenerationMixin):
             mask = torch.ones_like(tokens) if attention_mask is None else attention_mask
             position_ids = (mask.cumsum(1) - 1)[:, -input_ids.shape[1] :]
         x = self.embed(tokens, position_ids)
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        block_inputs = []
         for index, layer in enumerate(self.layers, 2):
+            if output_hidden_states:
+                block_inputs.append(x)
             x = layer(x, position_ids, partial(_recall, cache, index))
         hidden = self.norm(x)
         kept = slice(-logits_to_keep, None)
@@ -172,7 +189,12 @@ class ConvForCausalLM(PreTrainedModel, GenerationMixin):
         chances = draws[:, kept, None] * self.lm_head(hidden[:, kept]).float().softmax(-1)
         repeats = repeats[:, kept]
         chances = chances.scatter_add(-1, tokens[:, None].expand_as(repeats), repeats)
-        return CausalLMOutputWithPast(None, (chances + LEAST_PROBABILITY).log(), cache)
+        logits = (chances + LEAST_PROBABILITY).log()
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits, labels, self.config.vocab_size, **options)
+        hidden_states: Any = (*block_inputs, hidden) if output_hidden_states else None
+        return CausalLMOutputWithPast(loss, logits, cache, hidden_states)
 
 
 def _recall(cache: Any, index: int, values: Tensor) -> Tensor:

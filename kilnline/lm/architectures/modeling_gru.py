@@ -93,15 +93,24 @@ class GruForCausalLM(PreTrainedModel, GenerationMixin):
 
     def forward(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         past_key_values: DynamicCache | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
         cache: DynamicCache | None = None,
-        **_: Any,
+        inputs_embeds: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **options: Any,
     ) -> CausalLMOutputWithPast:
-        """States are cached as keys, so that `generate` treats them as it does attention's."""
+        """States are cached as keys, so that `generate` treats them as it does attention's.
+
+        As in transformers' own models, `labels` are shifted here, and the hidden states are the
+        embeddings and each block's output, the last one after the final norm.
+        """
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         cache = past_key_values if cache is None else cache  # the name differs by release
         if cache is None and use_cache:
             cache = DynamicCache()
@@ -111,8 +120,13 @@ class GruForCausalLM(PreTrainedModel, GenerationMixin):
             # Left padding is a document of its own, so that it leaves no trace in the state.
             after_padding = attention_mask.diff(prepend=attention_mask[:, :1] - 1) > 0
             documents = document_order(after_padding)
-        x = self.embed_tokens(input_ids)
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        block_inputs = []
         for index, layer in enumerate(self.layers):
+            if output_hidden_states:
+                block_inputs.append(x)
             state = None
             if is_continued:
                 state = cast(Any, cache).layers[index].keys[:, 0, -1][None].contiguous()
@@ -120,4 +134,8 @@ class GruForCausalLM(PreTrainedModel, GenerationMixin):
             if cache is not None:
                 cache.update(states[:, None], states[:, None, :, :1], index)
         logits = self.lm_head(self.norm(x[:, -logits_to_keep:]))
-        return CausalLMOutputWithPast(None, logits, cache)
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits, labels, self.config.vocab_size, **options)
+        hidden_states: Any = (*block_inputs, self.norm(x)) if output_hidden_states else None
+        return CausalLMOutputWithPast(loss, logits, cache, hidden_states)
