@@ -4,6 +4,9 @@ import io
 import itertools
 import json
 import random
+import shlex
+import subprocess
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -252,6 +255,19 @@ def test_the_gguf_file_keeps_the_template(tutor):
     assert found["choices"][0]["message"]["content"] == "It is blue."
     own = ChatFormat(open_tokenizer(tutor.export, "")).prompt([Turn(**CHATS[2][0])])
     assert found["usage"]["prompt_tokens"] == len(own)
+
+
+def test_the_cards_llama_cpp_command_continues_a_text_with_a_chat_model(tutor):
+    server = find_llama_server()
+    if not server:
+        pytest.skip("llama-server is not installed")
+    card = (tutor.export / "README.md").read_text().splitlines()
+    [printed] = [line for line in card if line.startswith("llama-completion ")]
+    program, *arguments = shlex.split(printed)
+    command = [Path(server).with_name(program), *arguments, "--threads", "1"]
+    done = subprocess.run(command, cwd=tutor.export, input=b"", capture_output=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert b"interactive mode" not in done.stderr
 
 
 def test_a_checkpoints_own_template_is_kept_and_generate_stops_at_its_end(root):
