@@ -132,7 +132,7 @@ def load_tokenizer(name: str, branch: str | None = None) -> Any:
 def load_predictor(
     folder: str | Path, device: str | None = None, trust_remote_code: bool = False
 ) -> "Predictor":
-    """Open a physics export. `device` is cpu, cuda or mps; by default the best one present.
+    """Open a physics export. `device` is cpu, cuda or mps; by default cuda if present, or cpu.
 
     `trust_remote_code` lets the folder's Python files define the model's class.
     """

@@ -403,10 +403,74 @@ def test_each_card_gets_the_fastest_precision_that_it_has(monkeypatch, capabilit
     assert precision.compute_type(None, torch.device("cuda")) == expected
 
 
-def test_tf32_is_on_for_steps_only():
-    with precision.tensor_cores(torch.device("cuda")):
-        assert torch.backends.cuda.matmul.allow_tf32
-    assert not torch.backends.cuda.matmul.allow_tf32
+@pytest.fixture
+def card(monkeypatch):
+    """A pretended H100. torch's switches are real in a build without CUDA, and are put back."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    yield devices.pick_device()
+    torch.backends.fp32_precision = "none"
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def tf32_switches():
+    """What the kernels go by, and the old flags, which raise where they disagree with that."""
+    backends = torch.backends
+    parts = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    new = {part.fp32_precision == "tf32" for part in parts}
+    old = {backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32}
+    return new | old | {torch.get_float32_matmul_precision() == "high"}
+
+
+def test_a_card_has_no_cudnn_attention_and_tf32_for_steps_only(card):
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.mem_efficient_sdp_enabled()
+    assert tf32_switches() == {False}
+    with precision.tensor_cores(card):
+        assert tf32_switches() == {True}
+    assert tf32_switches() == {False}
+
+
+def test_tf32_can_be_switched_after_a_compiled_trainer_has_set_it(card):
+    torch.backends.cuda.matmul.fp32_precision = "none"  # as in a new process
+    transformers.utils.enable_tf32(True)
+    for is_allowed in (True, False):
+        with precision.tensor_cores(card, is_allowed=is_allowed):
+            assert tf32_switches() == {is_allowed}
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_what_a_compiled_trainer_sets_reaches_no_score(card):
+    with precision.tensor_cores(card):
+        transformers.utils.enable_tf32(True)
+        with precision.tensor_cores(card, is_allowed=False):
+            assert tf32_switches() == {False}
+        assert tf32_switches() == {True}
+    assert tf32_switches() == {False}
+
+
+@pytest.mark.parametrize(("capability", "is_grouped"), [(9, True), (10, False), (12, False)])
+def test_blackwell_gets_no_grouped_products(card, monkeypatch, capability, is_grouped):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    model = tiny_model("moe", layers=1)
+    rows = SimpleNamespace(is_cuda=True, device=card, dtype=torch.bfloat16)
+    assert moe._has_grouped_products(model.model.layers[0].mlp.experts, rows) == is_grouped
+    stored = model.config.to_dict()
+    for trained in (model, tiny_model("gru", layers=1), torch.nn.Linear(1, 1)):
+        devices.avoid_faulty_experts(trained, card)
+    assert (model.config._experts_implementation != "eager") == is_grouped
+    assert model.config.to_dict() == stored
+
+
+def test_a_mac_uses_its_gpu_only_when_asked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert devices.pick_device().type == "cpu"
+    assert devices.pick_device("mps").type == "mps"
 
 
 def test_a_cards_rated_peak_goes_by_its_name():

@@ -16,7 +16,7 @@ from kilnline.config.runtime import Runtime
 from kilnline.core.processes import keep_freed_memory
 from kilnline.engine.cost import Cost
 from kilnline.engine.memory import fitting_accumulation
-from kilnline.engine.precision import autocast, compute_type
+from kilnline.engine.precision import autocast, compute_type, tensor_cores
 from kilnline.engine.ranks import Ranks
 from kilnline.lm.hf_engine import QUIET_TRAINER, OneDeviceArguments, QuietTrainer
 from kilnline.lm.models import construct_model
@@ -71,7 +71,7 @@ def run_trainer(
 
     keep_freed_memory()  # as our engine does, or else the peer would be slower when it ran first
     model.config.use_cache = False
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tensor_cores(device):
         options = {"save_strategy": "no", "use_cpu": device.type == "cpu", **QUIET_TRAINER}
         chosen = OneDeviceArguments(folder, **options, **arguments)
         parts = {"train_dataset": rows, "callbacks": [Hook()], "optimizers": (optimizer, None)}

@@ -5,7 +5,9 @@ import argparse
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", choices=("cpu", "cuda", "mps"), help="where the model runs (the best present)"
+        "--device",
+        choices=("cpu", "cuda", "mps"),
+        help="where the model runs (cuda if present, or cpu)",
     )
 
 

@@ -16,7 +16,9 @@ RUN_MARK = "<!-- run -->"  # where it writes that name, in its own copy of a cac
 class Runtime:
     """How work is run. No stage depends on these, so changing them reruns nothing."""
 
-    device: Literal["cpu", "cuda", "mps"] | None = setting(None, "auto: CUDA, then MPS, then CPU")
+    device: Literal["cpu", "cuda", "mps"] | None = setting(
+        None, "auto: a CUDA card if there is one, or else the CPU; mps only if named"
+    )
     workers: int | None = setting(None, "processes that prepare data; auto: all cores", at_least=1)
     cluster: str | None = setting(None, "a Dask scheduler's address, to prepare data there")
     progress: bool = setting(True, "show progress")

@@ -15,13 +15,18 @@ HOST = "cpu"
 
 
 def pick_device(name: str | None = None, key: str = "runtime.device") -> torch.device:
-    """Return the named device, or else the best one here. `key` is where the name was given."""
+    """Return the named device, ready for use, or else a CUDA card or the CPU.
+
+    Apple's MPS has to be named, since its attention is silently wrong for some layouts (pytorch
+    issue 181133). `key` is where the name was given.
+    """
     available = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ,
         "cpu": True,
     }
-    name = name or next(kind for kind, present in available.items() if present)
+    if not name:
+        name = "cuda" if available["cuda"] else "cpu"
     if not available.get(name):
         cause = f" {why_no_cuda()}" if name == "cuda" else ""
         raise KilnlineError(f"{key}: {name} is not available here.{cause} Set it to cpu.")
@@ -35,7 +40,27 @@ def pick_device(name: str | None = None, key: str = "runtime.device") -> torch.d
             f"runtime.processes: this machine has {torch.cuda.device_count()} GPUs. Lower it."
         )
     torch.cuda.set_device(index)
+    _restrict_cudnn()
     return torch.device("cuda", index)
+
+
+def _restrict_cudnn() -> None:
+    """Change two of cuDNN's defaults for the whole process, so that any model's pass gets them."""
+    # With a mask, its attention's gradients can be NaN at lengths such as a scene's 64 (pytorch
+    # issue 196678). torch then takes its memory-efficient kernel, or flash if there is no mask.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Unlike matrix products, its convolutions and GRUs would round to TF32 even in a score.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def avoid_faulty_experts(model: Any, device: torch.device) -> None:
+    """On Blackwell, make transformers' own MoE layers run their experts one by one.
+
+    Grouped products there give gradients to an expert that had no tokens (pytorch issue 172439).
+    """
+    is_affected = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 10
+    if is_affected and hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")
 
 
 def why_no_cuda() -> Wording:
@@ -62,7 +87,7 @@ def require_gpu(name: str | None) -> None:
     if name is None and pick_device().type == "cpu":
         raise KilnlineError(
             f"preset: gpu finds no usable GPU. {why_no_cuda()} Choose the laptop preset, or set "
-            "runtime.device to cpu to train on the CPU all the same."
+            "runtime.device to cpu (or to mps, for a Mac's GPU) to train all the same."
         )
     device = pick_device(name)
     if device.type == "cuda":

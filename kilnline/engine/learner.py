@@ -15,7 +15,7 @@ from kilnline.config.runtime import Runtime
 from kilnline.core.errors import KilnlineError, is_out_of_memory
 from kilnline.core.processes import keep_freed_memory
 from kilnline.core.progress import say
-from kilnline.engine.devices import compiled_or_eager, ordered_sums
+from kilnline.engine.devices import avoid_faulty_experts, compiled_or_eager, ordered_sums
 from kilnline.engine.feeder import Feeder
 from kilnline.engine.memory import HALVINGS, NeedsSmallerMicroBatches, fitting_accumulation
 from kilnline.engine.objective import Batch, Loss, Objective
@@ -57,6 +57,7 @@ class Learner:
         planned *= 2 ** int(os.environ.get(HALVINGS, 0))
         self.accumulation = ranks.largest(min(planned, settings.batch_size // ranks.size))
 
+        avoid_faulty_experts(objective.model, device)
         self.sharding = None
         if ranks.size > 1 and runtime.parallelism == "fsdp":
             self.sharding = Sharding(objective, ranks)

@@ -54,17 +54,29 @@ def cast_type(device: torch.device) -> torch.dtype:
 
 
 @contextmanager
-def tensor_cores(device: torch.device) -> Iterator[None]:
-    """Allow TF32 for a training step's float32 products. Scores and checks keep every bit."""
+def tensor_cores(device: torch.device, *, is_allowed: bool = True) -> Iterator[None]:
+    """Allow TF32 for a training step's float32 products, or forbid it for a score among steps.
+
+    torch has two interfaces for this, and reading the old one raises once the two disagree. A
+    compiled Trainer sets only the new one, while torch's autotuner still reads the old one. So we
+    read the new one, and write through the old one, which sets both.
+    """
     if device.type != "cuda":
         yield
         return
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
+    backends: Any = torch.backends
+    default_before = backends.fp32_precision
+    products_before = backends.cuda.matmul.fp32_precision == "tf32"
+    cudnn_before = backends.cudnn.conv.fp32_precision == "tf32"
+    backends.fp32_precision = "none"
+    backends.cuda.matmul.allow_tf32 = is_allowed
+    backends.cudnn.allow_tf32 = is_allowed
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        backends.fp32_precision = default_before
+        backends.cuda.matmul.allow_tf32 = products_before
+        backends.cudnn.allow_tf32 = cudnn_before
 
 
 class LossScale:

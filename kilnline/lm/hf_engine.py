@@ -21,7 +21,7 @@ from kilnline.core.progress import Progress, say
 from kilnline.engine.checkpoints import Checkpoints
 from kilnline.engine.cost import Cost
 from kilnline.engine.curves import Curves
-from kilnline.engine.devices import device_name, pick_device
+from kilnline.engine.devices import avoid_faulty_experts, device_name, pick_device
 from kilnline.engine.history import History
 from kilnline.engine.learner import WeightAverage
 from kilnline.engine.loop import (
@@ -34,7 +34,7 @@ from kilnline.engine.loop import (
 from kilnline.engine.memory import fitting_accumulation
 from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.peak import peak_flops
-from kilnline.engine.precision import compute_type, type_name
+from kilnline.engine.precision import compute_type, tensor_cores, type_name
 from kilnline.engine.ranks import Ranks, is_main_rank, join_ranks
 from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import Schedule, total_steps, validation_steps
@@ -78,9 +78,10 @@ def train_with_trainer(
     cost = _own_pass_cost(objective, dtype)
     fewest = fitting_accumulation(cost, settings, runtime, ranks)
     objective.to(device)
+    avoid_faulty_experts(objective.model, device)
     if settings.activation_checkpointing:
         recompute_layers(objective.model)
-    arguments = _arguments(settings, steps, fewest, ranks, dtype, checkpoints.folder)
+    forward_pass = choose_own_pass(objective.model, objective.tokens_per_row)
     optimizers = build_optimizers(objective, settings)
     optimizer = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
     # LambdaLR would put the attributes of any callable but a function into each checkpoint.
@@ -93,19 +94,20 @@ def train_with_trainer(
             say(f"train: {warning}")
 
     with (
+        tensor_cores(device),  # it also undoes what a compiled Trainer's arguments switch on
         checkpoints.locked() if is_main_rank() else nullcontext(),
         Progress("train", steps, "step", shown=runtime.progress and is_main_rank()) as progress,
         closing(_Watcher(objective, schedule, runtime, progress, checkpoints, ranks)) as watcher,
     ):
         trainer = InOrderTrainer(
             model=objective.model,
-            args=arguments,
+            args=_arguments(settings, steps, fewest, ranks, dtype, checkpoints.folder),
             train_dataset=Rows(objective, steps),
             optimizers=(optimizer, scheduler),
             compute_loss_func=partial(_loss, objective.model.config),
             callbacks=[watcher],
         )
-        trainer.forward_pass = choose_own_pass(objective.model, objective.tokens_per_row)
+        trainer.forward_pass = forward_pass
         checkpoint = _starting_point(checkpoints, watcher.saved_steps, ranks)
         if checkpoint:
             say(f"train: resuming from {checkpoint.name}")
@@ -336,7 +338,8 @@ class _Watcher(TrainerCallback):
         entry["seconds"] = seconds
         entry["versions"] = self._versions
         if step in self._validated:
-            with torch.no_grad(), self.average.applied():
+            every_bit = tensor_cores(self._ranks.device, is_allowed=False)
+            with torch.no_grad(), every_bit, self.average.applied():
                 entry["validation"] = self._objective.validate()
             if is_main_rank():
                 say(f"train: {describe_validation(step, entry['validation'])}")

@@ -98,9 +98,13 @@ _run_on_host = torch.compiler.disable(_run_experts)
 
 
 def _has_grouped_products(experts: Any, x: Tensor) -> bool:
-    """Whether torch has a kernel for them here. Elsewhere it loops, and the host waits."""
+    """Whether torch has a sound kernel for them here, which only Hopper has.
+
+    On older cards it loops, and the host waits. On Blackwell an expert without tokens gets wrong
+    gradients (pytorch issue 172439).
+    """
     is_aligned = not any(side % 8 for side in experts.down_proj.shape[1:])
-    has_kernel = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    has_kernel = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
     return has_kernel and is_aligned and x.dtype == torch.bfloat16
 
 
