@@ -19,5 +19,7 @@ gpu:
   tokenizer: {}
   tokenize: {}
   model: {size: 100M}
-  train: {steps: 15000, batch_size: 256, lr: 0.001, weight_decay: 0.05}
+  train:
+    {steps: 15000, max_epochs: 100, batch_size: 256, lr: 0.001, schedule: wsd, decay: 0.6,
+     wsd_warmup: 200, loss: root, weight_decay: 0.1, jitter: 0.2}
   evaluate: {}

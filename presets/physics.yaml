@@ -17,5 +17,7 @@ gpu:
   tokenizer: {max_scenes: 1000}
   tokenize: {}
   model: {size: small}
-  train: {steps: 12000, batch_size: 512, lr: 0.002, wsd_warmup: 200}
+  train:
+    {steps: 12000, max_epochs: 10, batch_size: 512, lr: 0.002, schedule: wsd, decay: 0.6,
+     wsd_warmup: 200}
   evaluate: {scenes_per_type: 50}

@@ -20,7 +20,11 @@ laptop:
 gpu:  # for a corpus of a billion tokens or more; the builtin one is far too small
   data: {}
   tokenizer: {vocab_size: 16384}
-  tokenize: {block_size: 256}
+  tokenize: {block_size: 1024}
   model: {size: medium}
-  train: {steps: 8000, batch_size: 512, lr: 0.002, wsd_warmup: 200}
+  train:
+    {steps: 8000, max_epochs: 5, batch_size: 128, schedule: wsd, decay: 0.6, wsd_warmup: 200,
+     weight_decay: 0.1}
   evaluate: {}
+  with_checkpoint:
+    train: {max_epochs: 100, schedule: linear, weight_decay: 0.01}

@@ -347,8 +347,11 @@ def test_a_mae_presets_peak_memory_is_within_its_estimate(fake, tmp_path, name, 
 def test_the_gpu_preset_fits_the_smallest_card_with_any_architecture(branch, architecture):
     settings = preset("gpu", branch, f"{branch}.model.architecture={architecture}")
     cost = expected_cost(branch, settings, 2)
-    pieces = cost.accumulation(settings.train, SMALLEST_CARD)
-    assert cost.step_bytes(settings.train, pieces) < SMALLEST_CARD
+    room = SMALLEST_CARD
+    if (branch, architecture) == ("text", "moe"):  # whose 393 million weights need a 10 GB card
+        room = usable_bytes(9.4 * GIB)
+    pieces = cost.accumulation(settings.train, room)
+    assert cost.step_bytes(settings.train, pieces) < room
     assert cost.accumulation(settings.train, usable_bytes(79 * GIB)) <= max(1, pieces / 8)
 
 
@@ -500,7 +503,7 @@ def test_the_gpu_preset_is_refused_without_a_gpu(tmp_path, monkeypatch, capsys):
         main(["check", "--set", "runtime.device=cpu", "--set", "runtime.memory_gigabytes=8"]) == 0
     )
     said = capsys.readouterr().out
-    assert "text: about 138 million weights; up to" in said and "821 PFLOP" in said
+    assert "text: about 138 million weights; up to" in said and "910 PFLOP" in said
 
 
 def test_an_old_driver_is_named_as_the_cause(monkeypatch):

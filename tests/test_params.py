@@ -28,6 +28,25 @@ def test_every_preset_is_valid(preset):
     assert list(params.branches) == list(KINDS)
 
 
+@pytest.mark.parametrize(
+    ("kind", "shared"),
+    [
+        ("text", ("lr", "weight_decay", "schedule", "decay", "max_epochs")),
+        ("mae", ("loss", "jitter", "weight_decay")),
+        ("physics", ("weight_decay",)),
+    ],
+)
+def test_a_gpu_preset_follows_the_laptops_rules_and_can_be_extended(kind, shared):
+    def train(preset):
+        params = load_params(ROOT, [f"preset={preset}", f"branches=[{kind}]"])
+        return params.branches[kind].settings.train
+
+    gpu = train("gpu")
+    laptop = train("laptop")
+    assert [getattr(gpu, key) for key in shared] == [getattr(laptop, key) for key in shared]
+    assert gpu.schedule == "wsd" and gpu.has_fixed_warmup and gpu.max_epochs
+
+
 def test_a_misspelt_option_of_the_small_policy_is_refused():
     with pytest.raises(KilnlineError, match=r"agent.model.options.head_dims: .* head_dim\?"):
         check_project(ROOT, ["branches=[agent]", "agent.model.options={head_dims: 8}"])
@@ -177,9 +196,11 @@ def test_a_preset_never_overrules_size_or_steps(preset, kind, size):
 def test_what_gives_way_is_said_and_every_layer_is_shown(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     changes = ["branches=[text]", "preset=gpu", "text.model.checkpoint=distilbert/distilgpt2"]
-    assert text_branch(*changes).settings.train.lr is None
-    assert text_branch(*changes).left_out_notes() == [
-        "text.model.checkpoint is set, so preset gpu gives no train.lr."
+    tuned = ["branches=[physics]", "preset=gpu", "physics.model.checkpoint=earlier"]
+    physics = load_params(ROOT, tuned).branches["physics"]
+    assert physics.settings.train.lr is None
+    assert physics.left_out_notes() == [
+        "physics.model.checkpoint is set, so preset gpu gives no train.lr."
     ]
     options = [f"--set={change}" for change in (*changes, "preset=laptop", "text.train.decay=0.5")]
     assert main(["params", "text.train.", *options]) == 0

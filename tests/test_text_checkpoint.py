@@ -157,13 +157,14 @@ def test_the_workspaces_export_can_start_a_named_run_but_not_itself(tmp_path, ba
         check_project(tmp_path)
 
 
-def test_a_presets_rate_is_not_used_on_trained_weights(root, base, monkeypatch):
+def test_a_presets_recipe_for_new_weights_is_not_used_on_trained_ones(root, base, monkeypatch):
     monkeypatch.chdir(root)
-    rates = [
-        check_project(root, ["preset=gpu", *more]).branches["text"].settings.train.lr
+    new, tuned = (
+        check_project(root, ["preset=gpu", *more]).branches["text"].settings.train
         for more in ([], ["text.model.checkpoint=base"])
-    ]
-    assert rates[0] and rates[1] is None
+    )
+    assert (new.weight_decay, new.schedule) == (0.1, "wsd")
+    assert (tuned.lr, tuned.weight_decay, tuned.schedule) == (None, 0.01, "linear")
 
 
 @pytest.mark.parametrize(
