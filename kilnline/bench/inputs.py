@@ -44,6 +44,7 @@ class Inputs:
     device: torch.device
     peer_seconds: float = 300.0
     text_source: str = "builtin"
+    gpu_parts: tuple[str, ...] = ()
 
     def rows(self, on_a_cpu: int) -> int:
         """Return a batch size that keeps the device busy."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import TrainerCallback
 
 from kilnline.bench.timing import ROUNDS, Burst, burst_steps, now
@@ -25,6 +26,13 @@ from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import TokenFile
 
 PEER = "peer"
+# torch's default. We switch cuDNN off because of our masks, which is no reason to slow the peer.
+_EVERY_ATTENTION = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 class PeerRows(torch.utils.data.Dataset):
@@ -106,6 +114,7 @@ def alternate_with_trainer(
     return {name: measured[1:] for name, measured in rates.items()}
 
 
+@sdpa_kernel(_EVERY_ATTENTION)
 def steady_trainer_rate(
     settings: Any, tokenizer: Path, tokens: Path, device: torch.device
 ) -> tuple[float, str]:

@@ -47,18 +47,28 @@ def _spread(values: Sequence[float]) -> float | None:
     return (max(values) - min(values)) / statistics.median(values) if len(values) > 1 else None
 
 
+def as_line(row: Row) -> str:
+    """Word a row for the log, which is all that a run that is cut short leaves."""
+    figures = f"ours {row.ours:,.6g}, peer {row.peer:,.6g} ({row.unit}), ratio {row.ratio:.3f}"
+    note = _note(row)
+    return f"{row.name}: {figures}; {note}" if note else f"{row.name}: {figures}"
+
+
 def as_table(rows: Sequence[Row], hardware: str) -> Table:
     columns = ["name", "unit", "ours", "spread", "peer", "spread", "ratio", "note"]
     return Table(hardware, columns, [_cells(row) for row in rows])
 
 
-def _cells(row: Row) -> list[Cell]:
-    note = row.note
+def _note(row: Row) -> str:
     if row.has_failed:
-        note = f"FAILED, as the ratio is below {row.least_ratio:g}: {note}"
+        return f"FAILED, as the ratio is below {row.least_ratio:g}: {row.note}"
+    return row.note
+
+
+def _cells(row: Row) -> list[Cell]:
     ours: list[Cell] = [row.ours, _percent(row.ours_spread)]
     peer: list[Cell] = [row.peer, _percent(row.peer_spread)]
-    return [row.name, row.unit, *ours, *peer, round(row.ratio, 3), note]
+    return [row.name, row.unit, *ours, *peer, round(row.ratio, 3), _note(row)]
 
 
 def _percent(share: float | None) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kilnline.bench.inputs import Inputs
+from kilnline.bench.inputs import TEXT_BLOCK, Inputs
 from kilnline.bench.projects import Project
 from kilnline.bench.rows import Row, rate_row
 from kilnline.bench.timing import now
@@ -36,7 +36,8 @@ def of_gpu_presets(inputs: Inputs) -> Iterator[Row]:
     """Measure the stalls at the gpu presets' sizes, whatever the device."""
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder).resolve()
-        text = Project.prepared(root / "text", "text", "preset=gpu")
+        short_rows = f"text.tokenize.block_size={TEXT_BLOCK}"  # so that a CPU's steps are short
+        text = Project.prepared(root / "text", "text", "preset=gpu", short_rows)
         folders = (text.paths.tokenizer, text.paths.tokens)
         yield checkpoint_row("checkpoints", text.settings, *folders, inputs.device)
         yield _batch_row(Project.prepared(root / "mae", "mae", "preset=gpu", "mae.data.places=300"))

@@ -140,7 +140,7 @@ print(tokenizer.decode(ids))
 _GGUF = """## GGUF
 
 `model-f16.gguf` and `model-q8_0.gguf` each hold the weights and the tokenizer. This continues a
-text with llama.cpp, where `-no-cnv` keeps a model with a chat template from starting a conversation:
+text with llama.cpp. Without `-no-cnv`, a model with a chat template would start a conversation.
 
 ```sh
 llama-completion --model model-f16.gguf --prompt {prompt} --predict 30 --temp 0 -no-cnv
