@@ -1,6 +1,7 @@
 """Reports, opened in real Chromium."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ _FLAGS = [
     *("--disable-background-networking", "--disable-component-update"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_NUMBER = r"-?\d+(?:\.\d+)?"
 _PICTURES = "[...document.querySelectorAll('canvas')].map((canvas) => canvas.toDataURL())"
 
 
@@ -51,7 +53,10 @@ def check_report(path):
     A physics report must have a player.
     """
     with opened(path) as page:
-        assert page.inner_text("#verdict")
+        assert page.inner_text(".headline b") in re.findall(_NUMBER, page.inner_text("#verdict"))
+        contents = page.locator("nav a").evaluate_all("(all) => all.map((link) => link.hash)")
+        headings = [page.inner_text(f"{target} h2") for target in contents]
+        assert headings == page.locator("h2").all_inner_texts()
         assert page.locator("#params dd").count() and page.inner_text("#data .prose")
         if "physics" in page.title():
             _work_player(page)

@@ -106,4 +106,4 @@ def test_only_the_same_cases_and_rewards_count_as_the_builtin_audit():
 )
 def test_the_verdict_says_when_reward_fell(after, verb, is_clear):
     text = reward_change(np.array([1.0, 0.0] * 10), np.array(after, float))
-    assert f"reward {verb} from 0.500" in text and ("clearly worse" in text) == is_clear
+    assert f"reward {verb} from 0.5" in text and ("clearly worse" in text) == is_clear

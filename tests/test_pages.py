@@ -23,6 +23,8 @@ from kilnline.core.files import read_json, write_json, write_text
 from kilnline.report.curves import colour_of, told_apart
 from kilnline.runs.summaries import SUMMARIES_FILE
 from kilnline.runs.sweep import find_sweep
+from kilnline.scoring.evaluation import Headline
+from kilnline.scoring.rounding import decimals_for
 from tests.browser import PHONE, chromium, opened
 from tests.test_sweeps import STORED, keep_run, keep_sweep
 
@@ -310,3 +312,19 @@ def test_a_published_ranking_links_the_runs_that_have_a_report(root):
 def test_a_sweeps_rows_differ_in_colour_and_equal_colours_in_their_dashes():
     assert len({colour_of(f"rates-{number}") for number in range(1, 9)}) == 8
     assert told_apart([3, 5, 3, 3]) == [3, 5, 11, 19]
+
+
+@pytest.mark.parametrize(
+    ("value", "bounds", "text"),
+    [
+        (2.42243, (2.246, 2.543), "2.42"),
+        (1.79123, (1.781, 1.802), "1.791"),
+        (3.2, (1.15, 13.11), "3"),
+        (-0.37512, (-0.9, 0.2), "-0.4"),
+        (0.0024, (0.0021, 0.0028), "0.0024"),
+        (32.36575, (32.36575, 32.36575), "32.4"),
+        (0.0, (None, None), "0.00"),
+    ],
+)
+def test_a_headline_is_rounded_as_its_interval_allows(value, bounds, text):
+    assert Headline("score", value, True, decimals_for(value, *bounds)).text == text

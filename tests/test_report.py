@@ -86,7 +86,7 @@ def marked_up(tmp_path_factory):
         scenes,
         text=MARKUP,
         logged={MARKUP: 1.0, "expert_load/0/0": 0.75, "expert_load/0/1": 0.25},
-        verdict=MARKUP,
+        verdict=f"{MARKUP} 1.50",
         tables=[Table(MARKUP, [MARKUP] * 9, [[MARKUP, *range(8)]])],
         charts=[
             Chart(MARKUP, MARKUP, MARKUP, [1, 2], {MARKUP: [1.0, 2.0]}),
@@ -100,6 +100,7 @@ def marked_up(tmp_path_factory):
 @pytest.mark.slow
 def test_a_report_with_every_part_works_and_opens_with_the_verdict(marked_up):
     text = check_report(marked_up)
+    text = text[text.index(MARKUP) :]  # after the line of contents
     order = [MARKUP, "Rollouts", "Training", "75.0%", "Samples", "Params", "Data"]
     assert sorted(order, key=text.index) == order
 
@@ -107,8 +108,9 @@ def test_a_report_with_every_part_works_and_opens_with_the_verdict(marked_up):
 def test_markup_stays_text_in_the_page(marked_up):
     with opened(marked_up) as page:
         page.select_option("#type", MARKUP)
-        assert page.locator("h6, a").count() == 0 and page.locator("img").count() == 1
-        assert page.text_content("#verdict") == page.text_content("#data .prose") == MARKUP
+        assert page.locator("h6, a:not(nav a)").count() == 0 and page.locator("img").count() == 1
+        assert page.text_content("#verdict") == f"{MARKUP} 1.50"
+        assert page.text_content("#data .prose") == MARKUP
         assert page.text_content("pre").startswith(f"\n{MARKUP}\n")
         assert "never seen" in page.inner_text("#about")
 

@@ -59,6 +59,8 @@ def test_scenes_are_averaged_within_types_and_sides_are_kept_apart():
     assert "Over 30 frames, its largest error is on orbit: 5.0 pixels" in evaluation.verdict
     assert "on 2 seen types (95% interval" in evaluation.verdict
     assert "on 1 unseen type (one scene gives no interval)" in evaluation.verdict
+    assert evaluation.headline.value == pytest.approx((seen["ratio"] + unseen["ratio"]) / 2)
+    assert f"The mean of the two is {evaluation.headline.text}." in evaluation.verdict
     assert evaluation.tables[0].rows[0][-2:] == [None, 2]  # no interval; one frame ahead
 
 
@@ -117,10 +119,11 @@ def test_no_ratio_is_taken_to_an_exact_baseline():
     assert metrics["unseen"]["ratio"] is metrics["unseen"]["ratio_high"] is None
     assert evaluation.headline.value == metrics["ratio"] == metrics["seen"]["ratio"] < 1
     assert "does not beat" in evaluation.verdict and "ratio is undefined" in evaluation.verdict
+    assert f"is {evaluation.headline.text} times" in evaluation.verdict
     alone = run_trials(scenes[1:], {"model": Offset(scenes[1:], {"pong": 2})})
     evaluation, metrics = summarise(alone, ())
     assert (evaluation.headline.name, evaluation.headline.value) == ("error in pixels", 2)
-    assert metrics["ratio"] is None
+    assert metrics["ratio"] is None and f"{evaluation.headline.text} pixels" in evaluation.verdict
 
 
 def test_the_player_opens_on_the_type_that_the_verdict_names_and_plays_long_rollouts():

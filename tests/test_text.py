@@ -162,10 +162,11 @@ def test_the_verdict_names_the_best_baseline_and_admits_a_loss(project):
     metrics = project.json("reports/text/metrics.json")
     own, counting, xz = (one["bits_per_byte"] for one in (metrics, metrics["ngram"], metrics["xz"]))
     assert counting < min(own, xz)
+    evaluation = project.json("data/text/evaluation/evaluation.json")
     assert (
         f"{own / counting - 1:.1%} worse than the best baseline, a 4-gram model of all of the "
-        f"training text ({counting:.3f})"
-    ) in project.json("data/text/evaluation/evaluation.json")["verdict"]
+        f"training text ({counting:.{evaluation['headline']['decimals']}f})"
+    ) in evaluation["verdict"]
 
 
 def test_the_report_works_in_a_browser(project):

@@ -9,8 +9,10 @@ from kilnline.core.files import write_csv, write_json
 from kilnline.core.formats import Format
 from kilnline.core.packages import versions
 from kilnline.scoring.finite import require_finite_scores
+from kilnline.scoring.rounding import decimals_for
 
-EVALUATION = Format("kilnline-evaluation", 2)  # version 1 had no `conditions` or `scale`
+# Version 1 had no `conditions` or `scale`, and its headline no `decimals`.
+EVALUATION = Format("kilnline-evaluation", 2)
 EVALUATION_FILE = "evaluation.json"
 ROLLOUTS = Format("kilnline-rollouts", 1)  # beside it, from a branch whose results move
 ROLLOUTS_FILE = "rollouts.json"
@@ -25,6 +27,15 @@ class Headline:
     name: str
     value: float | None  # None where it is undefined, as a ratio to an exact baseline is
     lower_is_better: bool
+    decimals: int | None = None  # as many as its interval supports, and as the verdict shows
+
+    @property
+    def text(self) -> str:
+        """The value as a report shows it."""
+        if self.value is None:
+            return "-"
+        decimals = decimals_for(self.value) if self.decimals is None else self.decimals
+        return f"{self.value:.{decimals}f}"
 
 
 @dataclass(frozen=True)

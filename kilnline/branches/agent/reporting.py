@@ -8,7 +8,8 @@ import numpy as np
 from kilnline.branches.agent.reinforce import NOTHING_TO_LEARN
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.scoring.bootstrap import interval, resampled_means
-from kilnline.scoring.evaluation import Chart
+from kilnline.scoring.evaluation import Chart, Headline
+from kilnline.scoring.rounding import decimals_for
 
 AFTER = "after REINFORCE"
 BEFORE = "before REINFORCE"
@@ -37,14 +38,23 @@ def tie_warning(model: Path) -> str:
     return NOTHING_TO_LEARN if always_tied else ""
 
 
+def reward_headline(returns: np.ndarray) -> Headline:
+    """Return the mean of the trained policy's held-out returns."""
+    mean = float(returns.mean())
+    decimals = decimals_for(mean, *interval(resampled_means(returns)))
+    return Headline("mean reward", mean, lower_is_better=False, decimals=decimals)
+
+
 def reward_change(before: np.ndarray, after: np.ndarray) -> str:
     """Say how REINFORCE changed the reward, given the returns on the same held-out cases."""
     low, high = interval(resampled_means(after))
-    has_fallen = round(after.mean(), 3) < round(before.mean(), 3)
+    decimals = decimals_for(after.mean(), low, high)
+    has_fallen = round(after.mean(), decimals) < round(before.mean(), decimals)
     verb = "fell" if has_fallen else "went"
     text = (
-        f"Mean held-out reward {verb} from {before.mean():.3f} before REINFORCE to "
-        f"{after.mean():.3f} after (95% interval {low:.3f} to {high:.3f})."
+        f"Mean held-out reward {verb} from {before.mean():.{decimals}f} before REINFORCE to "
+        f"{after.mean():.{decimals}f} after "
+        f"(95% interval {low:.{decimals}f} to {high:.{decimals}f})."
     )
     _, most_gain = interval(resampled_means(after - before))
     if most_gain < 0:

@@ -34,9 +34,11 @@ from kilnline.core.formats import MANIFEST_FILE
 from kilnline.core.locations import local_path
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.engine.objective import Batch
+from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Picture, Table
 from kilnline.scoring.finite import require_finite_scores
 from kilnline.scoring.metrics import with_extra_metrics
+from kilnline.scoring.rounding import decimals_for
 
 MSE = "masked_patch_mse"
 _BASELINE_KEYS = {
@@ -80,7 +82,9 @@ def evaluate(
     if (data / "model").is_dir():
         charts.append(_by_epoch(data, label))
     evaluation = Evaluation(
-        headline=Headline(f"masked MSE{label}", metrics[MSE], lower_is_better=True),
+        headline=Headline(
+            f"masked MSE{label}", metrics[MSE], lower_is_better=True, decimals=_decimals(metrics)
+        ),
         verdict=verdict,
         tables=tables,
         charts=charts,
@@ -128,8 +132,13 @@ def _score_patches(
     lineage = inherited_lineage(data)
     is_unseen = unseen_places(data / "dataset", lineage)
     dropped = int(np.count_nonzero(~is_unseen))
+    low = high = None
+    if len(weights) > 1:
+        low, high = interval(resampled_means(by_chip[MODEL], weights))
     metrics = {
         **scores[MODEL],
+        f"{MSE}_low": low,
+        f"{MSE}_high": high,
         "synthetic": _is_synthetic(data),
         "best_baseline": _METRIC_KEYS[best],
         **ratio_interval(by_chip[MODEL], by_chip[best], weights),
@@ -191,18 +200,24 @@ def _by_epoch(data: Path, label: str) -> Chart:
     return Chart(f"Validation error by epoch{label}", "epoch", "masked MSE", epochs, errors)
 
 
+def _decimals(metrics: dict[str, Any]) -> int:
+    return decimals_for(metrics[MSE], metrics[f"{MSE}_low"], metrics[f"{MSE}_high"])
+
+
 def _verdict(metrics: dict[str, Any], best: str, norm_pix_loss: bool) -> str:
     ratio = metrics["ratio_to_best_baseline"]
+    decimals = _decimals(metrics)
+    bounds = interval_text(metrics[f"{MSE}_low"], metrics[f"{MSE}_high"], decimals)
     verdict = (
         f"On held-out {'synthetic ' if metrics['synthetic'] else ''}places the model's masked MSE "
-        f"is {metrics[MSE]:.4f}: {'better' if ratio < 1 else 'worse'} than the best baseline, "
-        f"{best}, at {ratio:.2f} times its error"
+        f"is {metrics[MSE]:.{decimals}f}{bounds}: {'better' if ratio < 1 else 'worse'} than the "
+        f"best baseline, {best}, at {ratio:.2f} times its error"
         f"{interval_text(metrics['ratio_low'], metrics['ratio_high'])}. Without time and location "
-        f"it is {metrics['without_coordinates'][MSE]:.4f}."
+        f"it is {metrics['without_coordinates'][MSE]:.{decimals}f}."
     )
     alone = metrics.get("without_refiner")
     if alone:
-        verdict += f" The autoencoder alone, without its refiner, has {alone[MSE]:.4f}."
+        verdict += f" The autoencoder alone, without its refiner, has {alone[MSE]:.{decimals}f}."
     if norm_pix_loss:
         verdict += (
             " With norm_pix_loss it predicts no brightness, so that comes from the visible patches."

@@ -41,7 +41,7 @@ from kilnline.lm.models import load_with_tokenizer
 from kilnline.lm.objective import token_losses
 from kilnline.lm.pretrained import starting_model
 from kilnline.lm.training import COMMIT
-from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Sample, Table
+from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Item, Sample, Table
 from kilnline.scoring.finite import require_finite_scores
 from kilnline.scoring.lineage import read_lineage
 from kilnline.scoring.metrics import with_extra_metrics
@@ -116,7 +116,7 @@ def evaluate(
     costs_by_method = {"bits": [score["bits_per_byte"] for score in scores.values()]}
     chart = Chart("Cost of held-out text", "method", "bits per byte", [*scores], costs_by_method)
     evaluation = Evaluation(
-        headline=Headline("bits per byte", metrics["bits_per_byte"], lower_is_better=True),
+        headline=verdict.headline(held, bits[MODEL]),
         verdict=" ".join(sentences),
         tables=tables,
         charts=[chart],

@@ -9,7 +9,15 @@ from kilnline.branches.text.data.corpus import CORPUS, Conversation
 from kilnline.branches.text.held_out import HeldOut
 from kilnline.branches.text.likelihood import altered_texts
 from kilnline.core.formats import MANIFEST_FILE
+from kilnline.scoring.evaluation import Headline
+from kilnline.scoring.rounding import decimals_for
 from kilnline.tokens.bpe import FOREIGN, options_of
+
+
+def headline(held: HeldOut, bits: np.ndarray) -> Headline:
+    score = held.bits_per_byte(bits)
+    decimals = decimals_for(score, *held.interval(bits))
+    return Headline("bits per byte", score, lower_is_better=True, decimals=decimals)
 
 
 def against_baseline(
@@ -27,10 +35,13 @@ def against_baseline(
     if baseline > 0:  # xz may add nothing at all for a little text that it has seen
         outcome = f"{abs(score / baseline - 1):.1%} {outcome}"
     doubt = ", though that could be chance" if least <= 0 <= most or low == high else ""
-    bounds = f"95% interval {low:.3f} to {high:.3f}" if low < high else "too little for an interval"
+    decimals = decimals_for(score, low, high)
+    bounds = "too little for an interval"
+    if low < high:
+        bounds = f"95% interval {low:.{decimals}f} to {high:.{decimals}f}"
     return (
-        f"The model needs {score:.3f} bits a byte of {_describe(held)} ({bounds}). "
-        f"That is {outcome} than the best baseline, {name} ({baseline:.3f}){doubt}."
+        f"The model needs {score:.{decimals}f} bits a byte of {_describe(held)} ({bounds}). "
+        f"That is {outcome} than the best baseline, {name} ({baseline:.{decimals}f}){doubt}."
     )
 
 
@@ -43,8 +54,9 @@ def against_start(held: HeldOut, bits: np.ndarray, starting_bits: np.ndarray) ->
         outcome = "helped"
     else:
         outcome = "did harm"
+    decimals = headline(held, bits).decimals
     return (
-        f"The starting model needs {held.bits_per_byte(starting_bits):.3f}, so training "
+        f"The starting model needs {held.bits_per_byte(starting_bits):.{decimals}f}, so training "
         f"{outcome} (a change of {low:+.3f} to {high:+.3f})."
     )
 

@@ -18,14 +18,14 @@ from kilnline.branches.agent.data.store import Task
 from kilnline.branches.agent.environment import HELD_OUT_SEEDS, VALIDATION_SEEDS
 from kilnline.branches.agent.environments import open_environment
 from kilnline.branches.agent.policy import Policy
-from kilnline.branches.agent.reporting import AFTER, BEFORE, reward_change
+from kilnline.branches.agent.reporting import AFTER, BEFORE, reward_change, reward_headline
 from kilnline.branches.agent.saved import load_policy, scoring_precision
 from kilnline.branches.agent.settings import EvaluateSettings
 from kilnline.branches.agent.unseen import Overlap
 from kilnline.config.runtime import Runtime
 from kilnline.core.locations import BUILTIN
 from kilnline.engine.memory import in_batches
-from kilnline.scoring.evaluation import Evaluation, Headline
+from kilnline.scoring.evaluation import Evaluation
 
 
 class _Judged(NamedTuple):
@@ -81,9 +81,12 @@ def evaluate_cases(
     rewards = {name: found[:, 0] for name, found in held_out.outcomes.items()}
     metrics = summary.metrics(scores, held_out.best, held_out.gap, shift)
     change = reward_change(rewards[BEFORE], rewards[AFTER])
-    verdict = summary.verdict(scores[OVERALL], held_out.best, held_out.gap, shift)
+    headline = reward_headline(rewards[AFTER])
+    verdict = summary.verdict(
+        scores[OVERALL], held_out.best, held_out.gap, shift, headline.decimals
+    )
     evaluation = Evaluation(
-        headline=Headline("mean reward", metrics["reward"], lower_is_better=False),
+        headline=headline,
         verdict=f"{change} {verdict}",
         tables=summary.tables(scores, counts, held_out.judge.answers, held_out.actions, shift),
         charts=summary.charts(scores, model, held_out.best),

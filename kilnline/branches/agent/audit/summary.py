@@ -69,11 +69,16 @@ def _reward(found: ByPolicy, name: str) -> Estimate:
     return reward
 
 
-def verdict(overall: ByPolicy, best: str, gap: Estimate | None, shift: Shift | None) -> str:
+def verdict(
+    overall: ByPolicy, best: str, gap: Estimate | None, shift: Shift | None, decimals: int | None
+) -> str:
     """Set the policy beside the best constant and the oracle, and say whose the cases are."""
     constant = _reward(overall, best).value
     ceiling = _reward(overall, ORACLE).value
-    text = f"The best constant policy, {best}, gets {constant:.3f} and the oracle {ceiling:.3f}"
+    form = f".{decimals}f"
+    text = (
+        f"The best constant policy, {best}, gets {constant:{form}} and the oracle {ceiling:{form}}"
+    )
     if gap is None:
         text += ", which is no clear gap to close."
     elif gap.low <= 0:
@@ -84,7 +89,7 @@ def verdict(overall: ByPolicy, best: str, gap: Estimate | None, shift: Shift | N
         )
     if shift is None:
         return f"{text} The cases came from your environment, and this is no compliance advice."
-    plain, shifted = (f"{side.policy['reward'].value:.3f} with {side.title}" for side in shift)
+    plain, shifted = (f"{side.policy['reward'].value:{form}} with {side.title}" for side in shift)
     text += f" It earns {plain}, and {shifted}."
     return f"{text} The cases are synthetic, and this is no compliance advice."
 

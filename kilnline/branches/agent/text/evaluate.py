@@ -15,13 +15,14 @@ from kilnline.branches.agent.reporting import (
     AFTER,
     BEFORE,
     reward_change,
+    reward_headline,
     reward_curves,
     shown_cases,
 )
 from kilnline.branches.agent.saved import load_policy, scoring_precision
 from kilnline.branches.agent.settings import EvaluateSettings
 from kilnline.scoring.bootstrap import interval, resampled_means
-from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Sample, Table
+from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Item, Sample, Table
 
 RANDOM = "random"
 UNCONSTRAINED = f"{AFTER}, unconstrained"
@@ -60,7 +61,7 @@ def evaluate_episodes(
     others = {key: scores[name] for name, key in metric_keys.items() if name in scores}
     trained = played[AFTER]
     evaluation = Evaluation(
-        headline=Headline("mean reward", scores[AFTER]["reward"], lower_is_better=False),
+        headline=reward_headline(_returns(trained)),
         verdict=_verdict(played, scores, baselines),
         tables=[_table(scores)],
         charts=_charts(scores, baselines, model),
@@ -157,9 +158,10 @@ def _table(scores: dict[str, dict[str, Any]]) -> Table:
 
 def _verdict(played: Played, scores: dict[str, dict[str, Any]], baselines: list[str]) -> str:
     text = reward_change(_returns(played[BEFORE]), _returns(played[AFTER]))
-    text += f" Random play gets {scores[RANDOM]['reward']:.3f}"
+    decimals = reward_headline(_returns(played[AFTER])).decimals
+    text += f" Random play gets {scores[RANDOM]['reward']:.{decimals}f}"
     for best in baselines[1:]:
-        text += f", and the best constant policy, {best}, {scores[best]['reward']:.3f}"
+        text += f", and the best constant policy, {best}, {scores[best]['reward']:.{decimals}f}"
     unbeaten = []
     for name in (BEFORE, *baselines):
         gains = _returns(played[AFTER]) - _returns(played[name])

@@ -1,7 +1,8 @@
 """Errors averaged within a type, then over types, with seen and unseen types apart."""
 
+import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from kilnline.branches.physics.scoring.trials import BASELINES, Trials
 from kilnline.core.errors import listed
 from kilnline.scoring.bootstrap import interval, stratified_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Headline, Item, Table
+from kilnline.scoring.rounding import decimals_for
 
 _PUBLISHED_FRAME = 15
 # For trained and held-out types, from the model card of AlexWortega/moe100m-physics-tinybpe.
@@ -24,6 +26,16 @@ _PUBLISHED = {
 _EXACT = 0.01  # pixels; a smaller error is rounding, and a ratio to it would mean nothing
 _CLEARLY_BETTER = 0.5  # pixels
 _LEAST_DRAWN = 1e-4  # pixels; a zero would cost a chart its logarithmic axis
+
+
+class _Figure(NamedTuple):
+    value: float
+    margin: float  # half of its 95% interval, or 0 if it has none
+    decimals: int
+
+    @property
+    def text(self) -> str:
+        return f"{self.value:.{self.decimals}f}"
 
 
 def summarise(
@@ -57,7 +69,8 @@ def summarise(
         "realism": _realism(long or trials),
     }
 
-    sentences = [_verdict(by_side), *notes, _worst(worst_type(trials), by_type)]
+    headline = _headline(ratio, by_side)
+    sentences = [_verdict(by_side, headline), *notes, _worst(worst_type(trials), by_type)]
     sentences.append(_losses(metrics["types_lost"], HORIZON))
     tables = [_summary(trials, by_side), _type_table(trials, by_type, side_of)]
     if beside_published:
@@ -76,7 +89,7 @@ def summarise(
 
     model_errors = trials.errors.mean(-1)[:, trials.methods.index(MODEL)].tolist()
     evaluation = Evaluation(
-        headline=_headline(ratio, by_side),
+        headline=headline,
         verdict=" ".join(filter(None, sentences)),
         tables=tables,
         charts=charts,
@@ -97,10 +110,33 @@ def worst_type(trials: Trials) -> str:
 
 
 def _headline(ratio: float | None, by_side: dict[str, dict[str, Any]]) -> Headline:
-    if ratio is not None:
-        return Headline("error over the best baseline's", ratio, lower_is_better=True)
-    pixels = np.mean([scores["pixels"][MODEL] for scores in by_side.values()])
-    return Headline("error in pixels", float(pixels), lower_is_better=True)
+    """Return the mean of the sides' ratios, or of their errors if neither has a ratio."""
+    figures = [_figure(scores) for scores in _in_headline(by_side)]
+    value = float(np.mean([figure.value for figure in figures]))
+    decimals = figures[0].decimals
+    if len(figures) > 1:
+        decimals = decimals_for(value)
+        margins = [figure.margin for figure in figures]
+        if all(margins):  # the sides share no scene, so their margins add in squares
+            margin = math.hypot(*margins) / len(margins)
+            decimals = decimals_for(value, value - margin, value + margin)
+    name = "error in pixels" if ratio is None else "error over the best baseline's"
+    return Headline(name, value, lower_is_better=True, decimals=decimals)
+
+
+def _in_headline(by_side: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    with_ratio = [scores for scores in by_side.values() if scores["ratio"] is not None]
+    return with_ratio or list(by_side.values())
+
+
+def _figure(scores: dict[str, Any]) -> _Figure:
+    """Return the number that stands for some types: their ratio, or else their error in pixels."""
+    if scores["ratio"] is None:
+        value, low, high = (scores[key][MODEL] for key in ("pixels", "pixels_low", "pixels_high"))
+    else:
+        value, low, high = (scores[key] for key in ("ratio", "ratio_low", "ratio_high"))
+    margin = 0.0 if high is None else (high - low) / 2
+    return _Figure(value, margin, decimals_for(value, low, high))
 
 
 def _rows_by_type(trials: Trials) -> dict[str, np.ndarray]:
@@ -164,33 +200,40 @@ def _side_scores(trials: Trials, groups: list[np.ndarray]) -> dict[str, Any]:
     }
 
 
-def _verdict(by_side: dict[str, dict[str, Any]]) -> str:
+def _verdict(by_side: dict[str, dict[str, Any]], headline: Headline) -> str:
+    averaged = _in_headline(by_side)
     parts = []
     for side, scores in by_side.items():
         noun = "types" if scores["types"] > 1 else "type"
         types = f"{scores['types']} {side} {noun}"
+        figure = _figure(scores)
+        if scores in averaged:  # rounded as their mean is, so that a reader can check it
+            figure = figure._replace(decimals=headline.decimals or 0)
         if scores["ratio"] is None:
-            parts.append(f"{scores['pixels'][MODEL]:.2f} pixels on {types} ({_exact(scores)})")
+            parts.append(f"{figure.text} pixels on {types} ({_exact(scores)})")
         else:
-            ratio = f"{scores['ratio']:.2f} times the best baseline's"
-            parts.append(f"{ratio} on {types} ({_ratio_interval(scores)})")
+            ratio = f"{figure.text} times the best baseline's"
+            parts.append(f"{ratio} on {types} ({_ratio_interval(scores, figure.decimals)})")
     wins = all(scores["ratio"] is not None and scores["ratio"] < 1 for scores in by_side.values())
     outcome = "beats" if wins else "does not beat"
-    return (
+    verdict = (
         f"The model {outcome} every baseline: its {HORIZON}-frame error is {' and '.join(parts)}."
     )
+    if len(averaged) > 1:
+        verdict += f" The mean of the two is {headline.text}."
+    return verdict
 
 
 def _exact(scores: dict[str, Any]) -> str:
     return f"the {scores['best_baseline']} baseline is exact there, so the ratio is undefined"
 
 
-def _ratio_interval(scores: dict[str, Any]) -> str:
+def _ratio_interval(scores: dict[str, Any], decimals: int) -> str:
     if scores["scenes"] == 1:
         return "one scene gives no interval"
     if scores["ratio_high"] is None:
         return "no interval, since a baseline is exact on some of the scenes"
-    return f"95% interval {scores['ratio_low']:.2f} to {scores['ratio_high']:.2f}"
+    return f"95% interval {scores['ratio_low']:.{decimals}f} to {scores['ratio_high']:.{decimals}f}"
 
 
 def _worst(name: str, by_type: dict[str, dict[str, float]]) -> str:
@@ -237,10 +280,11 @@ def _long_scores(long: Trials, all_scenes: int) -> dict[str, Any]:
 
 
 def _long_verdict(scores: dict[str, Any]) -> str:
+    figure = _figure(scores)
     if scores["ratio"] is None:
-        found = f"the error is {scores['pixels'][MODEL]:.2f} pixels ({_exact(scores)})"
+        found = f"the error is {figure.text} pixels ({_exact(scores)})"
     else:
-        found = f"the ratio is {scores['ratio']:.2f} ({_ratio_interval(scores)})"
+        found = f"the ratio is {figure.text} ({_ratio_interval(scores, figure.decimals)})"
     if scores["scenes_too_short"]:
         found += f", without {scores['scenes_too_short']:,} scenes that are too short"
     losses = _losses(scores["types_lost"], scores["frames"])
