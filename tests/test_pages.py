@@ -190,7 +190,7 @@ def test_a_reader_sorts_filters_ticks_and_follows_the_links(address):
         page.fill("#filter", "")
         page.select_option("#kind", label="groups of seeds")
         assert names(page) == ["base", "rates-1", "rates-2"]
-        page.select_option("#kind", label="everything")
+        page.select_option("#kind", label="all rows")
         colours = {
             ODD_NAME: colour(row(page, ODD_NAME).locator(".swatch")),
             "rates-2": colour(row(page, "rates-2", "group-of-seeds").locator(".swatch")),
@@ -300,6 +300,13 @@ def test_the_list_follows_the_files_and_not_its_cache(tmp_path):
     assert before["pair"][::2] == (2.0, "1 of 2 seeds") and "lone" not in before
     (tmp_path / SUMMARIES_FILE).write_text("[")
     assert listed() == before
+
+
+def test_a_row_shows_the_params_of_its_branch_and_of_the_one_that_it_starts_from(root):
+    rows = {entry.branch: entry for entry in overview(root).entries if entry.name == "chain"}
+    assert list(rows["base"].changes) == ["branches", "base.kind"]
+    assert list(rows["tuned"].changes)[1:] == ["base.kind", "tuned.kind", "tuned.model.checkpoint"]
+    assert rows["base"].scores.mean("value") == 2.7 and rows["tuned"].scores is None
 
 
 def test_a_published_ranking_links_the_runs_that_have_a_report(root):

@@ -123,6 +123,15 @@ def _overrides(summary: Summary) -> Changes:
     return {key: value for key, _, value in parts}
 
 
+def _bearing_on(branch: str, summary: Summary, changes: Changes) -> Changes:
+    """Leave out the keys of the run's other branches, unless this one starts from their model."""
+    others = {result.branch for result in summary.results}
+    while branch in others:
+        others.remove(branch)
+        branch = summary.params.get(f"{branch}.model.checkpoint", "").partition("@")[0]
+    return {key: value for key, value in changes.items() if key.partition(".")[0] not in others}
+
+
 def _run_entries(summary: Summary, changes: Changes, sweep: str | None) -> list[Entry]:
     finished = _time(summary)
     if summary.damage:
@@ -132,7 +141,6 @@ def _run_entries(summary: Summary, changes: Changes, sweep: str | None) -> list[
         summary.name,
         finished=finished,
         deployment=summary.deployment,
-        changes=changes,
         sweep=sweep,
         is_part=sweep is not None,
         runs=(summary.name,),
@@ -141,6 +149,7 @@ def _run_entries(summary: Summary, changes: Changes, sweep: str | None) -> list[
         replace(
             run,
             branch=result.branch,
+            changes=_bearing_on(result.branch, summary, changes),
             scores=_best_group([result]),
             has_report=result.branch in summary.reports,
         )
@@ -157,15 +166,16 @@ def _sweep_entries(
     def entry(
         kind: Literal["group", "sweep"], name: str, stored: Sequence[Result], planned: int
     ) -> Entry:
+        branch = stored[0].branch
         kept = _still_kept(stored, summaries)
         runs = [summaries[result.run] for result in kept]
         return Entry(
             kind,
             name,
-            branch=stored[0].branch,
+            branch=branch,
             finished=max(filter(None, map(_time, runs)), default=None),
             deployment=runs[0].deployment if runs else None,
-            changes=_merged([changes[run.name] for run in runs]),
+            changes=_merged([_bearing_on(branch, run, changes[run.name]) for run in runs]),
             scores=_best_group(kept),
             sweep=sweep.name,
             runs=tuple(run.name for run in runs),

@@ -19,8 +19,8 @@ _BY_HAND = (
     "/default"  # ends the name of a deployment that has no schedule, unless the user adds one
 )
 _DIFFERENT_DATA = (
-    "Scores compare only where their held-out data is the same, so sorting by score ranks each "
-    "set by itself. The diff of two runs compares them on the examples that they share."
+    "Scores compare only on the same held-out data, so each set is ranked by itself. A diff "
+    "compares two runs on the examples that they share."
 )
 
 

@@ -15,8 +15,8 @@ from kilnline.branches.agent.reporting import (
     AFTER,
     BEFORE,
     reward_change,
-    reward_headline,
     reward_curves,
+    reward_headline,
     shown_cases,
 )
 from kilnline.branches.agent.saved import load_policy, scoring_precision
