@@ -46,7 +46,7 @@ _SPELLINGS_NOTE = Wording(
     "conversations that spell a token which delimits turns, kept as ordinary text"
 )
 
-_TWO_BLOCKS_NOTE = (
+_TWO_BLOCKS_NOTE = Wording(
     "responses that get a second think block, since the chat template does not look for one in "
     "their content (move the reasoning to the turn's reasoning_content)"
 )

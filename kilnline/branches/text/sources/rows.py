@@ -133,7 +133,9 @@ def _no_text(row: Any, settings: DataSettings) -> Corrupt:
     for key, value in row.items() if isinstance(row, dict) else ():
         advice = _turns_advice(key, value, settings)
         if advice:
-            fix = f"{advice}. Or, to make each turn a plain document, {fix[0].lower()}{fix[1:]}"
+            fix = Wording(
+                f"{advice}. Or, to make each turn a plain document, {fix[0].lower()}{fix[1:]}"
+            )
             break
     return Corrupt(problem, fix)
 
