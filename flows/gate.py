@@ -6,7 +6,6 @@ from pathlib import Path
 from prefect import State, get_run_logger
 from prefect.states import Failed
 
-from flows.artifacts import publish_diff
 from kilnline.compare.diff import compare
 from kilnline.compare.gate import judge
 from kilnline.compare.sources import open_with_its_seeds
@@ -37,10 +36,7 @@ def against_previous(root: Path, runs: Sequence[str]) -> State | None:
         return None
     a = open_with_its_seeds(root, previous)
     b = open_with_its_seeds(root, runs[0])
-    diff = compare(a, b)
-    if b.repeats:  # a single run has published its diff already
-        publish_diff(a, b, read_record(root / RUNS / previous).deployment)
-    ruling = judge(diff, a, b)
+    ruling = judge(compare(a, b), a, b)
     if ruling.outcome == "not worse":
         log(f"not worse: {ruling.reason}")
         return None

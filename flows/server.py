@@ -14,7 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from flows.access import CLIENT_SECRET_VARIABLE, SERVER_SECRET_VARIABLE, Guard, Secret
-from flows.pages import SERVED_VARIABLE, add_pages
+from flows.pages import PREFIX, SERVED_VARIABLE, add_pages
+from kilnline.core.advice import address_the_form
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import STATE
 from kilnline.core.processes import exit_with_parent
@@ -28,6 +29,7 @@ _STOP_SECONDS = 10
 @dataclass(frozen=True)
 class LocalServer:
     link: str  # signs a browser in, and opens the UI
+    runs_page: str  # opens in a browser that is signed in
     secret_file: Path  # for clients in other shells
 
 
@@ -72,6 +74,8 @@ def local_server(root: Path, port: int | None) -> Iterator[LocalServer]:
             "PREFECT_SERVER_UI_API_URL": "/api",
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),  # not in the installed package
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            # By default, a schedule that was switched on shows no upcoming run for a minute.
+            "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5",
         }
         server = subprocess.Popen(
             [sys.executable, "-m", __name__, str(root), str(listener.fileno())],
@@ -85,7 +89,7 @@ def local_server(root: Path, port: int | None) -> Iterator[LocalServer]:
         try:
             listener.close()  # so that clients are refused, not kept waiting, if the server dies
             _wait_until_up(server, address, home / "server.log")
-            yield LocalServer(secret.link(address), secret_file)
+            yield LocalServer(secret.link(address), f"{address}{PREFIX}/", secret_file)
         finally:
             server.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -114,6 +118,7 @@ def _serve(root: Path, listener: socket.socket) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    address_the_form()
     app = create_app(final=True)
     add_pages(app, root)
     guarded = Guard(app, Secret(os.environ[SERVER_SECRET_VARIABLE]), listener.getsockname()[1])

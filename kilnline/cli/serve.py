@@ -15,8 +15,8 @@ def run(arguments: argparse.Namespace) -> None:
     from kilnline.project.checks import check_project
 
     root = origin()
-    runtime = check_project(root).runtime
+    params = check_project(root)
     with nullcontext() if named_server() else local_server(root, arguments.port) as local:
         from flows.deployments import serve  # now that Prefect's settings are in place
 
-        serve(runtime, local)
+        serve(params, local)

@@ -11,6 +11,7 @@ from kilnline.compare.laws import Scaling, advice_tables, as_data, fit_scalings,
 from kilnline.compare.links import report_address
 from kilnline.compare.scores import UNMEASURED, compare_scores
 from kilnline.compare.standings import Standings, kept_evaluation, standings, with_held_out
+from kilnline.core.advice import flag_or_field
 from kilnline.core.errors import KilnlineError, listed
 from kilnline.core.files import csv_text
 from kilnline.runs.records import RUN_FILE, RUNS
@@ -157,7 +158,8 @@ def _notes(root: Path, sweep: Sweep) -> list[str]:
     notes = []
     if lone:
         which = "each" if all(group.name in lone for group in groups) else f"for {listed(lone)}"
-        notes.append(f"With one seed {which}, {UNMEASURED} Sweep with --seeds 3 or more.")
+        seeds = flag_or_field(flag="--seeds 3", field="the parameter seeds at 3")
+        notes.append(f"With one seed {which}, {UNMEASURED} Sweep with {seeds} or more.")
     runs = {result.run: result for result in sweep.results}
     if len(runs) < sweep.planned:
         notes.append(f"Only {len(runs)} of the sweep's {sweep.planned} runs have ended.")

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from kilnline.compare.causes import Change
+from kilnline.core.advice import flag_or_field
 from kilnline.runs.results import mean_of
 from kilnline.scoring.bootstrap import interval, resampled_means, strata, stratified_means
 from kilnline.scoring.evaluation import Evaluation, Headline
@@ -144,7 +145,8 @@ def _seed_variance(seeds_of_a: int, seeds_of_b: int, only_seeds: bool) -> tuple[
             lone = "a side"
         else:
             lone = "for a" if seeds_of_a < seeds_of_b else "for b"
-        note = f"With one seed {lone}, {UNMEASURED} Run each side with --seeds 3 or more."
+        seeds = flag_or_field(flag="--seeds 3", field="the parameter seeds at 3")
+        note = f"With one seed {lone}, {UNMEASURED} Run each side with {seeds} or more."
     if only_seeds:
         known = "only seeds differ"
         note = f"The sides differ only in their seeds, so any difference is seed variance. {note}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from kilnline.core.advice import flag_or_field
 from kilnline.core.errors import KilnlineError
 from kilnline.project.absent import absence_notes
 from kilnline.project.checks import check_project
@@ -23,7 +24,8 @@ def check(root: Path, request: Request) -> None:
     params = check_project(root, request.overrides)
     notes = absence_notes(params.branches.values()) if request.force else []
     if notes:
-        raise KilnlineError(f"{notes[0]} It cannot run again, so leave out --force.")
+        fix = flag_or_field(flag="leave out --force", field="switch off the parameter force")
+        raise KilnlineError(f"{notes[0]} It cannot run again, so {fix}.")
     for override in request.overrides:
         branch = override.partition("=")[0].strip().partition(".")[0]
         if branch in params.switched_off:

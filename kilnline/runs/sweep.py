@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
+from kilnline.core.advice import flag_or_field
 from kilnline.core.errors import KilnlineError
 from kilnline.core.formats import Format
 from kilnline.core.yaml_files import split_yaml_list
@@ -207,7 +208,10 @@ def _plan(
         )
     seed_key = next(filter(is_seed_key, points[0]), None)
     if seed_key and seeds > 1:
-        raise KilnlineError(f"the grid lists {seed_key} already. Leave out that or --seeds.")
+        fix = flag_or_field(
+            flag="Leave out that or --seeds.", field="Remove it, or set seeds to 1."
+        )
+        raise KilnlineError(f"the grid lists {seed_key} already. {fix}")
     settings = list(dict.fromkeys(tuple(without_seeds(point).items()) for point in points))
     plan = []
     for number, point in enumerate(points, 1):
@@ -241,8 +245,9 @@ def _check_name(root: Path, name: str) -> None:
     """Refuse a name that a sweep has. One whose runs were all deleted gives up its name."""
     file = root / SWEEPS / name / SWEEP_FILE
     if file.exists() and any(kept_folder(root, run) for run in read_sweep(file).results):
+        request = flag_or_field(flag="command", field="parameters")
         is_unfinished = plan_file(root, name).exists()
-        fix = "Repeat its command to resume it, choose" if is_unfinished else "Choose"
+        fix = f"Repeat its {request} to resume it, choose" if is_unfinished else "Choose"
         raise KilnlineError(
             f"a sweep named {name} exists. {fix} another name, or delete its runs from {RUNS}."
         )
