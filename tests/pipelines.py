@@ -176,9 +176,12 @@ class Served(Background):
 
         return json.loads(poll(ask))
 
-    def start_run(self, deployment="pipeline/default", **parameters):
+    def start_run(self, deployment="pipeline/default", run_name=None, **parameters):
         found = self.api(f"/deployments/name/{deployment}")["id"]
-        return self.api(f"/deployments/{found}/create_flow_run", {"parameters": parameters})["id"]
+        form = {"parameters": parameters}
+        if run_name:
+            form["name"] = run_name
+        return self.api(f"/deployments/{found}/create_flow_run", form)["id"]
 
     def final_state(self, run):
         def state():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import sqlite3
 import stat
@@ -38,7 +39,7 @@ ENDLESS = ["text.train.steps=1000000", "text.train.batch_size=1", "runtime.check
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    settings = ("runtime.nightly_cron='* * * * *'", "runtime.nightly_timezone=Asia/Tokyo")
+    settings = (YEARLY, "runtime.nightly_timezone=Asia/Tokyo")
     project = ToyProject(tmp_path_factory.mktemp("served"), *settings, with_real_stages=True)
     project.repro("train@text")
     return project
@@ -107,6 +108,49 @@ def linked_page(served, text):
     return fetched(served, re.match(r"\[.*\]\((.*)\)", text)[1])
 
 
+def nightly(served):
+    return served.api("/deployments/name/pipeline/nightly")
+
+
+def change_schedule(served, **fields):
+    """Edit the nightly schedule as its switch and its dialog in the UI do."""
+    deployment = nightly(served)
+    [schedule] = [entry for entry in deployment["schedules"] if entry["slug"] == "nightly"]
+    served.api(f"/deployments/{deployment['id']}/schedules/{schedule['id']}", fields, "PATCH")
+
+
+def scheduled_runs(served):
+    own = {"id": {"any_": [nightly(served)["id"]]}}
+    return served.api("/flow_runs/filter", {"deployments": own, "sort": "EXPECTED_START_TIME_ASC"})
+
+
+def announced(served):
+    """Return what `serve` has last said of the nightly schedule."""
+    return re.findall(r"pipeline/nightly \(.*\) is (on|paused)", served.output)[-1]
+
+
+def let_nights_pass(project, runs):
+    """Move runs that the server has scheduled into the past, a night apart."""
+    database = project.root / ".kilnline/prefect/prefect.db"
+    with closing(sqlite3.connect(database)) as connection, connection:
+        for day, run in enumerate(runs, 1):
+            connection.execute(
+                "UPDATE flow_run SET expected_start_time = :then, "
+                "next_scheduled_start_time = :then WHERE id = :id",
+                {"then": f"2020-01-0{day} 02:00:00.000000", "id": run["id"]},
+            )
+
+
+def cancel(served, run):
+    served.api(f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})  # as the UI does
+    assert served.final_state(run)["type"] == "CANCELLED"
+
+
+def retry(served, run):
+    state = {"type": "SCHEDULED", "name": "AwaitingRetry"}  # as the UI's button does
+    assert served.api(f"/flow_runs/{run}/set_state", {"state": state})["status"] == "ACCEPT"
+
+
 def training_process(served):
     def find():
         for child in psutil.Process(served.process.pid).children(recursive=True):
@@ -121,6 +165,7 @@ def training_process(served):
 
 def test_the_printed_line_runs_the_graph_of_dvc_yaml(served, project, first_run):
     assert served.url.startswith("http://127.0.0.1:")
+    assert f" at {served.url.removesuffix('/api')}/kilnline/\n" in served.output
     run = first_run
     tasks = finished_tasks(served, run, len(REAL_STAGES) + len(TOY_STAGES))
     cached, new = REAL_STAGES[:5], [*REAL_STAGES[5:], *TOY_STAGES]
@@ -199,19 +244,41 @@ def test_a_link_that_another_user_has_seen_does_not_let_them_in(served):
         assert status(port, link, through=strangers_connection(address, port)) == 401
 
 
+def check_the_switch(served, page, is_on):
+    """The banner, the list of deployments and then the deployment's page all say this."""
+    wait_for(lambda: announced(served) == ("on" if is_on else "paused"))
+    page.get_by_role("link", name="Deployments").first.click()
+    row = page.get_by_role("row").filter(has_text="nightly")
+    row.get_by_text("Active" if is_on else "Paused", exact=True).wait_for()
+    row.get_by_role("link", name="nightly").click()
+    page.get_by_role("switch", checked=is_on).wait_for()
+    assert page.get_by_role("switch").count() == 1
+
+
+def flip_the_switch(page):
+    def click():
+        with page.expect_response(lambda response: response.request.method == "PATCH") as answer:
+            page.get_by_role("switch").click()
+        return answer.value.status != 503  # SQLite was busy, and the switch has not moved
+
+    poll(click)
+
+
 @pytest.mark.slow
-def test_the_printed_link_opens_the_ui_and_its_reports_in_one_step(served, first_run):
+def test_the_printed_link_opens_the_ui_with_its_one_switch_and_the_reports(served, first_run):
     name = served.api(f"/flow_runs/{first_run}")["name"]
     address = served.url.removesuffix("/api")
     with chromium() as browser:
         stranger = browser.new_page()
         assert stranger.goto(address + report_address(served, first_run)).status == 401
-        page = browser.new_page()
+        page = browser.new_page(viewport={"width": 1920, "height": 900})  # no badge is folded
         page.set_default_timeout(120_000)
         page.goto(served.link)
-        page.get_by_role("link", name="Deployments").first.click()
-        page.get_by_text("nightly").first.wait_for()
+        check_the_switch(served, page, is_on=False)
         assert "key=" not in page.url
+        for is_on in (True, False):
+            flip_the_switch(page)
+            check_the_switch(served, page, is_on=is_on)
         artifact = next(
             entry["id"]
             for entry in served.of_run("artifacts", first_run)
@@ -223,23 +290,31 @@ def test_the_printed_link_opens_the_ui_and_its_reports_in_one_step(served, first
         assert page.inner_text("h1") == f"The text model of run {name}"
 
 
-@pytest.mark.slow
-def test_an_override_from_the_shell_publishes_scores_a_curve_and_a_diff(served, project):
-    served.final_state(served.start_run(target="evaluate"))  # which the diff compares with
+@pytest.fixture(scope="module")
+def faster(server, project, first_run):
+    """The deployment's second run. The two tests that compare with it come before any third."""
     before = [(project.root / name).read_bytes() for name in ("params.yaml", "dvc.lock")]
     options = """-p overrides='["text.train.lr=0.02"]' -p target=evaluate -p name=faster"""
-    run = from_shell(served, f"{served.pasted} {options}")
-    assert served.final_state(run)["type"] == "COMPLETED"
+    run = from_shell(server, f"{server.pasted} {options}")
+    assert server.final_state(run)["type"] == "COMPLETED"
     assert [(project.root / name).read_bytes() for name in ("params.yaml", "dvc.lock")] == before
+    return run
+
+
+@pytest.mark.slow
+def test_an_override_from_the_shell_publishes_scores_a_curve_and_a_diff(served, project, faster):
+    run = faster
     trained = project.json(".kilnline/runs/faster/data/text/model/training.json")
     assert trained["params"]["train"]["lr"] == 0.02
     assert "train: step 4/4" in served.logs(run)
     assert served.api(f"/flow_runs/{run}")["name"] == "faster"
+    assert "Beginning flow run 'faster'" in served.logs(run)
 
     published = artifacts(served, run)
     score = project.json(".kilnline/runs/faster/reports/text/metrics.json")["bits_per_byte"]
     assert f"| model | {score:.4g} |" in published["pipeline-default-text-metrics"]
     assert "| text.train.lr | 0.012 | 0.02 |" in published["pipeline-default-diff"]
+    assert "with the parameter seeds at 3" in published["pipeline-default-diff"]
     curve = ElementTree.fromstring(fetched(served, published["pipeline-default-text-loss"]))
     assert sorted(len(one.get("points").split()) for one in curve.findall(".//{*}polyline")) == [
         *(2, 2, 4, 4)
@@ -265,23 +340,26 @@ def receiver():
 
 
 @pytest.mark.slow
-def test_a_run_that_got_worse_sends_the_alert_of_the_docs(served, project, tmp_path):
+def test_a_worse_run_with_seeds_publishes_a_diff_and_sends_the_alert_of_the_docs(
+    served, project, faster, tmp_path
+):
     def gated(name, **parameters):
         parameters = {"target": "evaluate", "fail_if_worse": True} | parameters
-        return served.final_state(served.start_run(name=name, **parameters))
+        return served.start_run(name=name, **parameters)
 
     (tmp_path / "alert.py").write_text(files_in((ROOT / "docs/prefect.md").read_text())["alert.py"])
     login = {"PREFECT_API_URL": served.url, "PREFECT_API_AUTH_STRING": served.secret}
-    gated("monday", fail_if_worse=False)
     with receiver() as (address, posted):
         project.run(sys.executable, tmp_path / "alert.py", address, env=served.client | login)
         [automation] = served.api("/automations/filter", {})
         try:
-            assert gated("tuesday")["name"] == "Completed"
-            state = gated("wednesday", overrides=["text.train.lr=0.00001"], seeds=2)
+            same = gated("tuesday", overrides=["text.train.lr=0.02"])
+            assert served.final_state(same)["name"] == "Completed"
+            worse = gated("wednesday", overrides=["text.train.lr=0.00001"], seeds=2)
+            state = served.final_state(worse)
             assert (state["type"], state["name"]) == ("FAILED", "Worse")
             assert "for tuesday to" in state["message"] and "for wednesday (" in state["message"]
-            assert gated("thursday", target="tokenize")["name"] == "NotCompared"
+            assert served.final_state(gated("thursday", target="link"))["name"] == "NotCompared"
             poll(lambda: len(posted) >= 2)
         finally:
             served.api(f"/automations/{automation['id']}", method="DELETE")
@@ -290,11 +368,20 @@ def test_a_run_that_got_worse_sends_the_alert_of_the_docs(served, project, tmp_p
         f"wednesday is Worse: {state['message']}",
     ]
 
+    trained = project.json(".kilnline/runs/wednesday-seed1/data/text/model/training.json")
+    assert trained["params"]["train"]["seed"] == 1
+    published = artifacts(served, worse)
+    assert "<h1>wednesday</h1>" in linked_page(served, published["pipeline-default-page"])
+    assert "wednesday" in published["pipeline-default-ranking"]
+    assert "| text.train.lr | 0.02 | 1e-05 |" in published["pipeline-default-diff"]
+
 
 @pytest.mark.slow
 def test_bad_values_fail_before_any_stage(served):
     with pytest.raises(OSError, match="409"):
         served.start_run(preset="huge")
+    form = nightly(served)["parameter_openapi_schema"]["properties"]
+    assert form["branches"]["items"]["enum"] == ["text", "physics", "mae", "agent"]
     run = served.start_run(overrides=["text.train.lr=fast"])
     state = served.final_state(run)
     assert state["type"] == "FAILED"
@@ -345,20 +432,10 @@ def test_a_sweep_publishes_a_ranking(served, project):
 
 
 @pytest.mark.slow
-def test_a_run_with_seeds_is_a_stored_sweep(served, project):
-    run = served.start_run(target="left", name="twice", seeds=2)
-    assert served.final_state(run)["type"] == "COMPLETED"
-    assert (project.root / ".kilnline/runs/twice-seed1/out/left").read_text() == "1 200"
-    assert "<h1>twice</h1>" in linked_page(served, artifacts(served, run)["pipeline-default-page"])
-    assert "| twice |" in artifacts(served, run)["pipeline-default-ranking"]
-
-
-@pytest.mark.slow
-def test_retry_resumes_a_sweep_under_its_own_name(served, project):
+def test_a_cancelled_sweep_ranks_what_it_finished_and_retry_resumes_it(served, project):
     project.hold("side")
     grid = ["text.data.max_documents=11,12,13"]
-    run = served.start_run("sweep/default", grid=grid, target="side")
-    name = served.api(f"/flow_runs/{run}")["name"]
+    run = served.start_run("sweep/default", "three sizes", grid=grid, target="side")
     stage = project.hold_next_run()
     (flow,) = [parent for parent in stage.parents() if parent.ppid() == served.process.pid]
     flow.kill()
@@ -367,12 +444,20 @@ def test_retry_resumes_a_sweep_under_its_own_name(served, project):
     project.release()
     project.forget()
 
-    retry = {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}}  # as the UI's button does
-    assert served.api(f"/flow_runs/{run}/set_state", retry)["status"] == "ACCEPT"
+    project.hold("side")
+    retry(served, run)
+    project.hold_next_run()
+    cancel(served, run)
+    assert "Only 2 of the sweep's 3 runs" in artifacts(served, run)["sweep-default-ranking"]
+    project.release()
+    project.forget()
+
+    retry(served, run)
     assert served.final_state(run)["type"] == "COMPLETED"
-    assert served.api(f"/flow_runs/{run}")["name"] == name
-    assert project.started() == ["fetch", "fetch", "side", "side"]
-    kept = sorted(project.root.glob(f".kilnline/runs/{name}*"))
+    assert project.started() == ["fetch", "side"]
+    assert served.api(f"/flow_runs/{run}")["name"] == "three-sizes"
+    assert set(re.findall("Beginning flow run '(.*?)'", served.logs(run))) == {"three-sizes"}
+    kept = sorted(project.root.glob(".kilnline/runs/three-sizes*"))
     assert [(folder / "out/fetch").read_text() for folder in kept] == ["11", "12", "13"]
 
 
@@ -387,27 +472,28 @@ def test_a_cancelled_run_leaves_no_process_and_the_next_resumes(served, project)
             wait_for(lambda: set(checkpoints.glob("*/*.safetensors")) - earlier)
         else:
             assert int(served.expect(r"resuming at step (\d+)")[1]) > 0
-        served.api(
-            f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}}
-        )  # as the UI does
-        assert served.final_state(run)["type"] == "CANCELLED"
+        cancel(served, run)
         wait_for(lambda: is_gone(training))  # noqa: B023
 
 
 @pytest.mark.slow
-def test_a_process_worker_runs_prefect_yaml_and_takes_its_stage_along(served, project):
+def test_a_work_pools_run_publishes_its_scores_and_ends_with_its_worker(served, project):
     environment = served.client | {"PREFECT_API_URL": served.url}
     environment["PREFECT_API_AUTH_STRING"] = served.secret
     project.run("prefect", "work-pool", "create", "kilnline", "--type", "process", env=environment)
     project.run("prefect", "--no-prompt", "deploy", "--all", env=environment)
     assert served.api("/deployments/name/sweep/pool")["work_pool_name"] == "kilnline"
-    elsewhere = ToyProject(project.root.with_name("worker"))
+    elsewhere = ToyProject(project.root.with_name("worker"), with_real_stages=True)
+    shutil.copytree(project.root / ".dvc/cache", elsewhere.root / ".dvc/cache")  # saves training
     environment |= {"KILNLINE_ORIGIN": str(elsewhere.root), "PREFECT_WORKER_QUERY_SECONDS": "1"}
     command = ("prefect", "worker", "start", "--pool", "kilnline")
     with Background(elsewhere, *command, env=environment) as worker:
-        run = served.start_run("pipeline/pool", target="fetch")
+        run = served.start_run("pipeline/pool", "pooled", target="evaluate")
         assert served.final_state(run)["type"] == "COMPLETED"
-        assert (elsewhere.root / "out/fetch").read_text() == "200"
+        score = elsewhere.json(".kilnline/runs/pooled/reports/text/metrics.json")["bits_per_byte"]
+        published = artifacts(served, run)
+        assert f"| model | {score:.4g} |" in published["pipeline-pool-text-metrics"]
+        assert published["pipeline-pool-text-loss"].startswith("data:image/")
 
         elsewhere.hold("side")
         run = served.start_run("pipeline/pool", target="side")
@@ -420,17 +506,22 @@ def test_a_process_worker_runs_prefect_yaml_and_takes_its_stage_along(served, pr
 
 @pytest.mark.slow
 def test_nightly_is_paused_until_switched_on_and_then_fires(served):
-    nightly = served.api("/deployments/name/pipeline/nightly")
-    assert nightly["paused"]
-    assert nightly["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
-    own = {"deployments": {"id": {"any_": [nightly["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
-    assert served.api("/flow_runs/filter", own) == []  # though it has served a run
+    [entry] = nightly(served)["schedules"]
+    assert (entry["schedule"]["cron"], entry["schedule"]["timezone"]) == ("0 2 1 1 *", "Asia/Tokyo")
+    assert not entry["active"]
+    assert scheduled_runs(served) == []  # though it has served a run
 
-    served.api(f"/deployments/{nightly['id']}/resume_deployment", {})
-    first = poll(lambda: served.api("/flow_runs/filter", own))[0]
+    change_schedule(served, schedule={"cron": "* * * * *"}, active=True)
+    first = poll(lambda: scheduled_runs(served))[0]
     assert first["auto_scheduled"]
+    poll(lambda: served.api(f"/flow_runs/{first['id']}")["state_type"] != "SCHEDULED")
+
+    # Prefect's other switch, which its list does not show, becomes the schedule's.
+    served.api(f"/deployments/{nightly(served)['id']}/pause_deployment", {})
+    poll(lambda: not nightly(served)["paused"] and announced(served) == "paused")
+    assert not nightly(served)["schedules"][0]["active"]
+
     state = served.final_state(first["id"])
-    served.api(f"/deployments/{nightly['id']}/pause_deployment", {})
     assert state["type"] == "COMPLETED"
     tasks = finished_tasks(served, first["id"], len(REAL_STAGES) + len(TOY_STAGES))
     assert set(states(tasks).values()) == {"Cached"}
@@ -447,8 +538,7 @@ def test_serve_uses_a_profiles_server_and_ctrl_c_ends_its_stages(own_server, tmp
     refused = other.run(*command, "serve", env=own, check=False).stdout
     assert "wants a login. Set PREFECT_API_AUTH_STRING" in refused
     own["PREFECT_API_AUTH_STRING"] = served.secret
-    nightly = served.api("/deployments/name/pipeline/nightly")["id"]
-    served.api(f"/deployments/{nightly}/resume_deployment", {})
+    change_schedule(served, active=True)
     served.process.send_signal(signal.SIGSTOP)
     try:
         with Served(other, command, env=own) as second:
@@ -468,11 +558,9 @@ def test_serve_uses_a_profiles_server_and_ctrl_c_ends_its_stages(own_server, tmp
 @pytest.mark.slow
 def test_killing_serve_ends_its_server_and_stages_and_a_restart_catches_up_once(own_server):
     served, project = own_server, own_server.project
-    nightly = served.api("/deployments/name/pipeline/nightly")["id"]
-    served.api(f"/deployments/{nightly}/resume_deployment", {})
-    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
-    request = {"parameters": {"target": "fetch"}, "state": later}
-    missed = [served.api(f"/deployments/{nightly}/create_flow_run", request)["id"] for _ in "123"]
+    change_schedule(served, active=True, parameters={"target": "fetch"})
+    poll(lambda: len(scheduled_runs(served)) == 3)
+    missed = scheduled_runs(served)
     project.hold("fetch")
     run = served.start_run(target="fetch", force=True)
     project.process_of("fetch")
@@ -481,17 +569,10 @@ def test_killing_serve_ends_its_server_and_stages_and_a_restart_catches_up_once(
     wait_for(lambda: all(map(is_gone, descendants)))
 
     project.release()
-    # As if the server had scheduled them, and three nights had passed.
-    database = project.root / ".kilnline/prefect/prefect.db"
-    with closing(sqlite3.connect(database)) as connection, connection:
-        for day, one in enumerate(missed, 1):
-            connection.execute(
-                "UPDATE flow_run SET auto_scheduled = 1, expected_start_time = :then, "
-                "next_scheduled_start_time = :then WHERE id = :id",
-                {"then": f"2020-01-0{day} 02:00:00.000000", "id": one},
-            )
+    let_nights_pass(project, missed)
     with Served(project) as again:
-        ends = [again.final_state(one)["name"] for one in missed]
+        assert announced(again) == "on"
+        ends = [again.final_state(night["id"])["name"] for night in missed]
         assert ends == ["Skipped", "Skipped", "Completed"]
         assert again.final_state(run)["type"] == "CRASHED"
 
@@ -518,20 +599,30 @@ def test_a_restart_keeps_what_was_saved_in_the_ui_and_takes_a_new_cron_from_para
         return found
 
     with Served(project) as served:
-        nightly = served.api("/deployments/name/pipeline/nightly")
-        edited = {"schedule": {"cron": "0 3 3 3 *"}, "parameters": {"preset": "smoke"}}
-        schedule = f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}"
-        served.api(schedule, edited, "PATCH")
+        change_schedule(served, schedule={"cron": "0 3 3 3 *"}, parameters={"preset": "smoke"})
         for name in names:
             deployment = f"/deployments/{served.api(f'/deployments/name/{name}')['id']}"
             served.api(deployment, settings, "PATCH")
             served.api(f"{deployment}/schedules", [added])
         served.api(f"{deployment}/pause_deployment", {})
-        before, first_secret = saved(served), served.secret
+        before = saved(served)
+        first_secret = served.secret
+        change_schedule(served, active=True)
+        missed = poll(lambda: scheduled_runs(served))[:1]
+
+    # Release b1122a9 switched it off by pausing the deployment, and left its schedule active.
+    database = project.root / ".kilnline/prefect/prefect.db"
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute(
+            "UPDATE deployment SET paused = 1, version = '0d1b' WHERE name = 'nightly'"
+        )
+    let_nights_pass(project, missed)
     assert before["pipeline/nightly"]["parameters"] == {"target": "fetch"}
     with Served(project) as served:
         assert saved(served) == before
         assert "0 3 3 3 *" in served.output and served.secret != first_secret
+        assert announced(served) == "paused"
+        assert [run["state_name"] for run in scheduled_runs(served)] == ["Skipped"]
 
     project.set("runtime.nightly_cron='0 5 5 5 *'")
     schedules = before["pipeline/nightly"]["schedules"]
