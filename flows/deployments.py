@@ -83,7 +83,7 @@ def _banner(local: LocalServer | None, switch: str) -> str:
     variables = ["DO_NOT_TRACK=1", f"PREFECT_API_URL={shlex.quote(str(settings.api.url))}"]
     if local:
         ui = local.link
-        runs = f"All runs, their scores and their diffs are then at {local.runs_page}"
+        runs = f"All runs, their scores and their diffs are at {local.runs_link}"
         # The shell reads the secret, which so stays out of its history and of any log.
         variables.append(f'{CLIENT_SECRET_VARIABLE}="$(cat {shlex.quote(str(local.secret_file))})"')
     else:

@@ -1,6 +1,7 @@
 """The flows. Their docstrings are the text of the UI's forms.
 
-No parameter is optional by `None`, which the UI would show as a choice of types.
+No parameter is optional by `None`, which the UI would show as a choice of types. The flows
+read most parameters from Prefect's context, as `_result_name` must before they start.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,11 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 
-from flows.artifacts import publish_diff, publish_ranking, publish_run
+from flows.artifacts import publish_diff, publish_ranking, publish_run, publish_runs_link
 from flows.gate import against_previous, previous_run
 from flows.lifetime import end_with_worker
 from flows.logs import hide_tracebacks_of_our_errors
 from flows.stages import as_tasks
-from kilnline.compare.diff import compare
 from kilnline.compare.ranking import rank
 from kilnline.compare.sources import open_with_its_seeds
 from kilnline.compare.sweep_page import keep_page
@@ -134,8 +134,8 @@ def _run_with_seeds(request: Request, seeds: int) -> list[str]:
     runs = [result.run for result in _sweep(request, [{}], seeds).results]
     previous = previous_run(root, runs)
     if previous:
-        diff = compare(open_with_its_seeds(root, previous), open_with_its_seeds(root, runs[0]))
-        publish_diff(diff, request.deployment)
+        earlier = open_with_its_seeds(root, previous)
+        publish_diff(earlier, open_with_its_seeds(root, runs[0]), request.deployment)
     return runs
 
 
@@ -171,6 +171,7 @@ def _publish_sweep(done: Sweep, deployment: str | None) -> None:
 def _execute_as_subflow(run: Run) -> Path:
     @flow(name="sweep-run", flow_run_name=run.request.name, persist_result=False)
     def sweep_run(overrides: list[str]) -> Path:
+        publish_runs_link(run.request.deployment)
         kept = run.execute(as_tasks)
         publish_run(kept, None)
         return kept
@@ -183,7 +184,9 @@ def _begin() -> Request:
     end_with_worker()
     hide_tracebacks_of_our_errors()
     address_the_form()
-    return _request(_context().parameters or {})
+    request = _request(_context().parameters or {})
+    publish_runs_link(request.deployment)
+    return request
 
 
 def _request(form: dict[str, Any]) -> Request:

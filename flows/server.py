@@ -14,7 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from flows.access import CLIENT_SECRET_VARIABLE, SERVER_SECRET_VARIABLE, Guard, Secret
-from flows.pages import PREFIX, SERVED_VARIABLE, add_pages
+from flows.busy import RetryWhenBusy
+from flows.pages import SERVED_VARIABLE, add_pages
 from kilnline.core.advice import address_the_form
 from kilnline.core.errors import KilnlineError
 from kilnline.core.locations import STATE
@@ -29,7 +30,7 @@ _STOP_SECONDS = 10
 @dataclass(frozen=True)
 class LocalServer:
     link: str  # signs a browser in, and opens the UI
-    runs_page: str  # opens in a browser that is signed in
+    runs_link: str  # signs it in too, and opens the page of runs
     secret_file: Path  # for clients in other shells
 
 
@@ -89,7 +90,7 @@ def local_server(root: Path, port: int | None) -> Iterator[LocalServer]:
         try:
             listener.close()  # so that clients are refused, not kept waiting, if the server dies
             _wait_until_up(server, address, home / "server.log")
-            yield LocalServer(secret.link(address), f"{address}{PREFIX}/", secret_file)
+            yield LocalServer(secret.link(address), secret.runs_link(address), secret_file)
         finally:
             server.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -121,7 +122,8 @@ def _serve(root: Path, listener: socket.socket) -> None:
     address_the_form()
     app = create_app(final=True)
     add_pages(app, root)
-    guarded = Guard(app, Secret(os.environ[SERVER_SECRET_VARIABLE]), listener.getsockname()[1])
+    secret = Secret(os.environ[SERVER_SECRET_VARIABLE])
+    guarded = Guard(RetryWhenBusy(app), secret, listener.getsockname()[1])
     # With proxy headers, a request could claim to come from another connection.
     config = uvicorn.Config(guarded, log_level="warning", proxy_headers=False)
     uvicorn.Server(config).run([listener])

@@ -165,7 +165,7 @@ def training_process(served):
 
 def test_the_printed_line_runs_the_graph_of_dvc_yaml(served, project, first_run):
     assert served.url.startswith("http://127.0.0.1:")
-    assert f" at {served.url.removesuffix('/api')}/kilnline/\n" in served.output
+    assert f" at {served.url.removesuffix('/api')}/kilnline/?" in served.output
     run = first_run
     tasks = finished_tasks(served, run, len(REAL_STAGES) + len(TOY_STAGES))
     cached, new = REAL_STAGES[:5], [*REAL_STAGES[5:], *TOY_STAGES]
@@ -255,15 +255,6 @@ def check_the_switch(served, page, is_on):
     assert page.get_by_role("switch").count() == 1
 
 
-def flip_the_switch(page):
-    def click():
-        with page.expect_response(lambda response: response.request.method == "PATCH") as answer:
-            page.get_by_role("switch").click()
-        return answer.value.status != 503  # SQLite was busy, and the switch has not moved
-
-    poll(click)
-
-
 @pytest.mark.slow
 def test_the_printed_link_opens_the_ui_with_its_one_switch_and_the_reports(served, first_run):
     name = served.api(f"/flow_runs/{first_run}")["name"]
@@ -277,7 +268,7 @@ def test_the_printed_link_opens_the_ui_with_its_one_switch_and_the_reports(serve
         check_the_switch(served, page, is_on=False)
         assert "key=" not in page.url
         for is_on in (True, False):
-            flip_the_switch(page)
+            page.get_by_role("switch").click()
             check_the_switch(served, page, is_on=is_on)
         artifact = next(
             entry["id"]
@@ -525,6 +516,26 @@ def test_nightly_is_paused_until_switched_on_and_then_fires(served):
     assert state["type"] == "COMPLETED"
     tasks = finished_tasks(served, first["id"], len(REAL_STAGES) + len(TOY_STAGES))
     assert set(states(tasks).values()) == {"Cached"}
+
+
+@pytest.mark.slow
+def test_a_click_is_not_lost_while_the_database_is_busy(served, project):
+    deployment = nightly(served)
+    route = f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}"
+    headers = served.login | {"content-type": "application/json"}
+    request = urllib.request.Request(
+        served.url + route, b'{"active": false}', headers, method="PATCH"
+    )
+    database = project.root / ".kilnline/prefect/prefect.db"
+    with closing(sqlite3.connect(database, timeout=60, check_same_thread=False)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        writer = threading.Timer(1, connection.commit)
+        writer.start()
+        try:
+            with urllib.request.urlopen(request) as response:  # like the UI, it asks only once
+                assert response.status == 204
+        finally:
+            writer.join()
 
 
 @pytest.mark.slow
