@@ -487,7 +487,7 @@ def test_a_work_pools_run_publishes_its_scores_and_ends_with_its_worker(served, 
         assert published["pipeline-pool-text-loss"].startswith("data:image/")
 
         elsewhere.hold("side")
-        run = served.start_run("pipeline/pool", target="side")
+        run = served.start_run("pipeline/pool", target="side", force=True)
         stage = elsewhere.process_of("side")
         worker.process.kill()
         wait_for(lambda: is_gone(stage))
