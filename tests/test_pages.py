@@ -269,10 +269,12 @@ def test_the_file_has_the_same_table_and_gives_the_command_for_a_diff(root, monk
         assert names(page) == [entry.name for entry in overview(root).entries]
         link = row(page, ODD_NAME).get_by_role("link").evaluate("(link) => link.pathname")
         assert unquote(link) == f"{root}/.kilnline/runs/{ODD_NAME}/reports/text/index.html"
-        tick(page, [ODD_NAME], ["rates-2"])
+        tick(page, [ODD_NAME], ["base"])
         command = page.inner_text("#command")
     assert main(shlex.split(command)[1:]) == 0
-    assert f"{ODD_NAME} looks worse than rates-2" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert f"{ODD_NAME} looks better than base" in said
+    assert "went from 3.02 to 2.2" in said  # the group's mean, and not the run named base
 
 
 def test_the_list_follows_the_files_and_not_its_cache(tmp_path):

@@ -36,7 +36,7 @@ def runs_page(root: Path, base: str, *, is_served: bool) -> str:
             "entry": entry,
             "colour": colour_of(entry.name),
             "link": _link(root, base, entry, is_served),
-            "argument": _diff_argument(entry),
+            "argument": _diff_argument(root, entry),
             "score": _score(entry, places[entry.scale]) if entry.scale else None,
         }
         rows.append(row)
@@ -66,10 +66,12 @@ def _link(root: Path, base: str, entry: Entry, is_served: bool) -> Link | None:
     return None
 
 
-def _diff_argument(entry: Entry) -> str:
+def _diff_argument(root: Path, entry: Entry) -> str:
     """Name a row for `kilnline diff` in a shell. A renamed folder may be called anything."""
     if entry.kind == "run" and not is_valid_name(entry.name):
         return shlex.quote(str(RUNS / entry.name))
+    if entry.kind == "group" and not entry.is_part and (root / RUNS / entry.name).exists():
+        return shlex.quote(str(SWEEPS / entry.name))  # the name alone would mean the run
     return shlex.quote(entry.name)
 
 
