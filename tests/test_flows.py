@@ -10,6 +10,7 @@ import sys
 import threading
 import urllib.request
 from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
@@ -34,6 +35,8 @@ from tests.project import ROOT, STAGES, wait_for
 
 REAL_STAGES = [f"{stage}@text" for stage in ("link", *STAGES)]
 YEARLY = "runtime.nightly_cron='0 2 1 1 *'"
+# The server schedules three nights of this, and none of them comes during a test.
+DAILY = f"0 {(datetime.now(UTC).hour + 12) % 24} * * *"
 ENDLESS = ["text.train.steps=1000000", "text.train.batch_size=1", "runtime.checkpoint_seconds=0"]
 
 
@@ -569,7 +572,7 @@ def test_serve_uses_a_profiles_server_and_ctrl_c_ends_its_stages(own_server, tmp
 @pytest.mark.slow
 def test_killing_serve_ends_its_server_and_stages_and_a_restart_catches_up_once(own_server):
     served, project = own_server, own_server.project
-    change_schedule(served, active=True, parameters={"target": "fetch"})
+    change_schedule(served, schedule={"cron": DAILY}, active=True, parameters={"target": "fetch"})
     poll(lambda: len(scheduled_runs(served)) == 3)
     missed = scheduled_runs(served)
     project.hold("fetch")
@@ -610,7 +613,7 @@ def test_a_restart_keeps_what_was_saved_in_the_ui_and_takes_a_new_cron_from_para
         return found
 
     with Served(project) as served:
-        change_schedule(served, schedule={"cron": "0 3 3 3 *"}, parameters={"preset": "smoke"})
+        change_schedule(served, schedule={"cron": DAILY}, parameters={"preset": "smoke"})
         for name in names:
             deployment = f"/deployments/{served.api(f'/deployments/name/{name}')['id']}"
             served.api(deployment, settings, "PATCH")
@@ -631,13 +634,13 @@ def test_a_restart_keeps_what_was_saved_in_the_ui_and_takes_a_new_cron_from_para
     assert before["pipeline/nightly"]["parameters"] == {"target": "fetch"}
     with Served(project) as served:
         assert saved(served) == before
-        assert "0 3 3 3 *" in served.output and served.secret != first_secret
+        assert DAILY in served.output and served.secret != first_secret
         assert announced(served) == "paused"
         assert [run["state_name"] for run in scheduled_runs(served)] == ["Skipped"]
 
     project.set("runtime.nightly_cron='0 5 5 5 *'")
     schedules = before["pipeline/nightly"]["schedules"]
-    schedules["0 5 5 5 *"] = schedules.pop("0 3 3 3 *")
+    schedules["0 5 5 5 *"] = schedules.pop(DAILY)
     with Served(project) as served:
         assert saved(served) == before
 
