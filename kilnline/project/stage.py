@@ -19,7 +19,7 @@ from kilnline.core.plugins import (
 )
 from kilnline.core.processes import is_rank
 from kilnline.core.reads import watching_reads
-from kilnline.project.branch import SECTIONS, STAGES, Branch
+from kilnline.project.branch import SECTIONS, STAGES, Branch, Kind
 from kilnline.project.dependencies import absent_paths, named_paths, stage_modules, take_fingerprint
 from kilnline.project.fingerprint import Fingerprint, read_fingerprint
 from kilnline.project.inputs import (
@@ -38,6 +38,7 @@ S = TypeVar("S")
 
 @dataclass(frozen=True)
 class Stage(Generic[S]):
+    kind: Kind[Any]
     settings: S  # only the keys in its fingerprint can be read
     runtime: Runtime
     paths: Layout
@@ -62,6 +63,13 @@ class Stage(Generic[S]):
 
 
 def run_stage(root: Path, branch_name: str, name: str) -> None:
+    with running_stage(root, branch_name, name) as stage:
+        getattr(stage.kind.stages, name)(stage)
+
+
+@contextmanager
+def running_stage(root: Path, branch_name: str, name: str) -> Iterator[Stage[Any]]:
+    """Check the stage's inputs before the block, and that they stayed the same after it."""
     params = load_params(root, only=branch_name)
     branch = params.branches[branch_name]
     _require_present(branch, name)
@@ -75,7 +83,9 @@ def run_stage(root: Path, branch_name: str, name: str) -> None:
         require_sound_inputs(branch_name, declared)
 
     settings = _Readable(branch.settings, branch.kind.readable_keys(name))
-    stage = Stage(settings, params.runtime, branch.paths, declared, fingerprint, params.preset)
+    stage = Stage(
+        branch.kind, settings, params.runtime, branch.paths, declared, fingerprint, params.preset
+    )
 
     def inputs_now() -> dict[str, Any]:
         now = take_fingerprint(branch, name, pins)
@@ -88,7 +98,7 @@ def run_stage(root: Path, branch_name: str, name: str) -> None:
         _watching_plugins(branch, name, declared),
         pointing_into_plugins(),
     ):
-        getattr(branch.kind.stages, name)(stage)
+        yield stage
     stage.require_tracked_code()
 
 
