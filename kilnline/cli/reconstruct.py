@@ -16,7 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--mask", type=Path, help="the first image's mask; not 0 means fill")
     parser.add_argument(
-        "--widen", type=int, default=0, metavar="PIXELS", help="also fill a rim around each gap (0)"
+        "--widen",
+        type=int,
+        metavar="PIXELS",
+        help="grow each gap by exactly this much (default: over the cloud that its mask missed)",
     )
 
 
@@ -31,6 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     images = given_images(arguments.images, bands, image_options(arguments), arguments.mask)
     for file, counts in reconstruct(model, bands, images, arguments.out, arguments.widen):
         line = f"{file}: filled {counts['filled']:,} pixels"
+        if counts["rim"]:
+            line += f", {counts['rim']:,} of them outside the mask"
         if counts["unfilled"]:
             line += f"; left {counts['unfilled']:,} as they were, as no date given is clear nearby"
         print(line, flush=True)

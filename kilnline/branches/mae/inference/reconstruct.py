@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.ndimage import minimum_filter
 
 from kilnline.branches.mae.data.bands import Bands
 from kilnline.branches.mae.data.chips import Chip
 from kilnline.branches.mae.filling import candidate_dates, predicted_gaps
 from kilnline.branches.mae.inference.inputs import require_no_inputs
 from kilnline.branches.mae.prithvi import PrithviMAE
+from kilnline.branches.mae.rims import REACH, without_rims
 from kilnline.branches.mae.sources.acquisitions import FILLED_FOLDER
 from kilnline.branches.mae.sources.dates import year_and_day
 from kilnline.branches.mae.sources.grids import Area
@@ -28,13 +30,13 @@ _OBSERVED, _FILLED, _UNFILLED = range(3)
 
 
 def reconstruct(
-    model: PrithviMAE, bands: Bands, images: Sequence[Image], out: Path, widen: int = 0
+    model: PrithviMAE, bands: Bands, images: Sequence[Image], out: Path, widen: int | None = None
 ) -> Iterator[tuple[Path, Counter[str]]]:
-    """Yield each file written, with its counts of `filled` and `unfilled` pixels.
+    """Yield each file written, with its counts of `filled`, `unfilled` and `rim` pixels.
 
-    Every date's gaps grow by `widen` pixels first.
+    Every date's gaps first grow over their rims, or else by exactly `widen` pixels.
     """
-    if not 0 <= widen <= _WIDEST:
+    if widen is not None and not 0 <= widen <= _WIDEST:
         raise KilnlineError(f"--widen: give 0 to {_WIDEST} pixels.")
     if model.config.norm_pix_loss:
         raise KilnlineError(
@@ -69,7 +71,7 @@ def _outputs(images: Sequence[Image], out: Path) -> dict[Path, Image]:
 
 
 def _write(
-    model: PrithviMAE, bands: Bands, images: list[Image], file: Path, widen: int
+    model: PrithviMAE, bands: Bands, images: list[Image], file: Path, widen: int | None
 ) -> Counter[str]:
     """Fill the first image, one block at a time. Its mask band marks what is left unfilled."""
     target = images[0]
@@ -85,7 +87,8 @@ def _write(
         _describe(output, target)
         marks.descriptions = ("0: observed, 1: filled by the model, 2: left unfilled",)
         for block in grid.area.tiles(math.ceil(_BLOCK_PIXELS / size) * size):
-            pixels, state = _fill_block(model, bands, images, block, widen)
+            pixels, state, is_rim = _fill_block(model, bands, images, block, widen)
+            counts["rim"] += int((is_rim & (state == _FILLED)).sum())
             counts["filled"] += int((state == _FILLED).sum())
             counts["unfilled"] += int((state == _UNFILLED).sum())
             output.write(pixels, window=block.ranges())
@@ -95,21 +98,30 @@ def _write(
 
 
 def _fill_block(
-    model: PrithviMAE, bands: Bands, images: list[Image], block: Area, widen: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return a block of the first image in its stored units, and what became of each pixel."""
+    model: PrithviMAE, bands: Bands, images: list[Image], block: Area, widen: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a block of the first image in its stored units, and what became of each pixel.
+
+    The third array marks the pixels by which the gaps grew.
+    """
     target = images[0]
-    margin = model.config.img_size[0] // 2 + widen  # so that the block's edge has its context
-    area = block.with_margin(margin, target.grid.area)
-    rows, columns = block.slices(area)
-    pixels, usable = read_stored(target, area)
-    usable = _shrunk(usable, widen)
-    state = np.where(usable, _OBSERVED, _UNFILLED).astype(np.uint8)
-    if not usable[rows, columns].all():
-        predicted, filled = predicted_gaps(model, _context(model, bands, images, area, widen))
-        pixels = np.where(filled, _as_stored(bands.restore(predicted), target), pixels)
-        state[filled] = _FILLED
-    return pixels[:, rows, columns], state[rows, columns]
+    # The block's edge needs its context, and a rim may belong to a gap beyond even that.
+    area = block.with_margin(model.config.img_size[0] // 2, target.grid.area)
+    wider = area.with_margin(REACH if widen is None else widen, target.grid.area)
+    pixels, was_usable = read_stored(target, wider)
+    state = np.full(wider.shape, _OBSERVED, np.uint8)
+    if not was_usable.all():
+        chip = _grown(_context(model, bands, images, wider), bands, widen)
+        state[~chip.usable[0]] = _UNFILLED
+        inside = (..., *area.slices(wider))
+        chip = chip._replace(pixels=chip.pixels[inside], usable=chip.usable[inside])
+        predicted, filled = predicted_gaps(model, chip)
+        stored = _as_stored(bands.restore(predicted), target)
+        pixels[inside] = np.where(filled, stored, pixels[inside])
+        state[inside][filled] = _FILLED
+    is_rim = was_usable & (state != _OBSERVED)
+    own = (..., *block.slices(wider))
+    return pixels[own], state[own], is_rim[own]
 
 
 def _describe(output: Any, image: Image) -> None:
@@ -126,12 +138,11 @@ def _describe(output: Any, image: Image) -> None:
     output.units = [channel.unit for channel in channels]
 
 
-def _context(model: PrithviMAE, bands: Bands, images: list[Image], area: Area, widen: int) -> Chip:
+def _context(model: PrithviMAE, bands: Bands, images: list[Image], area: Area) -> Chip:
     """Read the first image, and then the next ones that show any ground in the area."""
     frames: list[tuple] = []
     for image in images:
         pixels, usable = read_area(image, area)
-        usable = _shrunk(usable, widen)
         if usable.any() or not frames:
             frames.append((bands.standardise(pixels, usable), usable, year_and_day(image.day)))
         if len(frames) == candidate_dates(model):
@@ -140,13 +151,13 @@ def _context(model: PrithviMAE, bands: Bands, images: list[Image], area: Area, w
     return Chip(images[0].site, pixels, usable, time, images[0].grid.degrees([area])[0])
 
 
-def _shrunk(usable: np.ndarray, pixels: int) -> np.ndarray:
-    """Mark what lies within so many pixels of a gap as unusable. The image's edge is no gap."""
-    for _ in range(2):  # across, and then down
-        padded = np.pad(usable, [(0, 0), (pixels, pixels)], "edge")
-        around = np.lib.stride_tricks.sliding_window_view(padded, 2 * pixels + 1, 1)
-        usable = np.transpose(around.all(-1))
-    return usable
+def _grown(chip: Chip, bands: Bands, widen: int | None) -> Chip:
+    """Grow every date's gaps. The image's edge is no gap."""
+    if widen is None:
+        return without_rims(chip, bands)
+    side = 2 * widen + 1
+    usable = minimum_filter(chip.usable, (1, side, side), mode="nearest")
+    return chip._replace(pixels=chip.pixels * usable[:, None], usable=usable)
 
 
 def _as_stored(values: np.ndarray, image: Image) -> np.ndarray:
