@@ -16,6 +16,7 @@ from kilnline.branches.mae.sources.grids import Grid
 from kilnline.branches.mae.sources.labels import NO_LABEL, label_files, read_labels
 from kilnline.core.errors import KilnlineError
 from kilnline.scoring.evaluation import read_evaluation
+from kilnline.scoring.tables import score_summary
 from tests.imagery import DATES, TINY, kilnline, read_tiff, write_tiff
 from tests.project import STAGES, Project
 
@@ -74,6 +75,23 @@ def test_the_probe_is_scored_on_held_out_ground_beside_three_baselines(project):
     files = [picture.file for picture in read_evaluation(folder).pictures]
     assert files[-2:] == ["clouds.png", "land-cover.png"]
     assert all(np.std(Image.open(folder / file)) > 10 for file in files)
+
+
+def test_every_table_has_an_untrained_model_and_the_summary_and_card_open_with_both_scores(
+    project, export
+):
+    evaluation, metrics = read_evaluation(export), project.json("reports/mae/metrics.json")
+    assert len(evaluation.tables) > 4
+    for table in evaluation.tables:
+        cells = [*table.columns, *(cell for row in table.rows for cell in row)]
+        assert any(str(cell).startswith("untrained") for cell in cells), table.title
+    decimals = evaluation.headline.decimals
+    alone = metrics["without_refiner"]["masked_patch_mse"]
+    opening = f"is {alone:.{decimals}f} for the autoencoder alone, and {evaluation.headline.text}"
+    for text in (score_summary("mae", evaluation), (export / "README.md").read_text()):
+        assert opening in text and "the refiner's blending" in text
+    best = metrics[metrics["best_baseline"]]["masked_patch_mse"]
+    assert metrics["without_refiner"]["ratio_to_best_baseline"] == pytest.approx(alone / best)
 
 
 @pytest.mark.parametrize("site", SITES)

@@ -57,7 +57,9 @@ def test_scores_beat_the_band_mean_and_say_that_the_data_is_synthetic(project):
     assert metrics[mse] < 0.7 * metrics["band_mean"][mse]
     assert metrics["psnr"] > metrics["band_mean"]["psnr"]
     assert metrics["without_coordinates"][mse] != metrics[mse]
-    best = min(metrics[key][mse] for key in ("band_mean", "temporal_mean", "spatial_interpolation"))
+    baselines = ("band_mean", "temporal_mean", "spatial_interpolation", "blending")
+    best = min(metrics[key][mse] for key in baselines)
+    assert metrics[mse] < 0.7 * metrics["untrained"][mse]
     assert metrics["ratio_to_best_baseline"] == pytest.approx(metrics[mse] / best)
     values, weights = zip(*[(item.value, item.weight) for item in evaluation.items], strict=True)
     assert np.average(values, weights=weights) == pytest.approx(metrics[mse])

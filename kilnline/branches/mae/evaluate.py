@@ -16,15 +16,20 @@ from kilnline.branches.mae.evaluation.clouds import score_clouds
 from kilnline.branches.mae.evaluation.land_cover import score_land_cover
 from kilnline.branches.mae.evaluation.patches import (
     ANGLE,
-    MODEL,
+    BASELINES,
     RAW_SQUARED,
     SQUARED,
-    UNREFINED,
-    WITHOUT_COORDINATES,
     chip_errors,
     draw_place,
 )
-from kilnline.branches.mae.evaluation.section import TINY, Section, interval_text, ratio_interval
+from kilnline.branches.mae.evaluation.section import (
+    TINY,
+    Section,
+    interval_text,
+    ratio_interval,
+    ratio_text,
+)
+from kilnline.branches.mae.evaluation.variants import variant_names, variants
 from kilnline.branches.mae.masking import fixed_batch, on_device, windows_at_once
 from kilnline.branches.mae.prithvi import PrithviMAE
 from kilnline.branches.mae.settings import EvaluateSettings
@@ -41,16 +46,6 @@ from kilnline.scoring.metrics import with_extra_metrics
 from kilnline.scoring.rounding import decimals_for
 
 MSE = "masked_patch_mse"
-_BASELINE_KEYS = {
-    "band mean": "band_mean",
-    "visible dates' mean": "temporal_mean",
-    "spatial interpolation": "spatial_interpolation",
-}
-_METRIC_KEYS = {
-    WITHOUT_COORDINATES: "without_coordinates",
-    UNREFINED: "without_refiner",
-    **_BASELINE_KEYS,
-}
 _MOST_SITES_LISTED = 30
 
 
@@ -62,13 +57,16 @@ def evaluate(
     windows = Windows(Chips(data / "tokens", "val"))
     label = " (synthetic data)" if _is_synthetic(data) else ""
 
-    patches, items, errors = _score_patches(model, data, windows, bands, settings, folder, label)
+    models = variants(model)
+    patches, items, errors = _score_patches(models, data, windows, bands, settings, folder, label)
     sections = {
-        "cloud_filling": score_clouds(model, data / "tokens", bands, settings, folder, label)
+        "cloud_filling": score_clouds(models, data / "tokens", bands, settings, folder, label)
     }
     labels = local_path(settings.labels)
     if labels:
-        sections["land_cover"] = score_land_cover(model, data, bands, labels, settings, folder)
+        sections["land_cover"] = score_land_cover(
+            model, models["untrained"], data, bands, labels, settings, folder
+        )
 
     metrics, verdict, tables, pictures = patches
     for key, section in sections.items():
@@ -104,7 +102,7 @@ def evaluate(
 
 
 def _score_patches(
-    model: PrithviMAE,
+    models: dict[str, PrithviMAE],
     data: Path,
     windows: Windows,
     bands: Bands,
@@ -113,7 +111,11 @@ def _score_patches(
     label: str,
 ) -> tuple[Section, list[Item], dict[str, float]]:
     """Score the hidden patches. Returns that section, an item a place, and each method's MSE."""
-    sums, counts = chip_errors(model, windows, bands, settings.masks)
+    model = models["model"]
+    names = variant_names(model)
+    names["without_coordinates"] = f"{names['model']}, without time and location"
+    names |= BASELINES
+    sums, counts = chip_errors(models, windows, bands, settings.masks)
     scored = np.flatnonzero(counts)
     if not len(scored):
         raise KilnlineError(
@@ -127,47 +129,55 @@ def _score_patches(
         scores[method] = _scores(totals.sum(0) / counts.sum(), settings.peak)
         by_chip[method] = totals[scored, SQUARED] / weights
     require_finite_scores(scores)
-    best = min(sorted(_BASELINE_KEYS), key=lambda method: scores[method][MSE])
+    best = min(sorted(BASELINES), key=lambda method: scores[method][MSE])
 
     lineage = inherited_lineage(data)
     is_unseen = unseen_places(data / "dataset", lineage)
     dropped = int(np.count_nonzero(~is_unseen))
     low = high = None
     if len(weights) > 1:
-        low, high = interval(resampled_means(by_chip[MODEL], weights))
+        low, high = interval(resampled_means(by_chip["model"], weights))
     metrics = {
-        **scores[MODEL],
+        **scores["model"],
         f"{MSE}_low": low,
         f"{MSE}_high": high,
         "synthetic": _is_synthetic(data),
-        "best_baseline": _METRIC_KEYS[best],
-        **ratio_interval(by_chip[MODEL], by_chip[best], weights),
-        **{key: scores[method] for method, key in _METRIC_KEYS.items() if method in scores},
+        "best_baseline": best,
+        **ratio_interval(by_chip["model"], by_chip[best], weights),
+        **{key: scores[key] for key in names if key != "model"},
         **lineage.metrics(dropped),
     }
-    sentences = [_verdict(metrics, best, model.config.norm_pix_loss)]
+    if "without_refiner" in scores:
+        metrics["without_refiner"] = scores["without_refiner"] | ratio_interval(
+            by_chip["without_refiner"], by_chip[best], weights
+        )
+    sentences = [_verdict(metrics, model.config.norm_pix_loss)]
     sentences += lineage.sentences(dropped, len(is_unseen), "places")
 
     raw = list(itertools.compress(Chips(data / "dataset", "val"), is_unseen))
-    items = _items(raw, scored, sums[MODEL], counts)
+    items = _items(raw, scored, sums["model"], counts)
     summary = Table(
         f"Hidden pixels of {len(items)} held-out places{label}",
         ["method", "masked MSE", "PSNR (dB)", "spectral angle (degrees)"],
-        [[method, *values.values()] for method, values in scores.items()],
+        [[name, *scores[key].values()] for key, name in names.items()],
     )
-    tables = [summary, *_by_site(items, by_chip, weights)]
+    tables = [
+        summary,
+        *_by_site(items, {name: by_chip[key] for key, name in names.items()}, weights),
+    ]
 
     pictures: list[Picture] = []
-    for rank, index in _spread_over_ranks(by_chip[MODEL], settings.pictures):
+    shown = {key: names[key] for key in ("model", "without_refiner", best) if key in names}
+    for rank, index in _spread_over_ranks(by_chip["model"], settings.pictures):
         file = folder / f"place-{len(pictures) + 1}.png"
         colours = settings.true_colour
-        draw_place(model, windows, scored[index], bands, baseline=best, colours=colours, file=file)
+        draw_place(models, windows, scored[index], bands, shown=shown, colours=colours, file=file)
         title = (
             f"{items[index].group}, place {rank + 1} of {len(items)} from the best: masked MSE "
             f"{items[index].value:.3f}. Violet is cloud or nodata."
         )
         pictures.append(Picture(title, file.name))
-    errors = {method: values[MSE] for method, values in scores.items()}
+    errors = {name: scores[key][MSE] for key, name in names.items()}
     return Section(metrics, " ".join(sentences), tables, pictures), items, errors
 
 
@@ -204,20 +214,26 @@ def _decimals(metrics: dict[str, Any]) -> int:
     return decimals_for(metrics[MSE], metrics[f"{MSE}_low"], metrics[f"{MSE}_high"])
 
 
-def _verdict(metrics: dict[str, Any], best: str, norm_pix_loss: bool) -> str:
-    ratio = metrics["ratio_to_best_baseline"]
+def _verdict(metrics: dict[str, Any], norm_pix_loss: bool) -> str:
     decimals = _decimals(metrics)
     bounds = interval_text(metrics[f"{MSE}_low"], metrics[f"{MSE}_high"], decimals)
-    verdict = (
-        f"On held-out {'synthetic ' if metrics['synthetic'] else ''}places the model's masked MSE "
-        f"is {metrics[MSE]:.{decimals}f}{bounds}: {'better' if ratio < 1 else 'worse'} than the "
-        f"best baseline, {best}, at {ratio:.2f} times its error"
-        f"{interval_text(metrics['ratio_low'], metrics['ratio_high'])}. Without time and location "
-        f"it is {metrics['without_coordinates'][MSE]:.{decimals}f}."
-    )
+    score = f"{metrics[MSE]:.{decimals}f}{bounds}"
+    places = f"On held-out {'synthetic ' if metrics['synthetic'] else ''}places"
+    best = BASELINES[metrics["best_baseline"]]
     alone = metrics.get("without_refiner")
     if alone:
-        verdict += f" The autoencoder alone, without its refiner, has {alone[MSE]:.{decimals}f}."
+        verdict = (
+            f"{places} the masked MSE is {alone[MSE]:.{decimals}f} for the autoencoder alone, and "
+            f"{score} with its refiner. That is {ratio_text(alone)} and {ratio_text(metrics)} "
+            f"times the error of the best baseline, {best}."
+        )
+    else:
+        standing = "better" if metrics["ratio_to_best_baseline"] < 1 else "worse"
+        verdict = (
+            f"{places} the model's masked MSE is {score}: {standing} than the best baseline, "
+            f"{best}, at {ratio_text(metrics)} times its error."
+        )
+    verdict += f" Untrained, the same model has {metrics['untrained'][MSE]:.{decimals}f}."
     if norm_pix_loss:
         verdict += (
             " With norm_pix_loss it predicts no brightness, so that comes from the visible patches."

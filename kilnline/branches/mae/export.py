@@ -23,8 +23,9 @@ _ABOUT = (
     "Prithvi-EO-2.0. prithvi.py is its whole source, and needs only torch and safetensors."
 )
 _ABOUT_REFINER = (
-    " Its scores for hidden pixels and clouds include a small second network, in refiner.py and "
-    "refiner.safetensors, which corrects the decoder's pixels. Features do not need it."
+    " A small second network, in refiner.py and refiner.safetensors, corrects the decoder's pixels."
+    " The headline score includes it. Features, and other programs that load model.safetensors,"
+    " use the autoencoder alone."
 )
 _USAGE = """
 import json

@@ -1,6 +1,7 @@
 """The model's estimate of one date's cloudy and missing pixels."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ from kilnline.branches.mae.masking import (
     usable_share,
     windows_at_once,
 )
-from kilnline.branches.mae.prithvi import PrithviMAE
+from kilnline.branches.mae.prithvi import Config, PrithviMAE
 from kilnline.branches.mae.refined import RefinedMAE
+from kilnline.branches.mae.refiner import blend
 from kilnline.branches.mae.windows import ENOUGH_CLEAR, Window, cut, overlapping_starts
 from kilnline.engine.objective import Batch
 
@@ -27,7 +29,6 @@ class _Job(NamedTuple):
     """A window with a gap to fill."""
 
     window: Window
-    visible: Tensor  # the patches to show
     frame: int  # which of its dates has the gap
     top: int
     left: int
@@ -43,51 +44,71 @@ def predicted_gaps(model: PrithviMAE, chip: Chip) -> tuple[np.ndarray, np.ndarra
 
     The chip is standardised, and its other dates are ordered from the nearest in time.
     """
-    size = model.config.img_size[0]
-    _, bands, height, width = chip.pixels.shape
-    # Windows overlap by half and fade towards their edges, so that no seam shows.
-    ramp = np.minimum(np.arange(size), np.arange(size)[::-1]) + 1.0
-    fade = np.outer(ramp, ramp)
-    total = np.zeros((bands, height + size, width + size))
-    weight = np.zeros((height + size, width + size))
-    for jobs in _batches_of_jobs(model, chip):
-        batch: Batch = stacked([job.window for job in jobs])
-        batch["visible"] = torch.stack([job.visible for job in jobs])
-        if isinstance(model, RefinedMAE):
-            batch["known"] = batch["usable"]
-        predicted, _ = predict(model, batch)
-        for job, pixels in zip(jobs, predicted.numpy(), strict=True):
-            rows = slice(job.top, job.top + size)
-            columns = slice(job.left, job.left + size)
-            total[:, rows, columns] += pixels[:, job.frame] * fade
-            weight[rows, columns] += fade
-    total = total[:, :height, :width]
-    weight = weight[:height, :width]
-    return total / np.maximum(weight, 1), (weight > 0) & ~chip.usable[0]
-
-
-def _batches_of_jobs(model: PrithviMAE, chip: Chip) -> list[list[_Job]]:
-    """Cut the windows that have a gap. Those in one batch show equally many patches."""
-    size = model.config.img_size[0]
-    frames = model.config.num_frames
-    _, height, width = chip.usable.shape
+    # The windows of one batch must show equally many patches.
     by_count = defaultdict(list)
+    for job in _jobs(model.config, chip, isinstance(model, RefinedMAE)):
+        visible = _visible(model, job.window)
+        if len(visible):
+            by_count[len(visible)].append((job, visible))
+
+    def predictions() -> Iterator[tuple[_Job, Tensor]]:
+        step = windows_at_once(model)
+        for alike in by_count.values():
+            for start in range(0, len(alike), step):
+                jobs, visible = zip(*alike[start : start + step], strict=True)
+                batch: Batch = stacked([job.window for job in jobs])
+                batch["visible"] = torch.stack(visible)
+                if isinstance(model, RefinedMAE):
+                    batch["known"] = batch["usable"]
+                predicted, _ = predict(model, batch)
+                yield from zip(jobs, predicted, strict=True)
+
+    return _stitched(chip, model.config.img_size[0], predictions())
+
+
+def blended_gaps(config: Config, chip: Chip) -> tuple[np.ndarray, np.ndarray]:
+    """Do as `predicted_gaps`, by the blending that is built into a refiner and with no weights."""
+
+    def blends() -> Iterator[tuple[_Job, Tensor]]:
+        for job in _jobs(config, chip, is_refined=True):
+            batch = stacked([job.window])
+            yield job, blend(batch["pixels"], batch["usable"], batch["time"])[0]
+
+    return _stitched(chip, config.img_size[0], blends())
+
+
+def _jobs(config: Config, chip: Chip, is_refined: bool) -> Iterator[_Job]:
+    """Cut the windows that have a gap, and show some ground on some date."""
+    size = config.img_size[0]
+    _, height, width = chip.usable.shape
     for top in overlapping_starts(height, size):
         for left in overlapping_starts(width, size):
             usable = chip.usable[:, top : top + size, left : left + size]
             if usable[0].all():
                 continue
-            dates = _dates(usable, chip.time, frames, isinstance(model, RefinedMAE))
-            window = cut(chip, dates, top, left, frames, size)
-            visible = _visible(model, window)
-            if len(visible):
-                by_count[len(visible)].append(_Job(window, visible, dates.index(0), top, left))
-    step = windows_at_once(model)
-    return [
-        jobs[start : start + step]
-        for jobs in by_count.values()
-        for start in range(0, len(jobs), step)
-    ]
+            dates = _dates(usable, chip.time, config.num_frames, is_refined)
+            window = cut(chip, dates, top, left, config.num_frames, size)
+            if window.usable.any():
+                yield _Job(window, dates.index(0), top, left)
+
+
+def _stitched(
+    chip: Chip, size: int, filled: Iterable[tuple[_Job, Tensor]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Join windows. They overlap by half and fade towards their edges, so that no seam shows."""
+    _, bands, height, width = chip.pixels.shape
+    ramp = np.minimum(np.arange(size), np.arange(size)[::-1]) + 1.0
+    fade = np.outer(ramp, ramp)
+    total = np.zeros((bands, height + size, width + size))
+    weight = np.zeros((height + size, width + size))
+    for job, pixels in filled:
+        rows = slice(job.top, job.top + size)
+        columns = slice(job.left, job.left + size)
+        total[:, rows, columns] += pixels[:, job.frame].numpy() * fade
+        weight[rows, columns] += fade
+    total = total[:, :height, :width]
+    weight = weight[:height, :width]
+    return total / np.maximum(weight, 1), (weight > 0) & ~chip.usable[0]
 
 
 def _visible(model: PrithviMAE, window: Window) -> Tensor:
@@ -97,7 +118,7 @@ def _visible(model: PrithviMAE, window: Window) -> Tensor:
     """
     usable = torch.from_numpy(window.usable)[None]
     share = usable_share(model, usable)
-    if not isinstance(model, RefinedMAE) or not usable.any():
+    if not isinstance(model, RefinedMAE):
         return (share[0] == 1).nonzero()[:, 0]
     noise = np.random.default_rng(0).random(share.shape, np.float32)
     return shown_patches(model, usable, torch.from_numpy(noise))[0]

@@ -11,10 +11,14 @@ from kilnline.report.stage import report
 _TERMS = {
     "masked MSE": "The mean squared error of the pixels that were hidden from the model, in "
     "standardised units. Always guessing a band's mean scores about 1.",
+    "autoencoder": "The autoencoder is the Prithvi model, whose encoder gives the features. The "
+    "refiner is a small second network that corrects its pixels. The headline includes both.",
+    "untrained": "The same model with random weights. What it scores is not owed to training.",
     "band mean": "Guesses each band's mean over the training images.",
     "visible dates' mean": "Guesses the mean of the same pixel on the dates that show it.",
     "spatial interpolation": "Guesses from the visible pixels of the same date, with more "
     "weight on the nearer ones.",
+    "the refiner's blending": "The interpolation that a refiner starts from. It has no weights.",
 }
 
 

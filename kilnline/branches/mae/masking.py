@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -55,14 +54,13 @@ def fixed_batch(model: PrithviMAE, windows: Windows, numbers: range, draw: int =
 
 
 @torch.no_grad()
-def predict(model: PrithviMAE, batch: Batch, refine: bool = True) -> tuple[Tensor, Tensor]:
+def predict(model: PrithviMAE, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return the predicted standardised pixels and which of them were hidden, on the CPU.
 
     The shapes are (batch, bands, frames, height, width) and (batch, frames, height, width).
     """
     config = model.config
-    forward = model if refine else partial(PrithviMAE.forward, model)
-    output = forward(**on_device(batch, model))
+    output = model(**on_device(batch, model))
     patches = output.patches.cpu()
     hidden = output.hidden.cpu()
     if config.norm_pix_loss:

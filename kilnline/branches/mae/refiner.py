@@ -4,6 +4,7 @@ A transformer must squeeze each patch through one token, and on a small archive 
 carry a street from one date to the next. This network moves pixels instead. For each pixel it takes
 a weighted mean of the other dates, shifts that to fit the known pixels nearby, and blends it with
 interpolation and with the transformer's guess. It learns only the weights and a small correction.
+Untrained, it already interpolates, so scores count that, `blend`, among the baselines.
 
 Exports hold a copy of this file, so it imports only torch.
 """
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_NEAR, _FAR = 3.0, 1.0  # powers for `spread`: how fast a pixel's weight falls with distance
 _STAGES = 2
 _HEADS = 2
 _CANDIDATES = 2 * _HEADS + 1  # each head's mean, plain and shifted, and the transformer's guess
@@ -132,16 +134,9 @@ class Refiner(nn.Module):
         known = known[:, :, None].float()
         images = pixels.transpose(1, 2) * known
         guess = guess.transpose(1, 2)
-        seen = known.amax((-1, -2))
-        near, weight = spread(images, known, 3.0)
-        far, _ = spread(images, known, 1.0)
         pairs = _pairs(time, known)
-        # A date that shows nothing starts from the others.
-        shares = (-2 * pairs[..., 0]).exp() * seen.mT
-        shares = shares / (shares.sum(-1, True) + 1e-9)
-        shows_ground = seen[..., None, None] > 0
-        near = torch.where(shows_ground, near, (shares @ near.flatten(2)).view_as(near))
-        far = torch.where(shows_ground, far, (shares @ far.flatten(2)).view_as(far))
+        near, weight = _interpolated(images, known, pairs, _NEAR)
+        far, _ = _interpolated(images, known, pairs, _FAR)
         images = torch.where(known > 0, images, near)
         support = (weight + 1e-6).log() / 7 + 1  # from -1, far from all known pixels, to about 1
         evidence = torch.cat([images.asinh(), images - far, support, known], 2)
@@ -149,6 +144,26 @@ class Refiner(nn.Module):
         for stage in self.stages:
             images, state = stage(images, state, known, support, pairs, guess)
         return images.transpose(1, 2)
+
+
+def blend(pixels: Tensor, known: Tensor, time: Tensor) -> Tensor:
+    """Complete `pixels` as a refiner does before it has learnt anything, with the same shapes."""
+    known = known[:, :, None].float()
+    images = pixels.transpose(1, 2) * known
+    near, _ = _interpolated(images, known, _pairs(time, known), _NEAR)
+    return torch.where(known > 0, images, near).transpose(1, 2)
+
+
+def _interpolated(
+    images: Tensor, known: Tensor, pairs: Tensor, power: float
+) -> tuple[Tensor, Tensor]:
+    """Spread each date's known pixels. A date that shows nothing takes the others', by nearness."""
+    own, weight = spread(images, known, power)
+    seen = known.amax((-1, -2))
+    shares = (-2 * pairs[..., 0]).exp() * seen.mT
+    shares = shares / (shares.sum(-1, True) + 1e-9)
+    from_others = (shares @ own.flatten(2)).view_as(own)
+    return torch.where(seen[..., None, None] > 0, own, from_others), weight
 
 
 def _pairs(time: Tensor, known: Tensor) -> Tensor:

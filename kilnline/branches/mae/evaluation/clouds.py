@@ -9,24 +9,31 @@ import numpy as np
 
 from kilnline.branches.mae.data.bands import Bands
 from kilnline.branches.mae.data.chips import Chip, Chips
+from kilnline.branches.mae.evaluation.fills import (
+    AS_MASKED,
+    BASELINES,
+    Fills,
+    exact_cloud,
+    fill_cloud,
+    hazy_dates,
+    spilling_cloud,
+)
 from kilnline.branches.mae.evaluation.pictures import HIDDEN, date_text, save_sheet, true_colour
-from kilnline.branches.mae.evaluation.section import Section, evenly, interval_text, ratio_interval
-from kilnline.branches.mae.filling import candidate_dates, predicted_gaps
+from kilnline.branches.mae.evaluation.section import Section, evenly, ratio_interval, ratio_text
+from kilnline.branches.mae.evaluation.variants import variant_names
 from kilnline.branches.mae.prithvi import PrithviMAE
 from kilnline.branches.mae.settings import EvaluateSettings
-from kilnline.branches.mae.timelines import elapsed_days, from_other_dates
-from kilnline.scoring.evaluation import Picture, Table
+from kilnline.scoring.evaluation import Cell, Picture, Table
 
-_METHODS = {
-    "model": "model",
-    "nearest_date": "nearest clear date",
-    "time_interpolation": "interpolation in time",
-    "time_interpolation_without_haze": "the same, without haze",
+_COVERS = {  # the most realistic first
+    "tight_masks": "clouds that are wider than their masks",
+    "masks": "clouds with exact masks",
+    "whole": "cloud over the whole chip",
 }
-_COVERS = {"masks": "the images' own cloud masks", "whole": "cloud over the whole chip"}
+_SCORES = ("mse", "mean_absolute_error", "ssim")
+_FADES = (1.0, 5.0)  # the least and the most, in pixels
 _CLEAR = 0.99  # a date with this usable share counts as clear
 _LEAST_CLOUD = 0.1  # share of a chip, for its mask to be pasted on others
-_HAZY = 0.5  # band deviations by which a date's blue exceeds the chip's usual blue
 _MOST_MASKS = 256
 _MOST_CHIPS = 2048
 _DRAWN = 6
@@ -35,12 +42,12 @@ _DRAWN = 6
 class _Example(NamedTuple):
     chip: Chip
     date: int
-    cloud: np.ndarray
-    fills: list[np.ndarray]  # by method
+    mask: np.ndarray
+    fills: Fills
 
 
 def score_clouds(
-    model: PrithviMAE,
+    models: dict[str, PrithviMAE],
     tokens: Path,
     bands: Bands,
     settings: EvaluateSettings,
@@ -51,48 +58,58 @@ def score_clouds(
     chips = Chips(tokens, "val")
     blue = settings.true_colour[2] - 1
     targets = _targets(chips, blue, settings.cloud_dates)
-    if not targets or model.config.norm_pix_loss:
+    if not targets or models["model"].config.norm_pix_loss:
         return None
+    names = variant_names(models["model"])
+    names[AS_MASKED] = f"{names['model']}, --widen 0"
+    names |= BASELINES
     masks = _cloud_masks([chips, Chips(tokens, "train")])
-    rng = np.random.default_rng(0)
+    mask_rng = np.random.default_rng(0)
+    fades = np.random.default_rng(1).uniform(*_FADES, len(targets))
     sums: dict[str, dict[int, Any]] = {cover: defaultdict(float) for cover in _COVERS}
+    replaced = []  # of the clear pixels beside each exact mask
     drawn = _targets_to_draw(chips, targets)
     examples = []
-    for number, date in targets:
+    for (number, date), fade in zip(targets, fades, strict=True):
         chip = chips[number]
         height, width = chip.usable.shape[1:]
-        clouds = {"whole": np.ones((height, width), bool)}
-        if masks:
-            clouds["masks"] = masks[rng.integers(len(masks))][:height, :width]
+        truth = chip.pixels[date].astype(np.float32)
+        clouds = {"whole": exact_cloud(np.ones((height, width), bool))}
+        mask = masks[mask_rng.integers(len(masks))][:height, :width] if masks else None
+        if mask is not None and mask.any():
+            clouds["masks"] = exact_cloud(mask)
+            clouds["tight_masks"] = spilling_cloud(mask, fade)
         for cover, cloud in clouds.items():
-            fills, scored = _fills(model, chip, date, cloud, blue)
-            if scored.any():
-                truth = chip.pixels[date].astype(np.float32)
-                errors = [_errors(fill, truth, scored, bands, settings.peak) for fill in fills]
-                sums[cover][number] += np.array(errors)
+            fills = fill_cloud(models, chip, date, cloud, bands, blue)
+            if fills.scored.any():
+                sums[cover][number] += np.array(
+                    [
+                        _errors(fills.images[key], truth, fills.scored, bands, settings.peak)
+                        for key in names
+                    ]
+                )
+            if cover == "masks":
+                replaced += [fills.gap[chip.usable[date] & ~cloud.mask]]
         if (number, date) in drawn:  # with the last cover, which is a real mask if there is any
-            examples.append(_Example(chip, date, cloud, fills))
+            examples.append(_Example(chip, date, cloud.mask, fills))
 
     metrics = {
-        cover: _metrics(np.array(list(by_chip.values())))
+        cover: _metrics(np.array(list(by_chip.values())), list(names))
         for cover, by_chip in sums.items()
         if by_chip
     }
     if not metrics:
         return None
-    rows = [
-        [_COVERS[cover], name, *own[key].values()]
-        for cover, own in metrics.items()
-        for key, name in _METHODS.items()
-    ]
+    if "masks" in metrics:
+        is_replaced = np.concatenate(replaced)
+        metrics["masks"]["clear_share_replaced"] = int(is_replaced.sum()) / max(len(is_replaced), 1)
     places = len({number for number, _ in targets})
-    table = Table(
-        f"Clouds pasted on {len(targets)} clear dates of {places} held-out places{label}",
-        ["pasted", "method", "MSE", "mean absolute error", "SSIM"],
-        rows,
-    )
-    pictures = [_draw(examples, bands, settings, folder)] if settings.pictures else []
-    return Section({"dates": len(targets), **metrics}, _verdict(metrics), [table], pictures)
+    where = f"{len(targets)} clear dates of {places} held-out places{label}"
+    tables = [_table(cover, own, names, where) for cover, own in metrics.items()]
+    best = next(iter(metrics.values()))["best_baseline"]
+    shown = {key: names[key] for key in ("model", "without_refiner", best) if key in names}
+    pictures = [_draw(examples, shown, bands, settings, folder)] if settings.pictures else []
+    return Section({"dates": len(targets), **metrics}, _verdict(metrics), tables, pictures)
 
 
 def _targets(chips: Chips, blue: int, most: int) -> list[tuple[int, int]]:
@@ -105,14 +122,8 @@ def _targets(chips: Chips, blue: int, most: int) -> list[tuple[int, int]]:
     return [candidates[index] for index in evenly(len(candidates), most)]
 
 
-def _hazy(chip: Chip, blue: int) -> np.ndarray:
-    """For each date, whether it has cloud or haze that its mask misses."""
-    levels = np.ma.median(np.ma.array(chip.pixels[:, blue], float, mask=~chip.usable), (1, 2))
-    return np.ma.filled(levels > np.ma.median(levels) + _HAZY, False)
-
-
 def _clear_dates(chip: Chip, blue: int) -> list[int]:
-    is_clear = (chip.usable.mean((1, 2)) >= _CLEAR) & ~_hazy(chip, blue)
+    is_clear = (chip.usable.mean((1, 2)) >= _CLEAR) & ~hazy_dates(chip, blue)
     return np.flatnonzero(is_clear).tolist() if len(chip.time) > 1 else []
 
 
@@ -129,34 +140,6 @@ def _cloud_masks(splits: list[Chips]) -> list[np.ndarray]:
             if len(masks) >= _MOST_MASKS:
                 return masks
     return masks
-
-
-def _fills(
-    model: PrithviMAE, chip: Chip, date: int, cloud: np.ndarray, blue: int
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """Paste the cloud on a date. Return each method's fill, and the pixels to score.
-
-    Those are the pasted pixels that some other date shows.
-    """
-    usable = chip.usable.copy()
-    usable[date] &= ~cloud
-    pixels = (chip.pixels * usable[:, None]).astype(np.float32)
-    days = elapsed_days(chip.time)
-
-    # The model takes the date to fill first, and then the others from the nearest.
-    order = np.lexsort((np.abs(days - days[date]), np.arange(len(days)) != date))
-    order = order[: candidate_dates(model)]
-    ordered = chip._replace(pixels=pixels[order], usable=usable[order], time=chip.time[order])
-    predicted, _ = predicted_gaps(model, ordered)
-
-    nearest, between = from_other_dates(pixels, usable, days, days[date])
-    is_hazy = _hazy(chip._replace(usable=usable), blue)
-    _, without_haze = from_other_dates(pixels, usable & ~is_hazy[:, None, None], days, days[date])
-    without_haze = np.where(np.isnan(without_haze), between, without_haze)
-
-    scored = cloud & chip.usable[date] & usable.any(0)
-    guesses = (predicted, nearest, between, without_haze)
-    return [np.where(scored, guess, chip.pixels[date]) for guess in guesses], scored
 
 
 def _errors(
@@ -191,25 +174,42 @@ def ssim(first: np.ndarray, second: np.ndarray, peak: float) -> np.ndarray:
     return brightness * (2 * (both - a * b) + c2) / (squares - a**2 - b**2 + c2)
 
 
-def _metrics(sums: np.ndarray) -> dict[str, Any]:
-    """Turn (places, methods, the four numbers of `_errors`) into means. Method 0 is the model."""
+def _metrics(sums: np.ndarray, methods: list[str]) -> dict[str, Any]:
+    """Turn (places, methods, the four numbers of `_errors`) into means, and ratios of errors."""
     counts = sums[:, 0, -1]
     means = sums.sum(0)[:, :-1] / counts.sum()
     metrics: dict[str, Any] = {}
-    for key, (mse, absolute, similarity) in zip(_METHODS, means.tolist(), strict=True):
-        metrics[key] = {"mse": mse, "mean_absolute_error": absolute, "ssim": similarity}
-    best = 1 + int(means[1:, 0].argmin())
-    metrics["best_baseline"] = list(_METHODS)[best]
-    return metrics | ratio_interval(sums[:, 0, 0] / counts, sums[:, best, 0] / counts, counts)
+    for key, scores in zip(methods, means.tolist(), strict=True):
+        metrics[key] = dict(zip(_SCORES, scores, strict=True))
+    best = min(BASELINES, key=lambda key: metrics[key]["mse"])
+    by_place = dict(zip(methods, sums[..., 0].T / counts, strict=True))
+    if "without_refiner" in methods:
+        alone = by_place["without_refiner"]
+        metrics["without_refiner"] |= ratio_interval(alone, by_place[best], counts)
+    metrics["best_baseline"] = best
+    return metrics | ratio_interval(by_place["model"], by_place[best], counts)
+
+
+def _table(cover: str, metrics: dict[str, Any], names: dict[str, str], where: str) -> Table:
+    title = f"{_COVERS[cover].capitalize()}, pasted on {where}"
+    if "clear_share_replaced" in metrics:
+        title += f". Of the clear pixels, {metrics['clear_share_replaced']:.0%} are taken for a rim"
+    rows: list[list[Cell]] = [
+        [name, *(metrics[key][score] for score in _SCORES)] for key, name in names.items()
+    ]
+    return Table(title, ["method", "MSE", "mean absolute error", "SSIM"], rows)
 
 
 def _verdict(metrics: dict[str, dict[str, Any]]) -> str:
     cover, own = next(iter(metrics.items()))
-    others = max(own[key]["ssim"] for key in _METHODS if key != "model")
+    alone = own.get("without_refiner")
+    if alone:
+        return (
+            f"Under {_COVERS[cover]}, the autoencoder alone has {ratio_text(alone)} times the "
+            f"best baseline's error, and with its refiner {ratio_text(own)}."
+        )
     return (
-        f"Under {_COVERS[cover]} its fill has {own['ratio_to_best_baseline']:.2f} times the error "
-        f"of the best fill from other dates{interval_text(own['ratio_low'], own['ratio_high'])}, "
-        f"and an SSIM of {own['model']['ssim']:.3f} against {others:.3f}."
+        f"Under {_COVERS[cover]}, its fill has {ratio_text(own)} times the best baseline's error."
     )
 
 
@@ -228,16 +228,24 @@ def _targets_to_draw(chips: Chips, targets: list[tuple[int, int]]) -> list[tuple
 
 
 def _draw(
-    examples: list[_Example], bands: Bands, settings: EvaluateSettings, folder: Path
+    examples: list[_Example],
+    shown: dict[str, str],
+    bands: Bands,
+    settings: EvaluateSettings,
+    folder: Path,
 ) -> Picture:
     columns = []
-    for chip, date, cloud, fills in examples:
-        images = np.stack([chip.pixels[date], *fills[:3]])
-        truth, *filled = true_colour(
-            images, images[:1], chip.usable[date][None], bands, settings.true_colour
+    for chip, date, mask, fills in examples:
+        images = [chip.pixels[date], fills.cloudy, fills.images[AS_MASKED]]
+        stack = np.stack(images + [fills.images[key] for key in shown])
+        truth, cloudy, *filled = true_colour(
+            stack, stack[:1], chip.usable[date][None], bands, settings.true_colour
         )
+        with_mask = np.where(mask[..., None], HIDDEN, cloudy)
+        with_rim = np.where(fills.gap[..., None], HIDDEN, cloudy)
         title = f"{chip.site[-20:]}\n{date_text(*chip.time[date])}"
-        columns.append((title, [truth, np.where(cloud[..., None], HIDDEN, truth), *filled]))
-    rows = ["original", "with a cloud", *list(_METHODS.values())[:3]]
-    save_sheet(rows, columns, folder / "clouds.png")
-    return Picture("Clouds pasted on clear held-out dates, and each method's fill.", "clouds.png")
+        columns.append((title, [truth, with_mask, filled[0], with_rim, *filled[1:]]))
+    rows = ["original", "a cloud and its mask", "filled with --widen 0", "the mask and its rim"]
+    save_sheet([*rows, *shown.values()], columns, folder / "clouds.png")
+    title = "Clouds pasted on clear held-out dates. The rim is found by a rule, for every method."
+    return Picture(title, "clouds.png")

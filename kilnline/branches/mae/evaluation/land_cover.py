@@ -60,6 +60,7 @@ class Scored(NamedTuple):
 
 def score_land_cover(
     model: PrithviMAE,
+    untrained: PrithviMAE,
     data: Path,
     bands: Bands,
     labels: Path,
@@ -67,8 +68,6 @@ def score_land_cover(
     folder: Path,
 ) -> Section:
     """Fit and score a probe for each method, and store the pretrained encoder's in `folder`."""
-    torch.manual_seed(0)
-    untrained = PrithviMAE(model.config).to(model.encoder.cls_token.device).eval()
     scored = []
     probes = {}
     for legend, (training, held_out) in _labelled_places(data, labels, settings.legend).items():

@@ -18,25 +18,29 @@ from kilnline.branches.mae.evaluation.pictures import (
 )
 from kilnline.branches.mae.masking import fixed_batch, predict, windows_at_once
 from kilnline.branches.mae.prithvi import PrithviMAE
-from kilnline.branches.mae.refined import RefinedMAE
+from kilnline.branches.mae.refiner import blend
 from kilnline.branches.mae.windows import Windows
 from kilnline.engine.objective import Batch
 
-MODEL = "model"
-WITHOUT_COORDINATES = "model without time and location"
-UNREFINED = "model without its refiner"
+BASELINES = {  # by key in metrics.json
+    "band_mean": "band mean",
+    "temporal_mean": "visible dates' mean",
+    "spatial_interpolation": "spatial interpolation",
+    "blending": "the refiner's blending",
+}
 SQUARED, RAW_SQUARED, ANGLE = range(3)  # the last axis of `pixel_errors`
 _DISTANCE_POWER = 6  # the best of 2, 3, 4 and 6 on training chips
 _LEAST_WEIGHT = 1e-11  # below this, rounding in the Fourier transform would show
 
 
 def chip_errors(
-    model: PrithviMAE, windows: Windows, bands: Bands, masks: int
+    models: dict[str, PrithviMAE], windows: Windows, bands: Bands, masks: int
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Sum each method's errors over the scored pixels of each chip, under so many `masks`.
 
     Returns the sums (chips, 3) by method, and each chip's number of scored pixels.
     """
+    model = models["model"]
     chips = len(windows.chips)
     size = windows_at_once(model)
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((chips, 3)))
@@ -46,7 +50,7 @@ def chip_errors(
             numbers = range(start, min(start + size, len(windows)))
             owners = np.searchsorted(windows.starts, numbers, "right") - 1
             batch = fixed_batch(model, windows, numbers, draw)
-            guessed, hidden = guesses(model, batch, bands)
+            guessed, hidden = guesses(models, batch, bands)
             scored = hidden & batch["usable"]
             np.add.at(counts, owners, scored.sum((1, 2, 3)).numpy())
             for method, guess in guessed.items():
@@ -55,18 +59,19 @@ def chip_errors(
     return dict(sums), counts
 
 
-def guesses(model: PrithviMAE, batch: Batch, bands: Bands) -> tuple[dict[str, Tensor], Tensor]:
-    """Return every method's standardised pixels, and which pixels were hidden."""
-    predicted, hidden = predict(model, batch)
-    guessed = {MODEL: predicted}
+def guesses(
+    models: dict[str, PrithviMAE], batch: Batch, bands: Bands
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Return every method's standardised pixels by key, and which pixels were hidden."""
+    guessed = {key: predict(model, batch)[0] for key, model in models.items()}
     unplaced = {name: value for name, value in batch.items() if name not in ("time", "location")}
-    guessed[WITHOUT_COORDINATES], _ = predict(model, unplaced)
-    if isinstance(model, RefinedMAE):
-        guessed[UNREFINED], _ = predict(model, batch, refine=False)
+    guessed["without_coordinates"], hidden = predict(models["model"], unplaced)
     # The training chips' mean is not 0 where the statistics come from params or a published model.
     shift = torch.tensor(bands.training_mean) - torch.tensor(bands.mean)
     band_mean = shift / torch.tensor(bands.std)
-    guessed |= baselines(batch["pixels"], batch["usable"] & ~hidden, band_mean)
+    known = batch["usable"] & ~hidden
+    guessed |= baselines(batch["pixels"], known, band_mean)
+    guessed["blending"] = blend(batch["pixels"], known, batch["time"])
     return guessed, hidden
 
 
@@ -102,9 +107,9 @@ def baselines(pixels: Tensor, known: Tensor, band_mean: Tensor) -> dict[str, Ten
     nearby = _ratio(spread.sum(2, keepdim=True), reach.sum(2, keepdim=True), mean)
     spatial = _ratio(spread, reach, _ratio(date_sums, date_counts, nearby))
     return {
-        "band mean": mean,
-        "visible dates' mean": _ratio(date_sums, date_counts, spatial).float(),
-        "spatial interpolation": spatial.float(),
+        "band_mean": mean,
+        "temporal_mean": _ratio(date_sums, date_counts, spatial).float(),
+        "spatial_interpolation": spatial.float(),
     }
 
 
@@ -123,20 +128,20 @@ def _spread(values: Tensor) -> Tensor:
 
 
 def draw_place(
-    model: PrithviMAE,
+    models: dict[str, PrithviMAE],
     windows: Windows,
     chip: int,
     bands: Bands,
     *,
-    baseline: str,
+    shown: dict[str, str],
     colours: Sequence[int],
     file: Path,
 ) -> None:
-    """Draw the chip's middle period, with its windows under the masks that were scored."""
+    """Draw the chip's middle period under the masks that were scored, by the `shown` methods."""
     periods, rows, columns = map(int, windows.grids[chip])
     first = int(windows.starts[chip]) + periods // 2 * rows * columns
-    batch = fixed_batch(model, windows, range(first, first + rows * columns))
-    guessed, hidden = guesses(model, batch, bands)
+    batch = fixed_batch(models["model"], windows, range(first, first + rows * columns))
+    guessed, hidden = guesses(models, batch, bands)
     _, height, width = windows.chips.shapes[chip]
 
     def joined(parts: Tensor) -> np.ndarray:
@@ -146,7 +151,7 @@ def draw_place(
 
     usable = joined(batch["usable"])
     covered = joined(hidden)[..., None]
-    methods = (batch["pixels"], guessed[MODEL], guessed[baseline])
+    methods = (batch["pixels"], *(guessed[key] for key in shown))
     images = np.stack([joined(pixels).swapaxes(0, 1) for pixels in methods])
     truth, *filled = true_colour(images, images[0], usable, bands, colours)
     original = np.where(usable[..., None], truth, UNUSABLE)
@@ -154,5 +159,5 @@ def draw_place(
     panels = np.stack([original, *variants], 1)
     time = batch["time"][0, : len(windows.chips[chip].time)]
     dates = [date_text(year, day) for year, day in time.tolist()]
-    labels = ["original", "masked", "reconstructed", baseline]
+    labels = ["original", "masked", *shown.values()]
     save_sheet(labels, [*zip(dates, panels, strict=False)], file)

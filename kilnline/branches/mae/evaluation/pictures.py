@@ -15,7 +15,7 @@ UNUSABLE = (190, 150, 215)
 # A sheet's layout, in pixels.
 _PANEL_SIDE = 160
 _GAP = 6
-_LABEL_WIDTH = 150
+_LABEL_WIDTH = 180
 _LINE_HEIGHT = 18
 _PAPER = (255, 255, 255)
 _GAMMA = 0.7

@@ -28,6 +28,12 @@ def interval_text(low: float | None, high: float | None, digits: int = 2) -> str
     return "" if low is None else f" (95% interval {low:.{digits}f} to {high:.{digits}f})"
 
 
+def ratio_text(figures: dict[str, Any]) -> str:
+    """Word what `ratio_interval` returned."""
+    bounds = interval_text(figures["ratio_low"], figures["ratio_high"])
+    return f"{figures['ratio_to_best_baseline']:.2f}{bounds}"
+
+
 def ratio_interval(ours: np.ndarray, theirs: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
     """Return the ratio of two mean errors, with an interval from resampling their places."""
     errors = np.stack([ours, theirs], 1)
