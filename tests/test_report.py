@@ -205,6 +205,12 @@ def test_any_positive_values_fit_a_logarithmic_axis():
         assert all(0 <= tick.place <= 100 for tick in plot.x.ticks)
 
 
+def test_ticks_of_thousands_are_short_enough_for_a_phone():
+    series = Series("", 0, [(5_120, 4.0), (204_800, 3.0)])
+    plot = line_plot(Figure("", "", "", [series], log_x=True))
+    assert [tick.label for tick in plot.x.ticks] == ["5k", "10k", "20k", "50k", "100k", "200k"]
+
+
 def test_a_report_says_when_validation_got_worse(marked_up, tmp_path):
     def training(*losses):
         return {"validation": [{"step": 10 * at, "loss": x} for at, x in enumerate(losses, 1)]}

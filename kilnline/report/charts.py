@@ -16,6 +16,8 @@ from kilnline.scoring.tables import format_cell
 _TICKS = 5
 _LOG_RATIO = 300  # values that span more than this factor get a logarithmic axis
 _ROUNDING = 1e-9  # of a step between ticks, so that a value on a tick counts as on it
+# Ticks such as 100,000 and 200,000 would run into each other on a phone.
+_SUFFIXES = ((1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 _MOST_DOTS = 24
 _MOST_READINGS = 250
 COLOURS = 8  # in style.css
@@ -315,7 +317,7 @@ def _linear_axis(values: Sequence[float], *, snap: bool) -> Axis:
 
 
 def _tick_label(value: float) -> str:
-    for size, suffix in ((1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M")):
+    for size, suffix in _SUFFIXES:
         if abs(value) >= size:
             return f"{value / size:.10g}{suffix}"
-    return f"{value:,.8g}"
+    return f"{value:.8g}"
