@@ -186,6 +186,8 @@ def test_the_printed_line_runs_the_graph_of_dvc_yaml(served, project, first_run)
     assert str(report) in served.logs(run)
     page = linked_page(served, artifacts(served, run)["pipeline-default-text-report"])
     assert page == report.read_text() and f"<h1>The text model of run {name}</h1>" in page
+    all_runs = linked_page(served, artifacts(served, run)["pipeline-default-all-runs"])
+    assert f'href="{report_address(served, run)}"' in all_runs
     for elsewhere in (f"{name}/params.yaml", "deleted/reports/text/index.html"):
         with pytest.raises(OSError, match="404"):
             fetched(served, f"/kilnline/runs/{elsewhere}")
@@ -309,6 +311,7 @@ def test_an_override_from_the_shell_publishes_scores_a_curve_and_a_diff(served, 
     assert f"| model | {score:.4g} |" in published["pipeline-default-text-metrics"]
     assert "| text.train.lr | 0.012 | 0.02 |" in published["pipeline-default-diff"]
     assert "with the parameter seeds at 3" in published["pipeline-default-diff"]
+    assert " (a) to faster (b)</h1>" in linked_page(served, published["pipeline-default-diff"])
     curve = ElementTree.fromstring(fetched(served, published["pipeline-default-text-loss"]))
     assert sorted(len(one.get("points").split()) for one in curve.findall(".//{*}polyline")) == [
         *(2, 2, 4, 4)
@@ -368,12 +371,16 @@ def test_a_worse_run_with_seeds_publishes_a_diff_and_sends_the_alert_of_the_docs
     assert "<h1>wednesday</h1>" in linked_page(served, published["pipeline-default-page"])
     assert "wednesday" in published["pipeline-default-ranking"]
     assert "| text.train.lr | 0.02 | 1e-05 |" in published["pipeline-default-diff"]
+    diff_page = linked_page(served, published["pipeline-default-diff"])
+    assert "<h1>From tuesday (a) to wednesday (b)</h1>" in diff_page
 
 
 @pytest.mark.slow
 def test_bad_values_fail_before_any_stage(served):
     with pytest.raises(OSError, match="409"):
         served.start_run(preset="huge")
+    with pytest.raises(OSError, match="409"):
+        served.start_run(branches=["added_later"])
     form = nightly(served)["parameter_openapi_schema"]["properties"]
     assert form["branches"]["items"]["enum"] == ["text", "physics", "mae", "agent"]
     run = served.start_run(overrides=["text.train.lr=fast"])
@@ -381,6 +388,7 @@ def test_bad_values_fail_before_any_stage(served):
     assert state["type"] == "FAILED"
     assert "text.train.lr: found 'fast'" in state["message"]
     assert served.of_run("task_runs", run) == []
+    assert "pipeline-default-all-runs" in artifacts(served, run)
     assert "Traceback" not in served.logs(run)
 
 
