@@ -94,6 +94,13 @@ def test_the_python_example(project):
     assert len((project / "next.jsonl").read_text().splitlines()) == 31
 
 
+def test_the_params_of_the_experiments_are_a_whole_file(tmp_path):
+    root = Project(tmp_path / "project").root
+    (root / "params.yaml").write_text(blocks(ROOT / "docs/experiments.md", "yaml")[0])
+    (root / "plays.txt").write_text("To be")
+    assert list(check_project(root).branches) == ["text"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
