@@ -94,10 +94,11 @@ def test_the_python_example(project):
     assert len((project / "next.jsonl").read_text().splitlines()) == 31
 
 
-def test_the_params_of_the_experiments_are_a_whole_file(tmp_path):
+def test_the_params_of_the_experiments_are_a_whole_file(tmp_path, monkeypatch):
     root = Project(tmp_path / "project").root
     (root / "params.yaml").write_text(blocks(ROOT / "docs/experiments.md", "yaml")[0])
     (root / "plays.txt").write_text("To be")
+    monkeypatch.chdir(root)
     assert list(check_project(root).branches) == ["text"]
 
 
