@@ -66,11 +66,14 @@ mae:
 
 agent:
   source: builtin    # or the URL of an OpenEnv server, or a class of the project: MODULE:NAME
+                     # With a reward: a file whose rows have a `prompt`, or hf://OWNER/NAME
   data:
     task: audit      # text: any environment, as a conversation
+    reward: null     # MODULE:NAME, where NAME(completion, row) returns a number
   tokenizer: {}
   tokenize: {}
-  model: {}
+  model:
+    chat_model: null   # start from an export, a named run or a Hub model; null: a small new one
   train:
     lr: auto
     seed: 0

@@ -7,15 +7,20 @@ smoke:
     {steps: 220, batch_size: 32, lr: 0.004, schedule: wsd, decay: 0.5, entropy: 0.5,
      warm_steps: 150, precision: float32, validations: 4, validation_cases: 60}
   evaluate: {unconstrained_cases: 30}
+  with_chat_model:  # these apply on top when model.chat_model is set
+    train: {steps: 10, batch_size: 4, samples: 8, optimizer: adamw, validations: 1}
 laptop:
-  data: {level: varied}
+  data: {}
   tokenizer: {}
   tokenize: {}
-  model: {layers: 4, mlp: 128, options: {head_dim: 24, rope_theta: 1000000.0}}
+  model: {}
   train:
-    {steps: 700, batch_size: 32, samples: 64, lr: 0.006, schedule: wsd, decay: 0.5, entropy: 1.5,
-     warm_steps: 100, warm_drill_steps: 800, warm_lr: 0.007, precision: float32, validations: 3}
+    {steps: 800, batch_size: 48, lr: 0.004, schedule: wsd, decay: 0.5, entropy: 0.7, warm_steps: 0}
   evaluate: {}
+  with_chat_model:
+    data: {held_out_cases: 300}
+    train:
+      {steps: 40, batch_size: 4, samples: 8, optimizer: adamw, validations: 2, validation_cases: 64}
 gpu:  # needs pip install peft
   data: {level: varied, warm_cases: 1000}
   tokenizer: {}

@@ -8,7 +8,9 @@ import pytest
 from kilnline.branches.agent.aids import Aids, aids_of
 from kilnline.branches.agent.audit.environment import AuditGame
 from kilnline.branches.agent.audit.outcomes import Judge
-from kilnline.branches.agent.data.store import Task
+from kilnline.branches.agent.audit.varied import whole_tokens
+from kilnline.branches.agent.chat import load_chat_tokenizer
+from kilnline.branches.agent.data.store import Task, read_task
 from kilnline.branches.agent.reporting import reward_change
 from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.lm.models import save_model
@@ -74,6 +76,31 @@ def test_an_aid_that_was_asked_for_and_not_used_is_not_named(
     TRAINING.write(tmp_path / TRAINING_FILE, {"params": params})
     assert aids_of(tmp_path, Task("builtin", level=level)) == expected
     assert bool(expected.sentence()) == any(expected)
+
+
+def test_a_new_project_has_no_aid_and_shows_the_score_under_shift(tmp_path):
+    brief = "agent.train={steps: 1, batch_size: 2, validation_cases: 1}"
+    project = Project(tmp_path, *TINY[:4], TINY[-1], brief, "preset=laptop")
+    project.run_here("agent")
+    assert (
+        aids_of(tmp_path / "data/agent/model", read_task(tmp_path / "data/agent/tokens")) == Aids()
+    )
+    verdict, about, report = pages(project)
+    metrics = project.json("reports/agent/metrics.json")
+    assert metrics["plain"]["reward"] == metrics["reward"] and metrics["shifted"]["cases"] == 6
+    assert "with new names and thresholds" in verdict and "Under shift" in report
+    assert "had help" not in report and "It began with random weights." in about
+
+
+def test_only_drills_bring_the_fitted_tokenizer(tmp_path):
+    def added_tokens(drill_steps):
+        project.set(f"agent.train.warm_drill_steps={drill_steps}")
+        project.run_here("agent", "ingest", "tokenizer")
+        return set(load_chat_tokenizer(tmp_path / "data/agent/tokenizer").get_added_vocab())
+
+    project = Project(tmp_path, *TINY, "agent.data.level=varied")
+    assert added_tokens(3) >= set(whole_tokens())
+    assert not added_tokens(0) & {" Nar", " 10"}  # a syllable and an amount
 
 
 def test_an_audit_of_ones_own_is_scored_by_its_own_rewards_alone(tmp_path, monkeypatch):

@@ -12,7 +12,8 @@ from kilnline.branches.agent.audit.prompts import SYSTEM
 from kilnline.branches.agent.chat import ChatEncoder
 from kilnline.branches.agent.environment import Episode, Prompt, Step, play
 from kilnline.branches.agent.policy import Policy, recompute_activations
-from kilnline.branches.agent.reinforce import Reinforce, Sampler
+from kilnline.branches.agent.reinforce import Reinforce
+from kilnline.branches.agent.sampler import Sampler
 from kilnline.branches.agent.settings import ModelSettings, ReinforceSettings
 from kilnline.branches.agent.trees import can_share
 from kilnline.config.runtime import Runtime
@@ -113,10 +114,13 @@ def test_samples_come_as_often_as_their_log_probs_say(constrained):
         sampler(
             [Episode(0, 0, tuple(range(count)), (Step(prompt.turns[0], prompt.legal, 0, False),))]
         )
-    [(scored, draws)] = sampler.passes
-    outcomes = scored.trees[0].path_edges[[path for _, path, _ in draws]]
-    _, same, counts = np.unique(outcomes, axis=0, return_inverse=True, return_counts=True)
-    probabilities = sampler.sums()[0][0].exp().numpy()
+    if constrained:
+        log_probs = sampler.chosen()[0]
+    else:
+        log_probs = sampler.written(policy, np.ones(1, bool))
+        np.testing.assert_allclose(-sampler.free_surprise(), log_probs.detach(), atol=1e-4)
+    probabilities = log_probs[0].exp().detach().numpy()
+    _, same, counts = np.unique(probabilities, return_inverse=True, return_counts=True)
     assert len(counts) > 5
     np.testing.assert_allclose(counts[same] / count, probabilities, atol=1.01 / count)
 
@@ -129,15 +133,17 @@ def test_free_samples_follow_the_model_to_their_last_token(family):
     lengths = set()
     with torch.no_grad():
         model.lm_head.bias[policy.encoder.end] = 5  # so that samples end at different lengths
-        draws, _ = policy.write(cases, uniforms)
+        prompts = policy.tokens(cases)
+        groups = [[one.tokens for one in group] for group in policy.write(prompts, uniforms)]
+        log_probs = policy.score_written(prompts, groups).view(3, 5)
         for row, sample in np.ndindex(3, 5):
-            prompt, action = draws.prompts[row], ()
+            prompt, action = prompts[row], ()
             while len(action) < 6 and policy.encoder.end not in action:
                 shares = model(torch.tensor([prompt + action])).logits[0, -1].softmax(0)
                 point = 1 - uniforms[row, sample, len(action)]
                 action += (int((shares.cumsum(0) < point).sum()),)
             expected = plain_log_prob(model, prompt, action)
-            assert abs(draws.scores.log_probs[row, sample] - expected) < 1e-4
+            assert abs(log_probs[row, sample] - expected) < 1e-4
             lengths.add(len(action))
     assert len(lengths) > 2
 
@@ -228,10 +234,8 @@ def test_the_format_loss_is_what_the_constraints_take_away():
     assert policy.encoder.end in tree.edge_tokens
 
 
-@pytest.mark.parametrize(
-    ("game", "constrained", "turns"), [(None, True, 1), (None, False, 1), (Echo, True, 2)]
-)
-def test_uneven_pieces_and_recomputing_lose_no_episode(game, constrained, turns):
+@pytest.mark.parametrize(("game", "constrained"), [(None, True), (None, False), (Echo, True)])
+def test_uneven_pieces_and_recomputing_lose_no_episode(game, constrained):
     def first_step(accumulation):
         model, passes = random_model(), []
         if accumulation > 1:
@@ -255,7 +259,35 @@ def test_uneven_pieces_and_recomputing_lose_no_episode(game, constrained, turns)
 
     whole, pieces = first_step(1), first_step(3)
     torch.testing.assert_close(whole[:2], pieces[:2], atol=1e-4, rtol=1e-4)
-    assert (whole[2], pieces[2]) == (turns, 6 * turns)
+    assert (whole[2], pieces[2]) == (1, 6)
+
+
+@pytest.mark.parametrize("weights", [{}, {"kl": 0.3}])
+def test_rows_whose_rewards_tie_take_no_pass_and_change_no_gradient(weights, monkeypatch):
+    class HalfTied(Echo):
+        def reset(self, seed):
+            self.is_tied = seed % 2
+            return super().reset(seed)
+
+        def step(self, action):
+            return super().step(action) | ({"reward": 1} if self.is_tied else {})
+
+    objective = objective_of(text_of(HalfTied), **weights)
+    objective.model.load_state_dict(random_model(seed=1).state_dict())  # away from any reference
+    found, wanted, written = estimated_gradient(objective, 6), [], Sampler.written
+
+    def of_all_rows(sampler, policy, is_wanted):
+        wanted.append(is_wanted.sum())
+        return written(sampler, policy, np.ones_like(is_wanted))
+
+    monkeypatch.setattr(Sampler, "written", of_all_rows)
+    torch.testing.assert_close(found, estimated_gradient(objective, 6), atol=1e-4, rtol=1e-4)
+    assert wanted[0] == 6 if weights else 0 < wanted[0] < 6
+
+
+def test_a_step_in_which_all_rewards_tie_has_a_gradient_of_zero():
+    objective = objective_of(audit_of(), constrained=False)  # every action is invalid
+    assert not estimated_gradient(objective, 2).any()
 
 
 def test_invalid_actions_are_counted_and_penalised():

@@ -59,7 +59,7 @@ def project(tmp_path, monkeypatch):
     for name in ("CLOUDY", "IMAGE"):
         shutil.copy(root / f"PATH/SITE/{DATES[0]}.tif", root / f"{name}_2020-06-01.tif")
     shutil.copy(root / f"PATH/SITE/masks/{DATES[1]}.tif", root / "GAPS.tif")
-    for name in ("corpus.txt", "WIKITEXT", "NOVELS"):
+    for name in ("corpus.txt", "choices.jsonl", "WIKITEXT", "NOVELS"):
         (root / name).touch()
     return root
 

@@ -1,7 +1,8 @@
 """The one rule for params: a value in a later layer beats one in an earlier layer.
 
-The layers are the schema's defaults, the preset, the preset's `with_checkpoint`, params.yaml and
-the overrides. Sections merge key by key, and `auto` or null leaves a key to the earlier layers.
+The layers are the schema's defaults, the preset, the preset's values for a starting model,
+params.yaml and the overrides. Sections merge key by key, and `auto` or null leaves a key to the
+earlier layers.
 """
 
 import copy
@@ -13,7 +14,7 @@ from kilnline.core.errors import KilnlineError
 from kilnline.core.yaml_files import parse_yaml
 
 AUTO = "auto"
-WITH_CHECKPOINT = "with_checkpoint"
+_WITH = "with_"  # a preset's `with_KEY` applies when `model.KEY` is set
 _RATE = "train.lr"
 
 
@@ -28,14 +29,17 @@ def branch_layers(settings: type, name: str, preset: dict[str, Any], own: Any) -
 
     `preset` holds the values of the preset called `name`, and `own` those of params.yaml.
     """
-    base = {key: value for key, value in preset.items() if key != WITH_CHECKPOINT}
+    base = {key: value for key, value in preset.items() if not str(key).startswith(_WITH)}
     replaced = _replaced_keys(settings, own)
     users = Layer("params.yaml", own, {})
-    if not is_chosen(merge([base, own]), "model.checkpoint"):
+    chosen = merge([base, own])
+    start_keys = ["checkpoint", *(key.removeprefix(_WITH) for key in preset if key not in base)]
+    start = next((key for key in start_keys if is_chosen(chosen, f"model.{key}")), None)
+    if start is None:
         return [_without(f"preset {name}", base, replaced), users]
     # The preset's rate is meant for random weights, and would wreck trained ones.
-    untuned = _without(f"preset {name}", base, {_RATE: "model.checkpoint"} | replaced)
-    tuning = _without(WITH_CHECKPOINT, preset.get(WITH_CHECKPOINT) or {}, replaced)
+    untuned = _without(f"preset {name}", base, {_RATE: f"model.{start}"} | replaced)
+    tuning = _without(_WITH + start, preset.get(_WITH + start) or {}, replaced)
     return [untuned, tuning, users]
 
 

@@ -215,7 +215,8 @@ def _path_values(branch: Branch[Any], stage: str) -> Iterator[tuple[str, str, bo
         for item in value if isinstance(value, tuple) else [value]:
             texts = [item] if isinstance(item, str) else item.paths()  # a corpus of a mixture
             for text in filter(None, texts):
-                yield key, text, marked_as == "model"
+                if not (is_plugin(text) and text in plugin_names(branch)):  # which counts as code
+                    yield key, text, marked_as == "model"
 
 
 def _marked_values(section: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:

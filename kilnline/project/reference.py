@@ -36,8 +36,9 @@ comes from the last of these layers that sets it:
 
 1. The default, which the tables below give.
 2. The preset, in `presets/KIND.yaml`.
-3. The preset's `with_checkpoint`, if `model.checkpoint` is set. The preset's own `train.lr` is then
-   left out, since it is meant for random weights.
+3. The preset's `with_checkpoint`, if `model.checkpoint` is set, or its `with_chat_model`, if
+   `model.chat_model` is. The preset's own `train.lr` is then left out, since it is meant for random
+   weights.
 4. `params.yaml`, where `auto` leaves a key to the layers before.
 5. Overrides, such as `--set text.train.lr=0.01`.
 

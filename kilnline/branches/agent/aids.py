@@ -57,4 +57,5 @@ def aids_of(output: Path, task: Task) -> Aids:
     if drill_steps:
         drilled_layers = params["model"]["layers"] - 1
         has_set_heads = has_room(load_model(output / BEFORE), drilled_layers)
-    return Aids(warm_steps, drill_steps, has_set_heads, is_varied_audit(task))
+    has_fitted_tokens = is_varied_audit(task) and asked_drills > 0
+    return Aids(warm_steps, drill_steps, has_set_heads, has_fitted_tokens)

@@ -105,7 +105,8 @@ class ChatEncoder:
         key = (prompt.system, len(prompt.turns))
         if key not in self._skeletons:
             slots = [f"@turn-{number}@" for number in range(len(prompt.turns))]
-            conversation = messages(self.tokenizer, prompt.system, slots)
+            system = self._as_plain_text(prompt.system or "")
+            conversation = messages(self.tokenizer, system, slots)
             self._skeletons[key] = self._render(conversation, add_generation_prompt=True)
 
         def turn(slot: re.Match[str]) -> str:

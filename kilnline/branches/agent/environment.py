@@ -34,6 +34,7 @@ class Step(NamedTuple):
     is_valid: bool = True  # an invalid action is never sent, and ends its episode
     detail: Any = None  # what the environment needs in order to send the next action
     form: ActionForm | None = None  # of that action, if none are listed
+    context: Prompt | None = None  # of a reset: a system message and turns that precede `text`
 
 
 class Episode(NamedTuple):
@@ -53,11 +54,12 @@ class Episode(NamedTuple):
 
     def prompt(self, system: str | None) -> Prompt:
         """Return the conversation so far, on which the next action is taken."""
-        turns: list[str] = []
+        context = self.steps[0].context or Prompt(system, ())
+        turns = list(context.turns)
         for step, action in zip(self.steps, self.actions, strict=False):
             turns += [step.text, action]
         last = self.steps[-1]
-        return Prompt(system, (*turns, last.text), last.legal)
+        return Prompt(context.system, (*turns, last.text), last.legal)
 
     def prompts(self, system: str | None) -> list[Prompt]:
         """Return the prompt on which each action was taken."""
@@ -77,15 +79,19 @@ class Environment(ABC):
     max_turns = 1
     is_repeatable = True  # whether a seed and the actions fix all that happens
     reward_scale = 1.0  # the unit of the entropy bonus and the KL penalty
-
-    def __init__(self, connections: Connections) -> None:
-        self.connections = connections
-        # Set this to count the keys of replies that go unread. Only the ingest stage does.
-        self.notes: Counter[str] | None = None
+    training_cases: int | None = None  # if only so many of TRAINING_SEEDS have a case
+    validation_seeds = VALIDATION_SEEDS
+    # Set this to count the keys of replies that go unread. Only the ingest stage does.
+    notes: Counter[str] | None = None
+    connections: Connections  # of an environment that speaks OpenEnv's messages
 
     @abstractmethod
     def advance(self, episodes: Sequence[Episode]) -> list[Step]:
         """Return the answer to each episode's last action, or to its reset if it has none."""
+
+
+def words_of(text: str) -> list[str]:
+    return re.findall(r"\w+", text) or ["?"]
 
 
 def act_at_random(episodes: Sequence[Episode]) -> list[list[str]]:
@@ -96,7 +102,7 @@ def act_at_random(episodes: Sequence[Episode]) -> list[list[str]]:
         rng = Random(f"{episode.seed} {len(episode.actions)} {sample}")
         if last.legal:
             return rng.choice(last.legal)
-        words = re.findall(r"\w+", last.text) or ["?"]
+        words = words_of(last.text)
         return last.form.draw(rng, words) if last.form else rng.choice(words)
 
     return [[draw(episode, sample) for sample in episode.samples] for episode in episodes]

@@ -7,13 +7,14 @@ from typing import Any
 from kilnline.branches.agent.aids import aids_of
 from kilnline.branches.agent.audit.evaluate import evaluate_cases
 from kilnline.branches.agent.chat import load_chat_tokenizer
-from kilnline.branches.agent.data.settings import AUDIT
+from kilnline.branches.agent.data.settings import AUDIT, PROMPTS
 from kilnline.branches.agent.data.store import (
     Task,
     read_examples,
     read_task,
 )
 from kilnline.branches.agent.environments import open_environment
+from kilnline.branches.agent.prompts.evaluate import evaluate_rows
 from kilnline.branches.agent.reporting import tie_warning
 from kilnline.branches.agent.saved import trained_with
 from kilnline.branches.agent.settings import EvaluateSettings
@@ -38,17 +39,21 @@ def evaluate(
     device = pick_device(runtime.device)
     lineage = read_lineage(model, trained_with(model)["model"]["chat_model"])
     overlap = Overlap(dataset, lineage)
-    is_audit = task.task == AUDIT
     stored = read_examples(dataset, "held_out")
     held_out = overlap.unseen(stored)
-    with open_environment(task, runtime) as environment:
-        if is_audit:
-            scored = evaluate_cases(environment, task, held_out, overlap, model, settings, device)
-        else:
-            scored = evaluate_episodes(environment, held_out, model, settings, device)
+    if task.task == PROMPTS:
+        scored = evaluate_rows(dataset, held_out, model, settings, device)
+    else:
+        with open_environment(task, runtime) as environment:
+            if task.task == AUDIT:
+                scored = evaluate_cases(
+                    environment, task, held_out, overlap, model, settings, device
+                )
+            else:
+                scored = evaluate_episodes(environment, held_out, model, settings, device)
     evaluation, metrics, observed, said = scored
 
-    examples = "cases" if is_audit else "episodes"
+    examples = {AUDIT: "cases", PROMPTS: "rows"}.get(task.task, "episodes")
     dropped = len(stored) - len(held_out)
     repeats = overlap.repeats(held_out)
     sentences = [aids_of(model, task).sentence(), tie_warning(model), evaluation.verdict]
@@ -59,7 +64,7 @@ def evaluate(
             "does, so the score may show only what the policy learned, and not how it generalises."
         )
     metrics |= {"held_out_as_in_training": repeats, **lineage.metrics(dropped)}
-    conditions = _conditions(task, stored)
+    conditions = evaluation.conditions if task.task == PROMPTS else _conditions(task, stored)
     verdict = " ".join(sentence for sentence in sentences if sentence)
     evaluation = replace(evaluation, verdict=verdict, conditions=conditions)
     return with_extra_metrics(

@@ -18,15 +18,15 @@ from kilnline.report.stage import report
 
 _TERMS = {
     "mean reward": (
-        "What the environment pays for an episode, on seeds that training does not draw. If such "
-        "episodes begin as training ones do, the verdict counts them."
+        "What the environment or the reward function pays, on seeds or rows that training does not "
+        "draw. If such episodes begin as training ones do, the verdict counts them."
     ),
     "after REINFORCE": (
         "The trained policy. With train.constrained it can write only the listed actions, so only "
         "a row named unconstrained shows whether it writes valid ones by itself."
     ),
     "random": "Picks any valid action, each with the same chance.",
-    "always": "Gives this decision on every case.",
+    "always": "Gives this decision or reply on every case.",
     "oracle": "Takes the legal action that the environment rewards most on each case.",
 }
 
@@ -39,7 +39,7 @@ def _check_params(branch: Branch[Settings]) -> None:
 
 def _expected_cost(branch: Branch[Settings], number_bytes: int) -> Cost | None:
     settings = branch.settings
-    if settings.data.task != AUDIT:
+    if settings.data.reward or settings.data.task != AUDIT:
         return None  # only playing shows how long the episodes are
     if settings.model.chat_model:
         model = language.stored_dimensions(settings.model.chat_model, branch.kind.start_kind)
@@ -64,7 +64,7 @@ def _expected_cost(branch: Branch[Settings], number_bytes: int) -> Cost | None:
 
 
 def _server(settings: Settings) -> Server | None:
-    if settings.source == BUILTIN or is_plugin(settings.source):
+    if settings.data.reward or settings.source == BUILTIN or is_plugin(settings.source):
         return None
 
     def sample(runtime: Runtime, hurry: bool) -> Any:
@@ -93,6 +93,7 @@ KIND = Kind(
         stages.export,
         report,
     ),
+    borrowed={"tokenizer": ("train.warm_drill_steps",)},  # drills need tokens made for them
     terms=_TERMS,
     check_params=_check_params,
     cost=_expected_cost,

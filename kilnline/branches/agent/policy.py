@@ -1,6 +1,7 @@
 """A language model as a policy: it draws actions, and says how likely they were."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -34,12 +35,18 @@ class ActionScores(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """One forward pass. Each prompt has a tree, whose paths are actions."""
+    """One forward pass. Each prompt has a tree, whose paths are its legal actions."""
 
     prompts: list[Tokens]
     trees: list[Tree]
-    is_constrained: bool
     scores: ActionScores
+
+
+class Written(NamedTuple):
+    """A freely written action."""
+
+    tokens: Tokens  # with the one that ends the turn, unless the action was cut off
+    surprise: float  # minus its log-probability
 
 
 class Policy(nn.Module):
@@ -60,6 +67,11 @@ class Policy(nn.Module):
         """Dropout stays off: it would score a sample under another distribution than drew it."""
         return self
 
+    @property
+    def room(self) -> float:
+        """The most tokens that a prompt may have."""
+        return self._context - self.max_action_tokens
+
     def chooses(self, prompt: Prompt) -> bool:
         """Whether it takes one of the prompt's legal actions, and does not write freely."""
         return self.constrained and bool(prompt.legal)
@@ -67,22 +79,30 @@ class Policy(nn.Module):
     def weigh(self, prompts: Sequence[Prompt], step: int = 0) -> Scored:
         """Score every legal action of each prompt. A tree's paths are those actions."""
         tokens, trees = self.legal_trees(prompts, step)
-        return Scored(tokens, trees, True, self.score(tokens, trees, is_constrained=True))
+        return Scored(tokens, trees, self.score(tokens, trees))
 
     def write(
-        self, prompts: Sequence[Prompt], uniforms: Sequence[np.ndarray]
-    ) -> tuple[Scored, list[list[str]]]:
-        """Sample free text, and score the samples, which are a tree's paths.
+        self, prompts: Sequence[Tokens], uniforms: Sequence[np.ndarray]
+    ) -> list[list[Written]]:
+        """Sample a group of free texts for each prompt, without gradients.
 
         A prompt's `uniforms` are its random numbers, of the shape (samples, max_action_tokens).
         """
-        tokens = self._tokens(prompts)
         counts = [len(numbers) for numbers in uniforms]
-        written = iter(self._write(tokens, counts, np.concatenate(uniforms)))
-        groups = [list(islice(written, count)) for count in counts]
+        written = iter(self._write(prompts, counts, np.concatenate(uniforms)))
+        return [list(islice(written, count)) for count in counts]
+
+    def write_greedily(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+        written = self._write(self.tokens(prompts), [1] * len(prompts), None)
+        return [action.tokens for action in written]
+
+    def score_written(
+        self, prompts: Sequence[Tokens], groups: Sequence[Sequence[Tokens]]
+    ) -> Tensor:
+        """Return the log-probability of each text of each prompt's group, in one flat tensor."""
         trees = [build_tree(group) for group in groups]
-        scored = Scored(tokens, trees, False, self.score(tokens, trees, is_constrained=False))
-        return scored, [list(map(self.encoder.decode, group)) for group in groups]
+        rows = self.score(prompts, trees, is_constrained=False).log_probs
+        return torch.cat([row[: len(group)] for row, group in zip(rows, groups, strict=True)])
 
     @torch.no_grad()
     def decide(self, prompts: Sequence[Prompt]) -> list[str]:
@@ -97,8 +117,7 @@ class Policy(nn.Module):
             for prompt, tree, row in zip(listed, trees, edges, strict=True):
                 decided[prompt] = prompt.legal[_greedy_path(tree, row)]
         if free:
-            written = self._write(self._tokens(free), [1] * len(free), None)
-            for prompt, action in zip(free, written, strict=True):
+            for prompt, action in zip(free, self.write_greedily(free), strict=True):
                 decided[prompt] = self.encoder.decode(action)
         return [decided[prompt] for prompt in prompts]
 
@@ -132,7 +151,8 @@ class Policy(nn.Module):
         log_probs = torch.where(taken, edges[:, None], 0.0).sum(-1)
         return ActionScores(log_probs.masked_fill(~taken.any(-1), -torch.inf), format_loss)
 
-    def _tokens(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+    def tokens(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+        """Encode the prompts, each of which must leave room for an action."""
         tokens = self.encoder.prompts(prompts)
         longest = max(map(len, tokens)) + self.max_action_tokens
         if longest > self._context:
@@ -146,7 +166,7 @@ class Policy(nn.Module):
     def legal_trees(
         self, prompts: Sequence[Prompt], step: int = 0
     ) -> tuple[list[Tokens], list[Tree]]:
-        tokens = self._tokens(prompts)
+        tokens = self.tokens(prompts)
         # The step and the prompt pick the one action that the format loss follows to its end.
         trees = []
         for prompt_tokens, choices in zip(tokens, self.encoder.choices(prompts), strict=True):
@@ -168,26 +188,29 @@ class Policy(nn.Module):
         tokens = stack_padded([tree.edge_tokens for tree in trees])
         return logits.float().log_softmax(-1)[np.arange(len(trees))[:, None], nodes, tokens]
 
+    @torch.no_grad()
     def _write(
         self, prompts: Sequence[Tokens], samples: Sequence[int], uniforms: np.ndarray | None
-    ) -> list[Tokens]:
+    ) -> list[Written]:
         """Decode with a cache, greedily without `uniforms`. A prompt's samples share its pass."""
         self.model.eval()
         device = self.model.device
         rows = [torch.tensor(prompt) for prompt in prompts]
         padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         padded = padded.to(device)
-        # Autocast would keep these gradient-free copies of the weights for the scoring pass.
-        with autocast(device, cast_type(device), cache_enabled=False):
+        written: list[Tokens] = [()] * sum(samples)
+        surprises = np.zeros(len(written))
+        live = np.arange(len(written))
+        with _cast_once(self.model):
             decoder = Decoder(self.model, padded.clamp_min(0), padded >= 0)
             decoder.keep(torch.repeat_interleave(torch.tensor(samples)).to(device))
-            written: list[Tokens] = [()] * sum(samples)
-            live = np.arange(len(written))
             for at in range(self.max_action_tokens):
                 if uniforms is None:
                     tokens = decoder.logits.argmax(-1)
                 else:
                     tokens = inverse_cdf(decoder.logits, uniforms[live, at, None])[:, 0]
+                surprise = nn.functional.cross_entropy(decoder.logits, tokens, reduction="none")
+                surprises[live] += surprise.cpu().numpy()
                 for row, token in zip(live, tokens.tolist(), strict=True):
                     written[row] += (token,)
                 going = (tokens != self.encoder.end).nonzero()[:, 0]
@@ -197,7 +220,27 @@ class Policy(nn.Module):
                     decoder.keep(going)
                 live = live[going.cpu().numpy()]
                 decoder.advance(tokens[going])
-        return written
+        return list(map(Written, written, surprises.tolist()))
+
+
+@contextmanager
+def _cast_once(model: Any) -> Iterator[None]:
+    """Give the linear layers weights of autocast's type for the length of the block.
+
+    Autocast keeps no copy of a frozen weight, and would cast it again for every token. The copies
+    that it keeps of the others would lack a gradient in the scoring pass that follows.
+    """
+    dtype = cast_type(model.device)
+    layers = [module for module in model.modules() if type(module) is nn.Linear]
+    originals = [layer.weight for layer in layers]
+    try:
+        for layer in layers:
+            layer.weight = nn.Parameter(layer.weight.detach().to(dtype), requires_grad=False)
+        with autocast(model.device, dtype, cache_enabled=False):
+            yield
+    finally:
+        for layer, weight in zip(layers, originals, strict=True):
+            layer.weight = weight
 
 
 def recompute_activations(model: Any) -> None:
@@ -209,7 +252,7 @@ def recompute_activations(model: Any) -> None:
 def inverse_cdf(logits: Tensor, uniforms: np.ndarray) -> Tensor:
     """Return, for each row of logits, the outcome that each of its uniform numbers falls on."""
     # A diverged model still draws something, so that the engine can report its loss.
-    cumulative = logits.cpu().double().softmax(-1).nan_to_num(0.0).cumsum(-1)
+    cumulative = logits.softmax(-1).nan_to_num_(0.0).cpu().cumsum(-1, dtype=torch.double)
     points = torch.from_numpy(np.ascontiguousarray(1 - uniforms)) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points).to(logits.device)
 

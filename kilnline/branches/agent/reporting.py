@@ -65,6 +65,18 @@ def reward_change(before: np.ndarray, after: np.ndarray) -> str:
     return text
 
 
+def standing(after: np.ndarray, baselines: Mapping[str, np.ndarray]) -> str:
+    """Say which baselines the policy does not clearly beat, given returns on the same cases."""
+    unbeaten = []
+    for name, returns in baselines.items():
+        least_gain, _ = interval(resampled_means(after - returns))
+        if least_gain <= 0:
+            unbeaten.append(name)
+    if unbeaten:
+        return f"The policy is not clearly better than these: {'; '.join(unbeaten)}."
+    return "The policy is clearly better than each of them."
+
+
 def shown_cases(rewards: np.ndarray, count: int) -> list[tuple[int, str]]:
     """Pick the first cases and then the worst, so that failures show too. Each has a note."""
     first = min((count + 1) // 2, len(rewards))

@@ -21,8 +21,10 @@ def tokenizer(stage: "Stage[Settings]") -> None:
     from kilnline.branches.agent.tokenize import write_tokenizer
 
     paths = stage.paths
+    vocab_size = stage.settings.tokenizer.vocab_size
+    has_drills = stage.settings.train.warm_drill_steps > 0
     with atomic_folder(paths.tokenizer) as folder:
-        statistics = write_tokenizer(paths.dataset, stage.settings.tokenizer.vocab_size, folder)
+        statistics = write_tokenizer(paths.dataset, vocab_size, folder, has_drills=has_drills)
     write_json(paths.tokenizer_statistics, statistics)
 
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from random import Random
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
@@ -12,15 +13,18 @@ from kilnline.branches.agent.audit.cases import Action
 from kilnline.branches.agent.audit.environment import prompt_of
 from kilnline.branches.agent.audit.varied import whole_tokens
 from kilnline.branches.agent.chat import ChatEncoder, load_chat_tokenizer
-from kilnline.branches.agent.data.settings import AUDIT, VARIED
+from kilnline.branches.agent.data.settings import AUDIT, PROMPTS, VARIED
 from kilnline.branches.agent.data.store import (
     Task,
+    copy_rows,
+    prompt_params,
     read_cases,
     read_episodes,
+    read_rows,
     read_task,
     write_task,
 )
-from kilnline.branches.agent.environment import Prompt
+from kilnline.branches.agent.environment import Prompt, words_of
 from kilnline.tokens import bpe
 from kilnline.tokens.bpe import length_statistics
 from kilnline.tokens.packed import START, TARGET, Span, write_token_files
@@ -35,10 +39,12 @@ _ACTIONS_ONE_IN = 10  # of the examples, whose legal actions the BPE reads
 Example = tuple[Prompt, str]  # with an action that was drawn uniformly, so it holds no answer
 
 
-def write_tokenizer(dataset: Path, vocab_size: int, folder: Path) -> dict[str, int]:
+def write_tokenizer(
+    dataset: Path, vocab_size: int, folder: Path, *, has_drills: bool = False
+) -> dict[str, int]:
     """Train the small policy's tokenizer, and return its statistics. A chat model has its own."""
     examples = random_examples(dataset)
-    tokenizer = train_tokenizer(examples, _whole_tokens(read_task(dataset)), vocab_size)
+    tokenizer = train_tokenizer(examples, _whole_tokens(read_task(dataset), has_drills), vocab_size)
     save_chat_tokenizer(tokenizer, folder)
     prompts = ChatEncoder(load_chat_tokenizer(folder)).prompts([prompt for prompt, _ in examples])
     return length_statistics(map(len, prompts), tokenizer.get_vocab_size(), "prompt")
@@ -47,11 +53,14 @@ def write_tokenizer(dataset: Path, vocab_size: int, folder: Path) -> dict[str, i
 def write_tokens(dataset: Path, tokenizer_folder: Path, folder: Path) -> None:
     encoder = ChatEncoder(load_chat_tokenizer(tokenizer_folder))
     write_rows(folder, encoder, random_examples(dataset))
-    write_task(folder, read_task(dataset))
+    task = read_task(dataset)
+    write_task(folder, task)
+    if task.task == PROMPTS:  # the train stage reads only this folder and the tokenizer's
+        copy_rows(dataset, folder)
 
 
 def random_examples(dataset: Path) -> list[Example]:
-    """Return every turn of the stored training episodes, or each case with a random action."""
+    """Return each stored training case, turn or row, with a random action."""
     task = read_task(dataset)
     examples: list[Example] = []
     if task.task == AUDIT:
@@ -59,18 +68,22 @@ def random_examples(dataset: Path) -> list[Example]:
         for case in read_cases(dataset, "train"):
             prompt = prompt_of(case, task.questions)
             examples.append((prompt, prompt.legal[rng.integers(len(prompt.legal))]))
+    elif task.task == PROMPTS:
+        count = prompt_params(dataset)["warm_cases"]
+        for number, row in enumerate(read_rows(dataset, "train")[:count]):
+            examples.append((row.prompt, Random(number).choice(words_of(row.prompt.turns[-1]))))
     else:
         for episode in read_episodes(dataset, "train"):
             examples += zip(episode.prompts(task.system), episode.actions, strict=True)
     return examples
 
 
-def _whole_tokens(task: Task) -> list[str]:
+def _whole_tokens(task: Task, has_drills: bool) -> list[str]:
     """Return the texts of the audit that each become one token, such as an action's JSON keys."""
     if task.task != AUDIT:
         return []
     between_values = Action("|", "|", "|").text().split("|")
-    return between_values + (whole_tokens() if task.level == VARIED else [])
+    return between_values + (whole_tokens() if has_drills and task.level == VARIED else [])
 
 
 def train_tokenizer(

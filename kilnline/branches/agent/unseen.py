@@ -8,11 +8,12 @@ from kilnline.branches.agent.audit.cases import Case
 from kilnline.branches.agent.audit.prompts import describe
 from kilnline.branches.agent.data.store import read_examples
 from kilnline.branches.agent.environment import Episode
+from kilnline.branches.agent.prompts.rows import Row
 from kilnline.core.errors import KilnlineError
 from kilnline.scoring.lineage import Lineage, Record
 from kilnline.scoring.seen_text import Document, record_text, seen_whole
 
-Example = TypeVar("Example", Case, Episode)
+Example = TypeVar("Example", Case, Episode, Row)
 
 
 class Overlap:
@@ -56,5 +57,7 @@ def _training_openings(dataset: Path) -> list[str]:
     return [_opening(example) for example in read_examples(dataset, "train")]
 
 
-def _opening(example: Case | Episode) -> str:
+def _opening(example: Case | Episode | Row) -> str:
+    if isinstance(example, Row):
+        return example.text
     return describe(example) if isinstance(example, Case) else example.steps[0].text

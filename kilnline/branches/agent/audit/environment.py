@@ -73,7 +73,7 @@ class AuditEnvironment(Environment):
     system = SYSTEM
 
     def __init__(self, connections: Connections, questions: Sequence[Sequence[str]] = ()) -> None:
-        super().__init__(connections)
+        self.connections = connections
         self.questions = questions
 
     def advance(self, episodes: Sequence[Episode]) -> list[Step]:

@@ -1,13 +1,15 @@
-"""The stored cases or episodes, and what a stage needs to play more of them."""
+"""The stored cases, episodes or rows, and what a stage needs to play more of them."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from kilnline.branches.agent.audit.cases import Case
-from kilnline.branches.agent.data.settings import AUDIT, FIXED, DataSettings
-from kilnline.branches.agent.environment import Episode, Step
+from kilnline.branches.agent.data.settings import AUDIT, FIXED, PROMPTS, DataSettings
+from kilnline.branches.agent.environment import Episode, Prompt, Step
+from kilnline.branches.agent.prompts.rows import Row
 from kilnline.core.errors import RESTORE, KilnlineError
 from kilnline.core.formats import MANIFEST_FILE, Format
 from kilnline.core.text_files import read_lines
@@ -16,6 +18,8 @@ T = TypeVar("T")
 
 CASES = Format("kilnline-cases", 1)
 EPISODES = Format("kilnline-episodes", 1)
+PROMPT_ROWS = Format("kilnline-prompts", 1)
+ROW_SPLITS = ("train", "validation", "held_out")
 TASK = Format("kilnline-agent-task", 2)
 _TASK_V1_FIELDS = ("source", "questions")
 _STEP_FIELDS = ("text", "legal", "reward", "done")  # those that are stored
@@ -63,9 +67,12 @@ def unplayed_task(source: str, settings: DataSettings) -> Task:
 
 
 def read_examples(folder: Path, split: str) -> list[Any]:
-    """Read a split's cases or its episodes, whichever the data set holds."""
-    if read_task(folder).task == AUDIT:
+    """Read a split's cases, episodes or rows, whichever the data set holds."""
+    task = read_task(folder).task
+    if task == AUDIT:
         return read_cases(folder, split)
+    if task == PROMPTS:
+        return read_rows(folder, split)
     return read_episodes(folder, split)
 
 
@@ -94,6 +101,28 @@ def read_episodes(folder: Path, split: str) -> list[Episode]:
         return Episode(0, seed, (0,), read, tuple(actions))
 
     return _read(folder, split, EPISODES, episode)
+
+
+def write_rows(folder: Path, split: str, rows: Iterable[Row]) -> None:
+    _write(folder, split, (row._asdict() for row in rows))
+
+
+def read_rows(folder: Path, split: str) -> list[Row]:
+    def row(place: str, prompt: list[Any], fields: dict[str, Any]) -> Row:
+        system, turns, _ = prompt
+        return Row(place, Prompt(system, tuple(turns)), fields)
+
+    return _read(folder, split, PROMPT_ROWS, row)
+
+
+def prompt_params(folder: Path) -> dict[str, Any]:
+    """Return the `data` params with which these rows were stored."""
+    return PROMPT_ROWS.read(folder / MANIFEST_FILE)["params"]
+
+
+def copy_rows(dataset: Path, folder: Path) -> None:
+    for name in (MANIFEST_FILE, *(f"{split}.jsonl" for split in ROW_SPLITS)):
+        shutil.copyfile(dataset / name, folder / name)
 
 
 def _write(folder: Path, split: str, rows: Iterable[dict[str, Any]]) -> None:

@@ -25,6 +25,7 @@ from kilnline.branches.agent.environment import (
     play,
 )
 from kilnline.branches.agent.environments import open_environment
+from kilnline.branches.agent.prompts.ingest import store_prompts
 from kilnline.branches.agent.sources.questions import read_questions
 from kilnline.branches.agent.text.environment import NotRepeatable, TextEnvironment
 from kilnline.config.runtime import Runtime
@@ -40,6 +41,8 @@ _REPLAYED = 200  # episodes, to see whether they repeat
 
 def ingest(source: str, settings: DataSettings, runtime: Runtime, folder: Path) -> str:
     """Store training and held-out examples in `folder`, and return what to tell the user."""
+    if settings.reward:
+        return store_prompts(source, settings, folder)
     seeds = {
         "train": TRAINING_SEEDS[: settings.warm_cases],
         "held_out": HELD_OUT_SEEDS[: settings.held_out_cases],

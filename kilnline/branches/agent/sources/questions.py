@@ -4,14 +4,11 @@ import itertools
 import json
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from kilnline.branches.agent.data.settings import DataSettings
+from kilnline.branches.agent.sources.tables import open_rows
 from kilnline.core.errors import KilnlineError, Wording
-from kilnline.core.hub import pin
-from kilnline.core.locations import hub_dataset, local_path
-from kilnline.core.row_files import file_rows, hub_rows
 from kilnline.core.table_files import column_name
 from kilnline.core.text_files import Corrupt, whole_characters
 from kilnline.core.unread import print_notes, unread_notes
@@ -24,14 +21,7 @@ def read_questions(settings: DataSettings) -> tuple[list[list[str]], str]:
     """Return [question, answer] pairs, and a sentence on where they came from."""
     if settings.questions is None:
         return [], ""
-    if dataset := hub_dataset(settings.questions):
-        dataset = pin(dataset)
-        origin = f"the Hub data set {dataset.name} at commit {dataset.revision}"
-        keys = ("agent.data.hub_config", "agent.data.hub_split")
-        rows = hub_rows(dataset, settings.hub_split, settings.hub_config, keys, _COLUMNS)
-    else:
-        origin = settings.questions
-        rows = file_rows(local_path(origin) or Path(), origin, _COLUMNS)
+    origin, rows = open_rows(settings.questions, settings, _COLUMNS)
     pairs = []
     notes = Counter[str]()
     for place, row in itertools.islice(rows, settings.max_questions):

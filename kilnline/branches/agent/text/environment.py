@@ -27,7 +27,7 @@ class TextEnvironment(Environment):
     """A step's `detail` holds its legal actions as the environment listed them, by their text."""
 
     def __init__(self, connections: Connections, task: Task) -> None:
-        super().__init__(connections)
+        self.connections = connections
         self.system = task.system
         self.max_turns = task.max_turns
         self._task = task

@@ -18,6 +18,7 @@ from kilnline.branches.agent.reporting import (
     reward_curves,
     reward_headline,
     shown_cases,
+    standing,
 )
 from kilnline.branches.agent.saved import load_policy, scoring_precision
 from kilnline.branches.agent.settings import EvaluateSettings
@@ -162,15 +163,8 @@ def _verdict(played: Played, scores: dict[str, dict[str, Any]], baselines: list[
     text += f" Random play gets {scores[RANDOM]['reward']:.{decimals}f}"
     for best in baselines[1:]:
         text += f", and the best constant policy, {best}, {scores[best]['reward']:.{decimals}f}"
-    unbeaten = []
-    for name in (BEFORE, *baselines):
-        gains = _returns(played[AFTER]) - _returns(played[name])
-        least_gain, _ = interval(resampled_means(gains))
-        if least_gain <= 0:
-            unbeaten.append(name)
-    if unbeaten:
-        return f"{text}. The policy is not clearly better than these: {'; '.join(unbeaten)}."
-    return f"{text}. The policy is clearly better than each of them."
+    others = {name: _returns(played[name]) for name in (BEFORE, *baselines)}
+    return f"{text}. {standing(_returns(played[AFTER]), others)}"
 
 
 def _identity(episode: Episode) -> str:
