@@ -1,4 +1,4 @@
-"""The cloud and shadow that a mask misses, and what `reconstruct` does about them by default."""
+"""The cloud and shadow that a mask misses, and how `reconstruct` keeps them out of its fills."""
 
 from collections import Counter
 
@@ -7,10 +7,11 @@ import pytest
 
 from kilnline.branches.mae.data.bands import Bands
 from kilnline.branches.mae.data.chips import Chip
+from kilnline.branches.mae.filling import predicted_gaps
 from kilnline.branches.mae.inference import reconstruct
 from kilnline.branches.mae.inference.inputs import Options, given_images
-from kilnline.branches.mae.rims import REACH, without_rims
-from tests.imagery import DATES, read_tiff, small_model, write_tiff
+from kilnline.branches.mae.rims import REACH, without_missed_clouds
+from tests.imagery import DATES, perturbed, read_tiff, small_model, write_tiff
 from tests.project import SHARED, needs_shared
 
 GRASS = [350, 650, 400, 3800, 1800, 900]
@@ -29,15 +30,19 @@ def paint(image, columns, spectrum):
     image[..., columns] = np.array(spectrum)[:, None, None]
 
 
-def gap_width(pixels, date=2):
-    """Mask the date's first four columns, and count the columns of its gap once that has grown."""
+def gap_widths(pixels, date):
+    """Mask the date's first four columns, and count each date's columns of gap after that."""
     usable = np.ones_like(pixels[:, 0], bool)
     usable[date, :, :4] = False
     time = np.array([[2020, 100 + 5 * number] for number in range(len(pixels))], float)
     chip = Chip("meadow", BANDS.standardise(pixels, usable), usable, time, np.zeros(2))
-    grown = without_rims(chip, BANDS)
+    grown = without_missed_clouds(chip, BANDS, date)
     assert not (grown.pixels * ~grown.usable[:, None]).any()
-    return (~grown.usable[date]).any(0).sum()
+    return (~grown.usable).any(1).sum(1).tolist()
+
+
+def gap_width(pixels, date=2):
+    return gap_widths(pixels, date)[date]
 
 
 @pytest.mark.parametrize("spectrum", [HAZE, SHADOW])
@@ -63,6 +68,13 @@ def test_a_missed_cloud_on_the_next_date_hides_no_rim():
     assert gap_width(pixels) == 12
 
 
+def test_a_cloud_without_a_mask_is_not_copied_from_but_stays_on_the_date_to_fill():
+    pixels = meadow()
+    paint(pixels[1], slice(30, 40), SNOW)  # an ice cloud looks so too
+    paint(pixels[3], slice(40, 50), SNOW)
+    assert gap_widths(pixels, 1) == [0, 4, 0, 10, 0]
+
+
 def test_a_lone_image_is_compared_with_itself():
     pixels = meadow(dates=1)
     paint(pixels[0], slice(4, 7), HAZE)
@@ -73,6 +85,21 @@ def test_a_gap_grows_no_further_than_its_reach():
     pixels = meadow()
     paint(pixels[2], slice(None), HAZE)
     assert gap_width(pixels) == 4 + REACH
+
+
+@pytest.mark.parametrize("refiner", [0, 8])
+def test_a_fill_cannot_recall_which_dates_were_cloudy_in_training(refiner):
+    model, pixels = perturbed(small_model(refiner=refiner)), meadow(dates=2, width=8)
+    usable = np.ones((2, 8, 8), bool)
+    usable[0, :4] = False
+
+    def fill(first, second):
+        time = np.array([[2020, first], [2020, second]], float)
+        chip = Chip("meadow", BANDS.standardise(pixels, usable), usable, time, np.zeros(2))
+        return predicted_gaps(model, chip)[0]
+
+    assert np.array_equal(fill(100, 105), fill(200, 205))
+    assert np.array_equal(fill(100, 105), fill(100, 200)) == (not refiner)
 
 
 def filled(paths, out, **options):

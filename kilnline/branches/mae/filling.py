@@ -1,7 +1,7 @@
 """The model's estimate of one date's cloudy and missing pixels."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,11 +56,7 @@ def predicted_gaps(model: PrithviMAE, chip: Chip) -> tuple[np.ndarray, np.ndarra
         for alike in by_count.values():
             for start in range(0, len(alike), step):
                 jobs, visible = zip(*alike[start : start + step], strict=True)
-                batch: Batch = stacked([job.window for job in jobs])
-                batch["visible"] = torch.stack(visible)
-                if isinstance(model, RefinedMAE):
-                    batch["known"] = batch["usable"]
-                predicted, _ = predict(model, batch)
+                predicted, _ = predict(model, _inputs(model, jobs, visible))
                 yield from zip(jobs, predicted, strict=True)
 
     return _stitched(chip, model.config.img_size[0], predictions())
@@ -90,6 +86,21 @@ def _jobs(config: Config, chip: Chip, is_refined: bool) -> Iterator[_Job]:
             window = cut(chip, dates, top, left, config.num_frames, size)
             if window.usable.any():
                 yield _Job(window, dates.index(0), top, left)
+
+
+def _inputs(model: PrithviMAE, jobs: Sequence[_Job], visible: Sequence[Tensor]) -> Batch:
+    """Stack the windows, without their dates for the autoencoder.
+
+    It learns which dates were cloudy from what their masks missed, and would paint that cloud back.
+    A refiner reads only the days between dates, so it keeps them.
+    """
+    batch = stacked([job.window for job in jobs])
+    batch["visible"] = torch.stack(list(visible))
+    time = batch.pop("time")
+    if isinstance(model, RefinedMAE):
+        batch["known"] = batch["usable"]
+        batch["refiner_time"] = time
+    return batch
 
 
 def _stitched(

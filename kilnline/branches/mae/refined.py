@@ -24,11 +24,12 @@ class RefinedMAE(PrithviMAE):
         usable: Tensor | None = None,
         hidden_only: bool = False,
         known: Tensor | None = None,
+        refiner_time: Tensor | None = None,
     ) -> Output:
         """Predict as the reference does, and then refine all patches.
 
         The refiner reads the pixels that are `known`. Those must include the visible patches', and
-        by default are just those.
+        by default are just those. `refiner_time` replaces `time` for the refiner alone.
         """
         if usable is None:
             usable = torch.ones_like(pixels[:, 0], dtype=torch.bool)
@@ -36,7 +37,9 @@ class RefinedMAE(PrithviMAE):
         guess, hidden = as_images(self.config, pixels, output)
         if known is None:
             known = usable & ~hidden
-        refined = self.refine(pixels, known, time, guess)
+        if refiner_time is None:
+            refiner_time = time
+        refined = self.refine(pixels, known, refiner_time, guess)
         scored = usable & ~known
         error = ((refined - pixels).square().mean(1) * scored).sum()
         patches = patchify(refined, self.config.patch_size)

@@ -11,15 +11,15 @@ from kilnline.branches.mae.data.chips import Chip
 from kilnline.branches.mae.filling import blended_gaps, candidate_dates, predicted_gaps
 from kilnline.branches.mae.prithvi import PrithviMAE
 from kilnline.branches.mae.refiner import spread
-from kilnline.branches.mae.rims import without_rims
+from kilnline.branches.mae.rims import without_missed_clouds
 from kilnline.branches.mae.timelines import elapsed_days, from_other_dates
 
 AS_MASKED = "as_masked"  # the model's fill of the mask alone, as with `--widen 0`
 BASELINES = {
     "nearest_date": "nearest clear date",
     "time_interpolation": "interpolation in time",
-    "time_interpolation_without_haze": "the same, without haze",
-    "shifted_time_interpolation": "the same, shifted to fit",
+    "time_interpolation_without_haze": "the same, without hazy dates",
+    "shifted_time_interpolation": "other dates, shifted to fit",
     "blending": "the refiner's blending",
 }
 _HAZY = 0.5  # band deviations by which a date's blue exceeds the chip's usual blue
@@ -69,7 +69,7 @@ def fill_cloud(
     taken for a rim is scored too, and so is a rim that is missed.
     """
     masked = _pasted(chip, date, cloud, bands)
-    rimless = without_rims(masked, bands)
+    rimless = without_missed_clouds(masked, bands, date)
     model = models["model"]
     context = _nearest_first(rimless, date, candidate_dates(model))
     guesses = {key: predicted_gaps(variant, context)[0] for key, variant in models.items()}

@@ -16,7 +16,7 @@ from kilnline.branches.mae.data.chips import Chip
 from kilnline.branches.mae.filling import candidate_dates, predicted_gaps
 from kilnline.branches.mae.inference.inputs import require_no_inputs
 from kilnline.branches.mae.prithvi import PrithviMAE
-from kilnline.branches.mae.rims import REACH, without_rims
+from kilnline.branches.mae.rims import REACH, without_missed_clouds
 from kilnline.branches.mae.sources.acquisitions import FILLED_FOLDER
 from kilnline.branches.mae.sources.dates import year_and_day
 from kilnline.branches.mae.sources.grids import Area
@@ -154,7 +154,7 @@ def _context(model: PrithviMAE, bands: Bands, images: list[Image], area: Area) -
 def _grown(chip: Chip, bands: Bands, widen: int | None) -> Chip:
     """Grow every date's gaps. The image's edge is no gap."""
     if widen is None:
-        return without_rims(chip, bands)
+        return without_missed_clouds(chip, bands, target=0)
     side = 2 * widen + 1
     usable = minimum_filter(chip.usable, (1, side, side), mode="nearest")
     return chip._replace(pixels=chip.pixels * usable[:, None], usable=usable)
