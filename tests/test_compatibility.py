@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from kilnline import api
+from kilnline.branches.mae import filling
 from kilnline.branches.physics.codecs.registry import load_codec
 from kilnline.branches.physics.model.trained import trained_by_model
 from kilnline.branches.text.data.corpus import read_documents
@@ -33,6 +34,7 @@ from kilnline.runs.request import Request
 from kilnline.runs.sweep import SWEEP, Result, expand
 from kilnline.runs.sweep_plan import command_of, read_plan
 from kilnline.scoring.evaluation import read_evaluation
+from kilnline.scoring.held_out import shared_examples
 from tests.imagery import kilnline, read_tiff
 from tests.project import ROOT, Project
 from tests.tiny import ALONE
@@ -167,7 +169,9 @@ def test_a_stored_export_embeds_as_it_did(stored, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_stored_mae_with_a_refiner_and_a_probe_scores_maps_and_fills_as_it_did(tmp_path):
+def test_a_stored_mae_with_a_refiner_and_a_probe_scores_maps_and_fills_as_it_did(
+    tmp_path, monkeypatch
+):
     stored, project = STORED / "0.2/imagery", Project(tmp_path, "branches=[mae]")
     shutil.copytree(stored / "mae", tmp_path / "data/mae")
     project.set(f"mae.evaluate.labels={stored / 'labels'}", "runtime.device=cpu")
@@ -175,6 +179,16 @@ def test_a_stored_mae_with_a_refiner_and_a_probe_scores_maps_and_fills_as_it_did
     now, then = map(read_evaluation, (tmp_path / "data/mae/evaluation", stored / "mae/export"))
     assert now.headline.value == pytest.approx(then.headline.value, rel=1e-3)
     assert now.tables[-1].rows[-1] == then.tables[-1].rows[-1]
+    project.run_here("mae", "export")
+    assert kilnline("diff", stored / "mae/export", tmp_path / "data/mae/export") == 0
+    assert shared_examples([then, now]).is_everything
+
+    def with_dates(*arguments, inputs=filling._inputs):
+        """That release told the autoencoder the dates while it filled."""
+        batch = inputs(*arguments)
+        return batch | {"time": batch["refiner_time"]}
+
+    monkeypatch.setattr(filling, "_inputs", with_dates)
     inputs = (stored / "mae/export", stored / "images/farm/2020-04-14.tif", stored / "images/farm")
     for command, error in (("classify", 0.01), ("embed", 1e-3), ("reconstruct", 0.01)):
         assert kilnline(command, *inputs, "--out", tmp_path / f"{command}.tif") == 0

@@ -112,8 +112,7 @@ def _score_patches(
 ) -> tuple[Section, list[Item], dict[str, float]]:
     """Score the hidden patches. Returns that section, an item a place, and each method's MSE."""
     model = models["model"]
-    names = variant_names(model)
-    names["without_coordinates"] = f"{names['model']}, without time and location"
+    names = variant_names(model, without_coordinates="the same, without time and location")
     names |= BASELINES
     sums, counts = chip_errors(models, windows, bands, settings.masks)
     scored = np.flatnonzero(counts)

@@ -10,7 +10,6 @@ import numpy as np
 from kilnline.branches.mae.data.bands import Bands
 from kilnline.branches.mae.data.chips import Chip, Chips
 from kilnline.branches.mae.evaluation.fills import (
-    AS_MASKED,
     BASELINES,
     Fills,
     exact_cloud,
@@ -60,9 +59,7 @@ def score_clouds(
     targets = _targets(chips, blue, settings.cloud_dates)
     if not targets or models["model"].config.norm_pix_loss:
         return None
-    names = variant_names(models["model"])
-    names[AS_MASKED] = f"{names['model']}, --widen 0"
-    names |= BASELINES
+    names = variant_names(models["model"], as_masked="the same, with --widen 0") | BASELINES
     masks = _cloud_masks([chips, Chips(tokens, "train")])
     mask_rng = np.random.default_rng(0)
     fades = np.random.default_rng(1).uniform(*_FADES, len(targets))
@@ -236,7 +233,7 @@ def _draw(
 ) -> Picture:
     columns = []
     for chip, date, mask, fills in examples:
-        images = [chip.pixels[date], fills.cloudy, fills.images[AS_MASKED]]
+        images = [chip.pixels[date], fills.cloudy, fills.images["as_masked"]]
         stack = np.stack(images + [fills.images[key] for key in shown])
         truth, cloudy, *filled = true_colour(
             stack, stack[:1], chip.usable[date][None], bands, settings.true_colour

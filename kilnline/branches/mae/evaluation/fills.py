@@ -14,7 +14,6 @@ from kilnline.branches.mae.refiner import spread
 from kilnline.branches.mae.rims import without_missed_clouds
 from kilnline.branches.mae.timelines import elapsed_days, from_other_dates
 
-AS_MASKED = "as_masked"  # the model's fill of the mask alone, as with `--widen 0`
 BASELINES = {
     "nearest_date": "nearest clear date",
     "time_interpolation": "interpolation in time",
@@ -81,8 +80,9 @@ def fill_cloud(
     gap = ~rimless.usable[date]
     cloudy = _clouded(chip.pixels[date], cloud, bands)
     images = {key: np.where(gap, guess, cloudy) for key, guess in guesses.items()}
+    # For comparison the model also fills the mask alone, as with `--widen 0`.
     as_masked, _ = predicted_gaps(model, _nearest_first(masked, date, candidate_dates(model)))
-    images[AS_MASKED] = np.where(masked.usable[date], cloudy, as_masked)
+    images["as_masked"] = np.where(masked.usable[date], cloudy, as_masked)
 
     is_shown_elsewhere = np.delete(chip.usable, date, 0).any(0)
     scored = (gap | (cloud.opacity > 0)) & chip.usable[date] & is_shown_elsewhere

@@ -19,14 +19,16 @@ def variants(model: PrithviMAE) -> dict[str, PrithviMAE]:
     }
 
 
-def variant_names(model: PrithviMAE) -> dict[str, str]:
+def variant_names(model: PrithviMAE, **other_uses: str) -> dict[str, str]:
+    """Name the variants for a table. `other_uses` are further rows, right below the model's."""
     if not isinstance(model, RefinedMAE):
-        return {"model": "model", "untrained": "untrained model"}
+        return {"model": "model", **other_uses, "untrained": "untrained model"}
     return {
         "model": "autoencoder with refiner",
+        **other_uses,
         "without_refiner": "autoencoder alone",
-        "untrained": "untrained, with refiner",
-        "untrained_without_refiner": "untrained, alone",
+        "untrained": "untrained with refiner",
+        "untrained_without_refiner": "untrained alone",
     }
 
 
