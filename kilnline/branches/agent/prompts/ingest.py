@@ -41,7 +41,7 @@ def store_prompts(source: str, settings: DataSettings, folder: Path) -> str:
         PROMPT_ROWS,
         source=source,
         description=f"Prompts from {origin}, rewarded by {settings.reward}.",
-        params=asdict(settings),
+        params=asdict(settings) | {"task": PROMPTS},  # whatever params.yaml says
         counts={split: {"rows": len(own)} for split, own in splits.items()},
     )
     train, validation, held_out = map(len, splits.values())
