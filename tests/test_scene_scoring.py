@@ -64,6 +64,15 @@ def test_scenes_are_averaged_within_types_and_sides_are_kept_apart():
     assert evaluation.tables[0].rows[0][-2:] == [None, 2]  # no interval; one frame ahead
 
 
+@pytest.mark.parametrize(("count", "is_sure"), [(1, False), (3, True)])
+def test_a_win_without_an_interval_below_one_could_be_chance(count, is_sure):
+    scenes = [simulated("orbit", n) for n in range(count)]
+    trials = run_trials(scenes, {"model": Offset(scenes, {"orbit": 0.01})})
+    verdict = summarise(trials, {"orbit"})[0].verdict
+    assert verdict.startswith("The model beats every baseline")
+    assert ("could be chance" not in verdict) == is_sure
+
+
 def test_a_missing_prediction_counts_as_the_last_known_state():
     scenes = [replace(simulated("pinball"), type="lost")]
     _, metrics = summarise(run_trials(scenes, {"model": Offset(scenes, {"lost": np.nan})}), ())

@@ -216,12 +216,18 @@ def _verdict(by_side: dict[str, dict[str, Any]], headline: Headline) -> str:
             parts.append(f"{ratio} on {types} ({_ratio_interval(scores, figure.decimals)})")
     wins = all(scores["ratio"] is not None and scores["ratio"] < 1 for scores in by_side.values())
     outcome = "beats" if wins else "does not beat"
-    verdict = (
-        f"The model {outcome} every baseline: its {HORIZON}-frame error is {' and '.join(parts)}."
-    )
+    is_sure = all(_is_surely_below_one(scores) for scores in by_side.values())
+    doubt = ", though that could be chance" if wins and not is_sure else ""
+    errors = f"its {HORIZON}-frame error is {' and '.join(parts)}"
+    verdict = f"The model {outcome} every baseline{doubt}: {errors}."
     if len(averaged) > 1:
         verdict += f" The mean of the two is {headline.text}."
     return verdict
+
+
+def _is_surely_below_one(scores: dict[str, Any]) -> bool:
+    has_interval = scores["scenes"] > 1 and scores["ratio_high"] is not None
+    return has_interval and scores["ratio_high"] < 1
 
 
 def _exact(scores: dict[str, Any]) -> str:
