@@ -47,14 +47,15 @@ def test_only_code_that_a_stage_loads_reruns_it(project, capsys):
     project.append("kilnline/core/errors.py", "# A remark.")
     project.replace("kilnline/lm/loss.py", '"""Cross-entropy', '"""The cross-entropy')
     project.append("kilnline/engine/optimizers/lion.py", "UNUSED = 1")
+    project.append("kilnline/project/params.py", "MERGED = 1")  # its result is hashed instead
     assert project.repro() == []
-    project.replace("kilnline/engine/optimizers/muon.py", "MOMENTUM = 0.95", "MOMENTUM = 0.9")
+    project.replace("kilnline/engine/optimizers/muon.py", "_RMS = 0.2", "_RMS = 0.3")
     assert main(["diff", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["inputs"] == [
         {"path": "kilnline/engine/optimizers/muon.py", "kind": "code"}
     ]
     assert project.repro("train") == ["train@text"]
-    project.append("kilnline/project/params.py", "MERGED = 1")
+    project.append("kilnline/branches/text/sources/ingest.py", "READ = 1")
     assert project.repro("ingest") == ["ingest@text"]
 
 

@@ -75,7 +75,7 @@ def test_a_plan_is_ordinary_overrides_and_is_made_once(tmp_path):
     first, again = (project.kilnline(*command, "--minutes", "0.03").stdout for _ in range(2))
     plan = re.search(r"^plan: (--set .*)", first, re.MULTILINE)[1]
     assert "text.model.hidden=" in plan and "text.train.steps=" in plan
-    planned = load_params(project.root, plan.split()[1::2]).branches["text"]
+    planned = load_params(project.root, plan.split()[1::2]).branches["text"].settings
     assert (
         planned.model.architecture == project.params().branches["text"].settings.model.architecture
     )
