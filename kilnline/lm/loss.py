@@ -14,6 +14,7 @@ from kilnline.tokens.packed import IGNORED
 
 Tensor = torch.Tensor
 _LOGITS_AT_ONCE = 2**22  # about what a CPU's last cache holds
+_MOST_EAGER_ROWS = 512  # with more, a matrix product is no quicker, and the logits leave the cache
 
 
 def label_losses(logits: Tensor, labels: Tensor) -> Tensor:
@@ -53,7 +54,10 @@ def _summed(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
 
 def _rows_at_once(head: Any, hidden: Tensor) -> int:
     logits = _LOGITS_AT_ONCE if is_on_host(hidden) else LOGITS_AT_ONCE
-    return max(1, logits // head.out_features)
+    rows = max(1, logits // head.out_features)
+    if is_on_host(hidden) and not torch.compiler.is_compiling():
+        return min(rows, _MOST_EAGER_ROWS)
+    return rows
 
 
 @torch.compiler.disable
@@ -70,7 +74,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         matrix = weight.to(hidden.dtype)
-        rows = max(1, _LOGITS_AT_ONCE // len(weight))
+        rows = max(1, min(_LOGITS_AT_ONCE // len(weight), _MOST_EAGER_ROWS))
         total = torch.zeros(())
         weight_grad = torch.zeros_like(weight)
         hidden_grads = []
