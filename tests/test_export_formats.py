@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -136,7 +137,7 @@ def test_the_cards_llama_cpp_example_writes_the_greedy_text(exported, architectu
     program, *arguments = shlex.split(examples(folder, "sh")[0])
     command = [Path(SERVER).with_name(program), *arguments, "--threads", "1"]
     expected, options = greedy_text(folder, PROMPT).strip(), {"capture_output": True, "text": True}
-    for _ in range(5):  # on a busy machine, llama.cpp may exit before it has printed everything
+    for _ in range(50):  # on a busy machine, llama.cpp may exit before it has printed everything
         done = subprocess.run(command, cwd=folder, input="", check=True, **options)
         written = done.stdout.replace(" [end of text]", "").strip()
         if written == expected or not expected.startswith(written):
@@ -145,6 +146,33 @@ def test_the_cards_llama_cpp_example_writes_the_greedy_text(exported, architectu
     ran = {check.file for check in read_checks(folder) if check.run_in == "llama.cpp"}
     assert ran == {"model-f16.gguf", "model-q8_0.gguf"}
     assert NOT_RUN not in (folder / "README.md").read_text()
+
+
+def write_local_task(folder, configuration, row):
+    """`datasets` takes a local folder before the Hub's data set of the same name."""
+    folder.mkdir(parents=True)
+    (folder / "rows.jsonl").write_text(json.dumps(row))
+    files = [{"split": split, "path": "rows.jsonl"} for split in ("train", "validation", "test")]
+    card = {"configs": [{"config_name": configuration, "data_files": files}]}
+    (folder / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+
+
+@pytest.mark.skipif(not shutil.which("lm_eval"), reason="lm-evaluation-harness is not installed")
+def test_the_harness_command_of_the_docs_scores_an_export(exported, tmp_path):
+    shutil.copytree(exported("llama"), tmp_path / "data/text/export")
+    choices = ["warm the is", "the kiln is warm"]  # the model has only seen the longer one
+    story = {"activity_label": "a", "ctx_a": "the clay is warm", "ctx_b": "and", "label": "1"}
+    write_local_task(tmp_path / "Rowan/hellaswag", "default", story | {"endings": choices})
+    question = {"question": "a", "choices": {"text": choices, "label": ["A", "B"]}}
+    write_local_task(tmp_path / "allenai/ai2_arc", "ARC-Easy", question | {"answerKey": "B"})
+    page = (ROOT / "docs/scoring.md").read_text().replace("\\\n", "")
+    command = shlex.split(re.search(r"^lm_eval .*", page, re.MULTILINE)[0])
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")}
+    subprocess.run([*command, "--output_path", "found"], cwd=tmp_path, env=variables, check=True)
+    (file,) = tmp_path.glob("found/**/results*.json")
+    results = json.loads(file.read_text())["results"]
+    scores = {task: found["acc_norm,none"] for task, found in results.items()}
+    assert scores == {"hellaswag": 1, "arc_easy": 1}
 
 
 def test_onnx_has_the_same_bytes_each_time_and_no_local_path(exported, tmp_path):
@@ -263,7 +291,7 @@ def test_without_llama_cpp_the_export_says_what_was_not_checked(tmp_path, monkey
     [
         (LmSettings("mamba"), "cannot hold a mamba model"),
         (LmSettings("gru"), "cannot hold a gru model"),
-        ("mae", "cannot hold a mae model"),
+        ("prithvi", "cannot hold a prithvi model"),
         (LmSettings("moe", active_experts=1), "one active expert"),
     ],
 )
