@@ -36,7 +36,7 @@ text:
   tokenize:
     block_size: auto
   model:
-    architecture: auto   # or llama, conv, mamba, moe, gru
+    architecture: llama  # llama, conv, mamba, moe or gru
     size: auto
     checkpoint: null     # start from an export, a named run or a Hub model, with its tokenizer
     lora_rank: 0         # above 0, only a LoRA of the checkpoint is trained (pip install peft)

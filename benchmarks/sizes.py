@@ -1,37 +1,49 @@
-"""The sweeps behind `kilnline run --minutes`: `python -m benchmarks.sizes SOURCE TERAFLOPS...`.
+"""The text recipe's sweeps: `python -m benchmarks.sizes SOURCE TERAFLOPS...`.
 
-At each amount of work it trains the size that the rule chooses, and changes one thing at a time.
+At each amount of work it trains the size that `kilnline run --minutes` chooses, with the laptop
+preset's recipe, and then changes one thing at a time.
 """
 
 import sys
 from pathlib import Path
+from typing import Any
 
 from kilnline.bench.inputs import Inputs
 from kilnline.bench.text_race import trained
 from kilnline.engine.devices import pick_device
-from kilnline.lm.sizing import candidates, sized_for
+from kilnline.lm.sizing import Sized, candidates, sized_for
+
+SEEDS = (0, 1)
+
+
+def variants(work: float) -> dict[str, tuple[Sized, dict[str, Any]]]:
+    chosen = sized_for("llama", work)
+    sizes = candidates("llama", work)
+    at = sizes.index(chosen)
+    runs: dict[str, tuple[Sized, dict[str, Any]]] = {
+        "the recipe": (chosen, {}),
+        "random initial weights": (chosen, {"init": "default"}),
+        "the usual momentum and betas": (chosen, {"momentum": 0.95, "beta1": 0.9, "beta2": 0.95}),
+        "twice the batch": (chosen, {"batch_tokens": 2 * chosen.batch_tokens}),
+        "conv": (sized_for("conv", work), {"architecture": "conv"}),
+    }
+    if at > 0:
+        runs["smaller"] = (sizes[at - 1], {})
+    if at + 1 < len(sizes):
+        runs["larger"] = (sizes[at + 1], {})
+    return runs
 
 
 def main(source: str, *teraflops: str) -> None:
     inputs = Inputs(Path(".kilnline/bench").resolve(), pick_device(), text_source=source)
     for work in (1e12 * float(amount) for amount in teraflops):
-        chosen = sized_for("conv", work)
-        sizes = candidates("conv", work)
-        at = sizes.index(chosen)
-        runs = {
-            "the rule": (chosen, {}),
-            "the rule, another seed": (chosen, {"seed": 1}),
-            **({"smaller": (sizes[at - 1], {})} if at else {}),
-            **({"larger": (sizes[at + 1], {})} if at + 1 < len(sizes) else {}),
-            "half the batch": (chosen, {"batch_tokens": chosen.batch_tokens // 2}),
-            "twice the batch": (chosen, {"batch_tokens": 2 * chosen.batch_tokens}),
-            "llama": (sized_for("llama", work), {"architecture": "llama"}),
-        }
-        for name, (sized, changes) in runs.items():
-            outcome = trained(inputs, sized, **changes)
+        for name, (sized, changes) in variants(work).items():
+            outcomes = [trained(inputs, sized, seed=seed, **changes) for seed in SEEDS]
+            seconds = min(outcome.seconds for outcome in outcomes)
+            scores = " and ".join(f"{outcome.loss:.3f}" for outcome in outcomes)
             print(
-                f"{work:.0e} FLOP, {name}: width {sized.shape.hidden}, {outcome.how}, "
-                f"{outcome.seconds:.0f} s, {outcome.loss:.3f} bits per byte",
+                f"{work:.0e} FLOP, {name}: width {sized.shape.hidden}, {outcomes[0].how}, "
+                f"{seconds:.0f} s, {scores} bits per byte",
                 flush=True,
             )
 

@@ -60,7 +60,7 @@ def test_the_peers_search_repeats_a_move_while_it_helps():
 def test_the_peers_muon_takes_the_hidden_matrices_and_follows_the_schedule(is_native, monkeypatch):
     monkeypatch.setattr(text_race, "has_native_bfloat16", lambda device: is_native)
     model = perturbed_model("llama")
-    optimizer = text_race._MuonAndAdamW(model, 0.01)
+    optimizer = text_race._MuonAndAdamW(model, 0.01, momentum=0.9)
     model(torch.tensor([[3, 4, 5]])).logits.square().sum().backward()
     for lr in (0.0, 0.01):
         before = [weight.clone() for weight in model.parameters()]

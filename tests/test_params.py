@@ -175,10 +175,16 @@ def test_an_override_of_a_section_keeps_its_other_keys():
     ],
 )
 def test_no_key_changes_the_architecture(override, message):
-    assert text_branch().settings.model.architecture == "conv"
+    assert text_branch(override).settings.model.architecture == "llama"
     with pytest.raises(KilnlineError, match=message):
-        text_branch(override)
-    assert text_branch(override, "text.model.architecture=llama").settings.model.size == "tiny"
+        text_branch(override, "text.model.architecture=conv")
+
+
+@pytest.mark.parametrize("preset", ["smoke", "laptop", "gpu"])
+def test_every_text_preset_trains_the_same_stock_class(preset):
+    overrides = [f"preset={preset}", "branches=[text]", "text.model.architecture=auto"]
+    model = load_params(ROOT, overrides).branches["text"].settings.model
+    assert (model.architecture, model.init, model.options) == ("llama", "bigram", {})
 
 
 @pytest.mark.parametrize("preset", ["smoke", "laptop", "gpu"])
@@ -205,10 +211,10 @@ def test_what_gives_way_is_said_and_every_layer_is_shown(capsys, monkeypatch):
     options = [f"--set={change}" for change in (*changes, "preset=laptop", "text.train.decay=0.5")]
     assert main(["params", "text.train.", *options]) == 0
     shown = capsys.readouterr().out
-    assert "    preset laptop: 4400\n    with_checkpoint: 600\n" in shown
+    assert "    preset laptop: 3400\n    with_checkpoint: 600\n" in shown
     assert "    preset laptop: 0.6\n    params.yaml: 0.5\n" in shown
     assert main(["params", *options]) == 0
-    assert "- with_checkpoint: tokenize.block_size=256" in capsys.readouterr().out
+    assert "- with_checkpoint: train.steps=600" in capsys.readouterr().out
 
 
 def test_a_new_project_spells_out_only_the_defaults():

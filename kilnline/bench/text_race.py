@@ -29,7 +29,7 @@ from kilnline.branches.text.data.corpus import read_documents, scored_text
 from kilnline.engine.optimizers import rate_for_width
 from kilnline.engine.optimizers.muon import Muon
 from kilnline.engine.precision import has_native_bfloat16
-from kilnline.lm.models import build_model
+from kilnline.lm.models import build_model, construct_model
 from kilnline.lm.settings import LmSettings
 from kilnline.lm.sizing import SECONDS_WORTH_COMPILING, Sized, sized_for
 from kilnline.tokens.bpe import load_tokenizer
@@ -44,12 +44,14 @@ _DECAY = 0.1  # the default of torch's Muon
 class Recipe(NamedTuple):
     """The settings among which the strongest peer is searched for."""
 
-    model_type: str = "nanochat"
+    model_type: str = "llama"
     size: int = 1  # in _PEER_SIZES
     vocab_size: int = 2048
     block: int = TEXT_BLOCK
     batch_tokens: int = 2048
     lr: float = 0.008
+    momentum: float = 0.95
+    attention: str = "sdpa"
     compiles: bool = False
 
 
@@ -81,7 +83,9 @@ _LONGER: tuple[Move, ...] = (
     lambda recipe: recipe._replace(block=min(2 * recipe.block, recipe.batch_tokens)),
 )
 _ANY: tuple[Move, ...] = (
-    lambda recipe: recipe._replace(model_type="llama"),
+    lambda recipe: recipe._replace(attention="eager"),  # on a CPU, sdpa is slow in bfloat16
+    lambda recipe: recipe._replace(model_type="nanochat"),
+    lambda recipe: recipe._replace(momentum=0.85),
     _times("lr", 2),
     _times("batch_tokens", 0.5, least=512),
     _times("block", 0.5, least=64),
@@ -95,11 +99,15 @@ def on_text(inputs: Inputs) -> Iterator[Row]:
     tokens = inputs.text_tokens(16_384)
     problem = Problem("text", tokens, LmSettings(size="small"), inputs.rows(8), apart=False)
     peers = adamw_peers(inputs, problem)
-    yield from _race(inputs, {name: _per_byte(inputs, tokens, peers[name]) for name in peers})
+    per_byte = {name: _per_byte(inputs, tokens, peer) for name, peer in peers.items()}
+    yield from _race(inputs, per_byte, "llama")
 
 
 def against_the_best(inputs: Inputs) -> Iterator[Row]:
-    """Race the Trainer with Muon, on the model that suits it best."""
+    """Race the Trainer with Muon, on the model that suits it best.
+
+    The row `best` is for our default, a stock llama, and the row `conv` for that architecture.
+    """
     run = cache(partial(_muon_peer, inputs))
 
     def loss_after(seconds: float, recipe: Recipe) -> float:
@@ -112,7 +120,9 @@ def against_the_best(inputs: Inputs) -> Iterator[Row]:
         return descend(partial(loss_after, inputs.peer_seconds), start, _LONGER)._asdict()
 
     best = Recipe(**inputs.peer_choice("best", search))
-    yield from _race(inputs, {"best": run(best, inputs.peer_seconds)})
+    peer = run(best, inputs.peer_seconds)
+    yield from _race(inputs, {"best": peer}, "llama")
+    yield from _race(inputs, {"conv": peer}, "conv")
 
 
 def descend(loss_of: Callable[[Recipe], float], start: Recipe, moves: Sequence[Move]) -> Recipe:
@@ -129,31 +139,33 @@ def descend(loss_of: Callable[[Recipe], float], start: Recipe, moves: Sequence[M
     return best
 
 
-def trained(inputs: Inputs, sized: Sized, architecture: str = "conv", **changes: Any) -> Outcome:
+def trained(inputs: Inputs, sized: Sized, architecture: str = "llama", **changes: Any) -> Outcome:
     """Train a model of this size with the laptop preset's recipe. Its loss is in bits per byte."""
     tokens = inputs.text_tokens(sized.vocab_size, sized.block)
     rows = changes.pop("batch_tokens", sized.batch_tokens) // sized.block
     length = {"steps": math.ceil(sized.tokens / rows / sized.block), "max_epochs": None}
     changes |= length | {"batch_size": rows, "validations": 1}
-    settings = replace(laptop_settings("text").train, **changes)
+    laptop = laptop_settings("text")
+    init = changes.pop("init", laptop.model.init)
+    settings = replace(laptop.train, **changes)
     settings = replace(settings, lr=settings.lr or rate_for_width(settings, sized.shape.hidden))
-    build = partial(build_model, LmSettings(architecture, "tiny", *sized.shape))
-    return _per_byte(inputs, tokens, timed_training(inputs, tokens, build, settings))
+    shape = replace(laptop.model, architecture=architecture, init=init, **sized.shape._asdict())
+    return _per_byte(inputs, tokens, timed_training(inputs, tokens, build_model, shape, settings))
 
 
-def _race(inputs: Inputs, peers: Mapping[str, Outcome]) -> Iterator[Row]:
+def _race(inputs: Inputs, peers: Mapping[str, Outcome], architecture: str) -> Iterator[Row]:
     """Our runs are sized as `kilnline run --minutes` sizes them."""
     corpus = len(TokenFile(inputs.text_tokens(Recipe().vocab_size), "train").tokens)
 
     # A short run shows the speed, from which the search takes its first guess.
     work = inputs.rows(1) * inputs.peer_seconds
-    speed = work / trained(inputs, sized_for("conv", work * _GIGA)).seconds
+    speed = work / trained(inputs, sized_for(architecture, work * _GIGA), architecture).seconds
 
     def ours(gigaflops: int) -> Outcome:
-        sized = sized_for("conv", gigaflops * _GIGA, corpus)
+        sized = sized_for(architecture, gigaflops * _GIGA, corpus)
         compiles = gigaflops / speed >= SECONDS_WORTH_COMPILING
-        outcome = trained(inputs, sized, compile=compiles)
-        how = f"conv of width {sized.shape.hidden}, {outcome.how}"
+        outcome = trained(inputs, sized, architecture, compile=compiles)
+        how = f"{architecture} of width {sized.shape.hidden}, {outcome.how}"
         if compiles:
             how += ", compiled"
         return replace(outcome, work=gigaflops, how=how)
@@ -173,16 +185,17 @@ def _per_byte(inputs: Inputs, tokens: Path, outcome: Outcome) -> Outcome:
 class _MuonAndAdamW(torch.optim.AdamW):
     """The Trainer takes one optimiser, and `torch.optim.Muon` only the hidden matrices."""
 
-    def __init__(self, model: Any, lr: float) -> None:
+    def __init__(self, model: Any, lr: float, momentum: float) -> None:
         hidden = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
         hidden_ids = {id(weight) for weight in hidden}
         others = [weight for weight in model.parameters() if id(weight) not in hidden_ids]
         super().__init__(others, lr, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         # torch's always iterates in bfloat16. Emulated, that takes most of a step, so we lend ours.
+        options: dict[str, Any] = {"lr": lr, "weight_decay": _DECAY, "momentum": momentum}
         self._muon = (
-            torch.optim.Muon(hidden, lr, weight_decay=_DECAY, adjust_lr_fn="match_rms_adamw")
+            torch.optim.Muon(hidden, adjust_lr_fn="match_rms_adamw", **options)
             if has_native_bfloat16(model.device)
-            else Muon(hidden, {"lr": lr, "weight_decay": _DECAY})
+            else Muon(hidden, options)
         )
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -209,12 +222,21 @@ def _muon_peer(inputs: Inputs, recipe: Recipe, seconds: float) -> Outcome:
         )
         return transformers.NanoChatForCausalLM(config)
 
-    build = nanochat if recipe.model_type == "nanochat" else None  # else the problem's llama
+    def build() -> Any:
+        if recipe.model_type == "nanochat":
+            model = nanochat()
+        else:
+            model = construct_model(shape, load_tokenizer(tokens), recipe.block)
+        model.set_attn_implementation(recipe.attention)
+        return model
+
+    optimizer = partial(_MuonAndAdamW, momentum=recipe.momentum)
     options = tuning(inputs.device) | {"torch_compile": recipe.compiles}
-    outcome = timed_peer(inputs, problem, recipe.lr, seconds, build, _MuonAndAdamW, **options)
+    outcome = timed_peer(inputs, problem, recipe.lr, seconds, build, optimizer, **options)
     how = (
         f"{recipe.model_type} of width {hidden} and {layers} layers, vocabulary "
-        f"{recipe.vocab_size}, {rows} rows of {recipe.block}, Muon, {outcome.how}"
+        f"{recipe.vocab_size}, {rows} rows of {recipe.block}, {recipe.attention} attention, "
+        f"Muon with momentum {recipe.momentum}, {outcome.how}"
     )
     outcome = replace(_per_byte(inputs, tokens, outcome), how=how)
     print(f"text, peer: {outcome.loss:.4f} bits per byte with {how}", file=sys.stderr, flush=True)

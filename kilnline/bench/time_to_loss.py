@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from kilnline.bench.inputs import QUIET, Inputs
+from kilnline.bench.inputs import QUIET, Inputs, laptop_settings
 from kilnline.bench.peer import PeerRows, run_trainer, tuning
 from kilnline.bench.rows import Row
 from kilnline.bench.timing import now
 from kilnline.branches.physics.model.initial import initial_model
 from kilnline.engine.loop import train
+from kilnline.lm.bigrams import start_from_bigrams
 from kilnline.lm.models import construct_model
 from kilnline.lm.objective import LanguageObjective, mean_loss
 from kilnline.lm.settings import LmSettings, LmTrainSettings
@@ -52,17 +53,18 @@ class Outcome:
 
 
 def on_scenes(inputs: Inputs) -> Iterator[Row]:
-    tokens = inputs.scene_tokens()
-    shape = LmSettings(size="tiny")
-    rows = inputs.rows(32)
-    peers = adamw_peers(inputs, Problem("scenes", tokens, shape, rows, apart=True))
+    """Race the Trainer with AdamW, on the laptop preset's codec, model and batch."""
+    laptop = laptop_settings("physics")
+    tokens = inputs.scene_tokens(laptop.tokenizer.codec)
+    rows = inputs.rows(laptop.train.batch_size)
+    peers = adamw_peers(inputs, Problem("scenes", tokens, laptop.model, rows, apart=True))
 
     def ours(steps: int) -> Outcome:
-        settings = LmTrainSettings(steps=steps, batch_size=rows, validations=1)
-        build = partial(initial_model, shape, codec_folder=tokens)
-        return timed_training(inputs, tokens, build, settings)
+        settings = replace(laptop.train, steps=steps, batch_size=rows, validations=1)
+        build = partial(initial_model, codec_folder=tokens)
+        return timed_training(inputs, tokens, build, laptop.model, settings)
 
-    yield from race("scenes", peers, ours, max(1, peers["default"].work // 6))
+    yield from race("scenes", peers, ours, max(1, peers["default"].work // 3))
 
 
 def adamw_peers(inputs: Inputs, problem: Problem) -> dict[str, Outcome]:
@@ -153,15 +155,22 @@ def _cold_start(folder: str) -> None:
 
 
 def timed_training(
-    inputs: Inputs, tokens: Path, build: Callable[..., Any], settings: LmTrainSettings
+    inputs: Inputs,
+    tokens: Path,
+    build: Callable[..., Any],
+    shape: LmSettings,
+    settings: LmTrainSettings,
 ) -> Outcome:
-    """Time a run of ours from a cold start. `build` takes a tokenizer, a block size and a seed."""
+    """Time a run of ours from a cold start. `build` takes what `build_model` does."""
     val = TokenFile(tokens, "val")
     with tempfile.TemporaryDirectory() as folder:
         _cold_start(folder)
         start = now(inputs.device)
-        model = build(load_tokenizer(tokens), val.block_size, settings.seed)
-        train(LanguageObjective(model, tokens, settings), settings, QUIET, Path(folder, "run"))
+        model = build(shape, load_tokenizer(tokens), val.block_size, settings.seed)
+        objective = LanguageObjective(model, tokens, settings)
+        if shape.starts_from_bigrams:
+            start_from_bigrams(objective)
+        train(objective, settings, QUIET, Path(folder, "run"))
         seconds = now(inputs.device) - start
     how = f"{settings.steps} steps of {settings.batch_size} rows"
     outcome = Outcome(mean_loss(model, val), seconds, settings.steps, how)

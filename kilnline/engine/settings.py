@@ -59,6 +59,7 @@ class TrainSettings:
     )
     decay: float = setting(0.3, "share of the steps over which wsd decays", above=0, at_most=1)
     weight_decay: float = setting(0.01, "never applied to norms or biases", at_least=0, at_most=10)
+    momentum: float = setting(0.95, "Muon's momentum", at_least=0, below=1)
     beta1: float = setting(0.9, "AdamW's and Lion's first beta", at_least=0, below=1)
     beta2: float | None = setting(None, "auto: 0.95, or 0.99 for Lion", at_least=0, below=1)
     epsilon: float = setting(1e-8, "AdamW's epsilon", above=0, below=1)

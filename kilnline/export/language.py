@@ -83,6 +83,8 @@ def _origin(params: Mapping[str, Any], is_partly_set: bool) -> str:
     if not params.get("checkpoint"):
         if is_partly_set:
             return " Only the weights that were not set by hand began at random."
+        if params.get("init") == "bigram":
+            return " It began as a bigram model of its training text (`model.init: bigram`)."
         return " It began with random weights."
     merged = " Its LoRA is merged." if params["lora_rank"] else ""
     name = escape_markdown(params["checkpoint"])

@@ -82,7 +82,9 @@ class LmSettings(StartSettings):
     experts: int = setting(8, "experts in each MoE layer", at_least=2)
     active_experts: int = setting(2, "experts that each token is routed to", at_least=1)
     balance_weight: float = setting(0.01, "weight of each MoE layer's balance loss", at_least=0)
-    init: Literal["default", "orthogonal"] = setting("default", "initialisation of matrices")
+    init: Literal["default", "orthogonal", "bigram"] = setting(
+        "default", "initial weights; bigram: fitted to pairs of tokens in the training text"
+    )
     options: dict[str, Any] = setting({}, "keys of the transformers config, or a plug-in's own")
     lora_rank: int = setting(0, "rank of a checkpoint's LoRA; 0: train every weight", at_least=0)
 
@@ -95,6 +97,12 @@ class LmSettings(StartSettings):
             from_keys = getattr(self, field) or getattr(named, field)
             sizes.append(self.options.get(option, from_keys))
         return Shape(*sizes)
+
+    @property
+    def starts_from_bigrams(self) -> bool:
+        """The fit needs a new, built-in model whose embeddings and head are two tables."""
+        is_ours = not (self.checkpoint or is_plugin(self.architecture))
+        return self.init == "bigram" and is_ours and not self.options.get("tie_word_embeddings")
 
     def modules(self, kind: str) -> list[str]:
         """List the modules and plug-ins that building and running the model loads by name."""

@@ -16,14 +16,15 @@ _MOST_EPOCHS = 5  # repeated text is nearly as good as new for four (Muennighoff
 _LEAST_BATCH_TOKENS = 2048
 _USUAL_BATCH_TOKENS = 4096
 _ENOUGH_STEPS = 1000
+_LEAST_POINTER_BLOCK = 512  # a conv model gains more from long rows than attention, and pays less
 # Width, layers, vocabulary and block size.
 LADDER = (
-    (32, 1, 1024, 512),
-    (48, 1, 2048, 512),
-    (64, 2, 2048, 512),
-    (96, 2, 2048, 512),
-    (128, 3, 2048, 512),
-    (192, 4, 4096, 512),
+    (32, 1, 1024, 128),
+    (48, 1, 2048, 128),
+    (64, 2, 2048, 128),
+    (96, 2, 2048, 128),
+    (128, 3, 2048, 256),
+    (192, 4, 4096, 256),
     (256, 5, 4096, 512),
     (384, 6, 8192, 512),
     (512, 8, 16384, 1024),
@@ -50,6 +51,8 @@ def candidates(architecture: str, flops: float) -> list[Sized]:
     """List each size of a built-in architecture, with the tokens that `flops` pays for."""
     found = []
     for hidden, layers, vocab_size, block in LADDER:
+        if architecture == "conv":
+            block = max(block, _LEAST_POINTER_BLOCK)
         head_width = 32 if hidden < 256 else 64
         shape = Shape(hidden, 3 * hidden, layers, hidden // head_width)
         model = planned_dimensions(LmSettings(architecture, "tiny", *shape), vocab_size)

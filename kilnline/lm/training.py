@@ -19,6 +19,7 @@ from kilnline.engine.optimizers import peak_lr, rate_for_width
 from kilnline.engine.ranks import is_main_rank
 from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import total_steps
+from kilnline.lm.bigrams import start_from_bigrams
 from kilnline.lm.forward import Pass
 from kilnline.lm.locate import find_model
 from kilnline.lm.mixture import MixedObjective
@@ -68,6 +69,8 @@ def train_and_save(
         objective = MixedObjective(model, folders.tokens, settings, mixture, settings.loss)
     else:
         objective = LanguageObjective(model, folders.tokens, settings, settings.loss)
+    if shape.starts_from_bigrams:
+        start_from_bigrams(objective)
     if is_main_rank():
         _announce(shape, settings, objective)
     engine = train
@@ -110,6 +113,8 @@ def _recorded_params(
     commit: str | None,
 ) -> dict[str, dict[str, Any]]:
     params = params_record(shape, settings)
+    if shape.init == "bigram" and not shape.starts_from_bigrams:
+        params["model"]["init"] = "default"
     if mixture:
         params["mixture"] = dict(mixture)
     if shape.checkpoint:  # which leaves the other keys without effect

@@ -19,7 +19,6 @@ WIDTH_EXPONENT = 0.5  # an update's largest singular value grows with the root o
 # 1.9 to within about 15% of 1, in three steps where Newton-Schulz usually takes five.
 _POLYNOMIALS = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
 _LARGEST_SINGULAR_VALUE = 1.9
-_MUON_MOMENTUM = 0.95
 _ADAMW_RMS = 0.2  # the usual size of an element of AdamW's update
 _NUMBERS_AT_ONCE = 2**25  # bounds the scratch memory
 
@@ -31,7 +30,8 @@ def build(objective: Objective, settings: TrainSettings, lr: float) -> list[Opti
     others = [weight for weight in weights if id(weight) not in hidden]
     optimizers: list[Optimizer] = []
     if matrices:
-        optimizers.append(Muon(matrices, {"lr": lr, "weight_decay": settings.weight_decay}))
+        options = {"lr": lr, "weight_decay": settings.weight_decay, "momentum": settings.momentum}
+        optimizers.append(Muon(matrices, options))
     if others:
         optimizers.append(adamw(others, settings, lr))
     return optimizers
@@ -55,23 +55,24 @@ class Muon(Optimizer):
             for weights in batches.values():
                 count = max(1, _NUMBERS_AT_ONCE // weights[0].numel())
                 for start in range(0, len(weights), count):
-                    self._update(weights[start : start + count], group["lr"], group["weight_decay"])
+                    self._update(weights[start : start + count], group)
 
-    def _update(self, weights: list[Any], lr: float, decay: float) -> None:
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
         """Take a step on matrices of one shape, which are orthogonalised as one stack."""
+        lr = group["lr"]
         shape = weights[0].shape
         device = weights[0].device
         dtype = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
         stack = torch.empty((len(weights), *shape), dtype=dtype, device=device)
         for weight, momentum, slot in zip(weights, momenta(self, weights), stack, strict=True):
-            momentum.lerp_(weight.grad, 1 - _MUON_MOMENTUM)
-            nesterov = weight.grad.lerp_(momentum, _MUON_MOMENTUM)
+            momentum.lerp_(weight.grad, 1 - group["momentum"])
+            nesterov = weight.grad.lerp_(momentum, group["momentum"])
             gathered = whole(nesterov)
             slot.copy_(gathered)
         updates = orthogonalise(stack.flatten(0, -3)).view_as(stack)
         size = lr * _ADAMW_RMS * max(shape[-2:]) ** 0.5
         for weight, update in zip(weights, updates, strict=True):
-            weight.mul_(1 - lr * decay)
+            weight.mul_(1 - lr * group["weight_decay"])
             weight.grad.copy_(sharded_like(update, weight))  # as a buffer of the weight's type
             weight.sub_(weight.grad, alpha=size)
 

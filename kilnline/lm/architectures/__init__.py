@@ -14,6 +14,7 @@ Tensor = torch.Tensor
 Apply = Callable[..., Any]  # calls a block on its inputs, and may recompute it for the gradient
 PAST = "past"  # the axis of a traced state that grows with the text
 PLUGIN_KEY = "kilnline_plugin"  # in the config of a model that a plug-in built
+CONSTANT_ENTRY = 2.0  # under `init: bigram`, entry 0 of every embedding once it is normalised
 
 
 class Routing(NamedTuple):
@@ -45,6 +46,7 @@ class Architecture:
     # The fused pass in two parts, of which only scored tokens need the second.
     halves: tuple[Callable[..., Tensor], Callable[..., Tensor]] | None = None
     initialise: Callable[[Any], None] = lambda _: None  # follows the common initialisation
+    look_back: Callable[[Any], None] = lambda _: None  # follows `init: bigram`
     # For a model whose logits are not its head's alone: (model, input_ids, positions, hidden
     # states, labels) -> each label's loss, flat.
     losses: Callable[..., Tensor] | None = None

@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, repea
 
 from kilnline.engine.devices import is_on_host
 from kilnline.lm.architectures import (
+    CONSTANT_ENTRY,
     PAST,
     Traced,
     rms_norm,
@@ -23,6 +24,9 @@ Tensor = torch.Tensor
 # rows are so long that their scores take much memory. In float32 it is a fifth faster.
 _LONGEST_PLAIN_ROW = 1024
 _WIDEST_BAND = 8  # compiled for a CPU, a band of so many keys is quicker than a row's products
+_QUERIES_AT_ONCE = 128
+_FAST_ANGLE = 0.05  # radians a position; a rotary pair that turns more tells neighbours apart
+_PAIR_SCORE = 2.0  # what each such pair adds to the score of the position that a head looks at
 
 
 class AttentionContext(NamedTuple):
@@ -61,6 +65,29 @@ def attention_config(settings: LmSettings, block_size: int) -> dict[str, Any]:
     }
 
 
+def look_back(model: Any) -> None:
+    """Point the first layer's heads at the tokens one and two places back, by turns.
+
+    Every model learns such heads, but slowly. Their keys and queries read the constant entry of
+    the embeddings, so only the rotary angles tell positions apart.
+    """
+    attention = model.model.layers[0].self_attn
+    angles = model.model.rotary_emb.inv_freq
+    fast = angles[angles > _FAST_ANGLE]
+    size = (_PAIR_SCORE / attention.scaling) ** 0.5 / CONSTANT_ENTRY
+    # (heads, the two halves that rotate together, fast pairs, width)
+    halves = (-1, 2, attention.head_dim // 2)
+    keys = attention.k_proj.weight.unflatten(0, halves)[:, :, : len(fast)]
+    queries = attention.q_proj.weight.unflatten(0, halves)[:, :, : len(fast)]
+    keys.zero_()
+    queries.zero_()
+    keys[:, 0, :, 0] = size
+    for head, query in enumerate(queries):
+        distance = 1 + head % 2
+        query[0, :, 0] = size * torch.cos(-distance * fast)
+        query[1, :, 0] = size * torch.sin(-distance * fast)
+
+
 def attended(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
     """The first half of a decoder layer. (batch, length, width) in and out."""
     return x + _attend(layer.self_attn, rms_norm(layer.input_layernorm, x), context)
@@ -93,8 +120,17 @@ def _attend(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
 
 
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    return torch.where(visible, scores.float(), -1e30).softmax(-1).to(v.dtype) @ v
+    """Attend with a few queries at a time, which need no scores for the keys after them."""
+    q = q * q.shape[-1] ** -0.5
+    # Adding a mask costs nothing in the backward pass, unlike choosing by it.
+    mask = torch.where(visible, 0.0, -1e30).to(q.dtype)
+    mixed = []
+    for start in range(0, q.shape[2], _QUERIES_AT_ONCE):
+        end = start + _QUERIES_AT_ONCE
+        scores = q[:, :, start:end] @ k[:, :, :end].mT
+        scores += mask[:, :, start:end, :end]
+        mixed.append(scores.softmax(-1) @ v[:, :, :end])
+    return torch.cat(mixed, dim=2)
 
 
 def banded_attention(q: Tensor, k: Tensor, v: Tensor, band: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from kilnline.lm.architectures.attention import (
     attended,
     attention_config,
     attention_context,
+    look_back,
     short_documents,
     traced_attention,
 )
@@ -62,4 +63,5 @@ ARCHITECTURE = Architecture(
     traced=lambda model: traced_attention(model, lambda mlp, x: mlp(x)),
     prepare=short_documents,
     halves=(before_last_mlp, from_last_mlp),
+    look_back=look_back,
 )

@@ -23,6 +23,7 @@ from kilnline.lm.architectures.attention import (
     attended,
     attention_config,
     attention_context,
+    look_back,
     traced_attention,
 )
 from kilnline.lm.settings import LmSettings
@@ -171,4 +172,5 @@ ARCHITECTURE = Architecture(
     config,
     hidden_states,
     traced=lambda model: traced_attention(model, _traced_experts),
+    look_back=look_back,
 )
