@@ -136,7 +136,8 @@ def project(tmp_path_factory):
     (root / "corpus.txt").write_text(PARAGRAPHS)
     tiny_tokenizer().save(str(root / "mine.json"))
     changes = ["text.source=corpus.txt", "text.tokenizer.file=mine.json", "text.train.steps=40"]
-    project = Project(root, "branches=[text]", "text.model.hidden=32", *changes)
+    weak = "text.model={hidden: 32, init: default}"  # so that it loses to a baseline
+    project = Project(root, "branches=[text]", weak, *changes)
     project.run_here("text")
     return project
 
