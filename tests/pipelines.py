@@ -17,6 +17,7 @@ from tests.project import Project, wait_for
 TINY_TEXT = (
     "branches=[text]",
     "text.data.max_documents=200",
+    "text.model.init=default",  # from random weights, even four steps tell two rates apart
     "text.train.steps=4",
     "text.evaluate.samples=0",
 )

@@ -197,7 +197,7 @@ SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
 
 
 def test_the_sbatch_script_trains_on_its_tasks_and_only_once(tmp_path):
-    project = Project(tmp_path, *TINY_TEXT)
+    project = Project(tmp_path, *TINY_TEXT, "text.model.init=bigram")
     project.append("bin/srun", SRUN)
     (tmp_path / "bin/srun").chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "MASTER_PORT": str(free_port())}

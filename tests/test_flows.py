@@ -42,8 +42,7 @@ ENDLESS = ["text.train.steps=1000000", "text.train.batch_size=1", "runtime.check
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    # From random weights, even four steps make a higher rate the better one.
-    settings = (YEARLY, "runtime.nightly_timezone=Asia/Tokyo", "text.model.init=default")
+    settings = (YEARLY, "runtime.nightly_timezone=Asia/Tokyo")
     project = ToyProject(tmp_path_factory.mktemp("served"), *settings, with_real_stages=True)
     project.repro("train@text")
     return project
