@@ -11,7 +11,7 @@ laptop:
   tokenize: {block_size: 256}
   model: {size: tiny, init: bigram}
   train:
-    {steps: 3400, max_epochs: 5, batch_size: 16, schedule: wsd, decay: 0.6, wsd_warmup: 10,
+    {steps: 3000, max_epochs: 5, batch_size: 32, schedule: wsd, decay: 0.6, wsd_warmup: 10,
      weight_decay: 0.1, momentum: 0.85, beta1: 0.8, beta2: 0.99}
   evaluate: {}
   with_checkpoint:  # these apply on top when model.checkpoint is set
