@@ -84,7 +84,10 @@ def _origin(params: Mapping[str, Any], is_partly_set: bool) -> str:
         if is_partly_set:
             return " Only the weights that were not set by hand began at random."
         if params.get("init") == "bigram":
-            return " It began as a bigram model of its training text (`model.init: bigram`)."
+            return (
+                " It began as a bigram model of its training text, with any attention heads of its "
+                "first layer set by hand to look one or two tokens back (`model.init: bigram`)."
+            )
         return " It began with random weights."
     merged = " Its LoRA is merged." if params["lora_rank"] else ""
     name = escape_markdown(params["checkpoint"])
