@@ -79,7 +79,10 @@ def _affinities(pairs: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
 
 
 def _factorised(affinity: Tensor, importance: Tensor, width: int) -> Tensor:
-    """Return (vocabulary, width) vectors of unit RMS, alike where the following tokens are."""
+    """Return (vocabulary, width) embeddings of unit RMS, by a truncated SVD of the affinities.
+
+    Two tokens get similar embeddings if similar tokens follow them.
+    """
     vocab_size = len(affinity)
     weighted = affinity * importance * importance.T
     left, strengths, right = torch.svd_lowrank(weighted, min(width, vocab_size))

@@ -120,9 +120,9 @@ def _attend(layer: Any, x: Tensor, context: AttentionContext) -> Tensor:
 
 
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """Attend with a few queries at a time, which need no scores for the keys after them."""
+    """Attend in chunks of queries. Each chunk skips the later keys, which it may not see anyway."""
     q = q * q.shape[-1] ** -0.5
-    # Adding a mask costs nothing in the backward pass, unlike choosing by it.
+    # Adding a mask costs nothing in the backward pass, unlike `torch.where` on the scores.
     mask = torch.where(visible, 0.0, -1e30).to(q.dtype)
     mixed = []
     for start in range(0, q.shape[2], _QUERIES_AT_ONCE):

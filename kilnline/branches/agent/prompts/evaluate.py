@@ -1,7 +1,5 @@
 """The model before and after REINFORCE on the held-out rows, beside the best constant reply."""
 
-import hashlib
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -28,6 +26,7 @@ from kilnline.branches.agent.settings import EvaluateSettings
 from kilnline.core.code import is_ours, loaded_modules
 from kilnline.core.table_files import column_name
 from kilnline.engine.memory import in_batches
+from kilnline.project.fingerprint import digest
 from kilnline.scoring.bootstrap import interval, resampled_means
 from kilnline.scoring.evaluation import Cell, Chart, Evaluation, Item, Sample, Table
 
@@ -189,4 +188,4 @@ def _identity(reward: str) -> str:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return digest(value)[:16]

@@ -30,7 +30,8 @@ def store_prompts(source: str, settings: DataSettings, folder: Path) -> str:
 
     # A row that lacks a field shows now, and not when training or scoring comes to it.
     reward = Reward(settings.reward)
-    for row in {_given_fields(row): row for row in reversed(rows)}.values():
+    first_of_each_shape = {_given_fields(row): row for row in reversed(rows)}
+    for row in first_of_each_shape.values():
         reward(_TRIAL_REPLY, row)
 
     for split, own in splits.items():
