@@ -14,6 +14,7 @@ from tests.tiny import EVERY_STEP, interrupt, tiny_model, tiny_objective
 # By name: the architecture, its options, and train settings.
 CASES = {
     "llama": ("llama", {}, {"optimizer": "muon", "ema": 0.8, "accumulation": 2}),
+    "bfloat16": ("llama", {}, {"precision": "bfloat16", "activation_checkpointing": True}),
     "tied": ("llama", {"tie_word_embeddings": True}, {"activation_checkpointing": True}),
     "own-pass": ("llama", {"attention_bias": True}, {"optimizer": "adamw", "keep": "best"}),
     "moe": ("moe", {"router_aux_loss_coef": 0.0}, {"optimizer": "muon"}),
@@ -44,7 +45,9 @@ if __name__ == "__main__":
         stopped = run_case(name, folder, "shared", sharded, stop=4)
         parts = [weight.to_local().numel() for weight in stopped.model.parameters()]
         assert sum(parts) < 0.6 * sum(weight.numel() for weight in stopped.model.parameters())
-        model = run_case(name, folder, "sharded", replace(sharded, checkpoint_seconds=30)).model
+        # With no room for whole gradients, they are reduced after each micro-batch.
+        cramped = replace(sharded, checkpoint_seconds=30, memory_gigabytes=0.5)
+        model = run_case(name, folder, "sharded", cramped).model
         assert model(torch.ones(1, 3, dtype=torch.long)).logits.isfinite().all()
         if is_main_rank():
             save_model(model, folder / f"model-{name}")

@@ -17,7 +17,12 @@ from kilnline.core.processes import keep_freed_memory
 from kilnline.core.progress import say
 from kilnline.engine.devices import avoid_faulty_experts, compiled_or_eager, ordered_sums
 from kilnline.engine.feeder import Feeder
-from kilnline.engine.memory import HALVINGS, NeedsSmallerMicroBatches, fitting_accumulation
+from kilnline.engine.memory import (
+    HALVINGS,
+    NeedsSmallerMicroBatches,
+    fitting_accumulation,
+    whole_gradients_fit,
+)
 from kilnline.engine.objective import Batch, Loss, Objective
 from kilnline.engine.optimizers import build_optimizers
 from kilnline.engine.precision import LossScale, autocast, compute_type, tensor_cores
@@ -59,8 +64,12 @@ class Learner:
 
         avoid_faulty_experts(objective.model, device)
         self.sharding = None
+        self._reduces_once = True  # in a step, rather than after each micro-batch
         if ranks.size > 1 and runtime.parallelism == "fsdp":
-            self.sharding = Sharding(objective, ranks)
+            fits = whole_gradients_fit(self.cost, settings, runtime, ranks, self.accumulation)
+            lacks_room = ranks.largest(int(not fits))  # on any rank, as all must reduce together
+            self._reduces_once = not lacks_room
+            self.sharding = Sharding(objective, ranks, self.dtype)
         else:
             objective.to(device)
         self.weights = {
@@ -150,8 +159,10 @@ class Learner:
         rows = self.ranks.micro_batches(self.settings.batch_size, self.accumulation)
         batches = self._feeder.batches(step, rows)
         for batch in batches:
-            is_last = batch is batches[-1]  # DDP averages the ranks' gradients only then
-            with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
+            reduces = batch is batches[-1] or not self._reduces_once
+            if self.sharding:
+                self.sharding.reduce_gradients(reduces)
+            with self._ddp.no_sync() if self._ddp and not reduces else nullcontext():
                 loss = self._forward_and_backward(batch)
             sums["terms"] += loss.terms
             sums["loss"] += loss.total.detach()
@@ -195,10 +206,9 @@ class Learner:
         """Score the averaged weights. If they are sharded, every rank must call this."""
         self.objective.eval()
         with self.average.applied():
-            scores = self.objective.validate()
             if self.sharding:
-                self.sharding.release()
-        return scores
+                return self.sharding.validate(self.ranks.device)
+            return self.objective.validate()
 
     def state(self) -> tuple[Tensors, list[Any]]:
         """Return what a checkpoint holds: all tensors, and each optimiser's other values."""

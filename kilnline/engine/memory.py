@@ -56,6 +56,16 @@ def fitting_accumulation(
     return cost.accumulation(settings, room, ranks.size, is_sharded)
 
 
+def whole_gradients_fit(
+    cost: Cost, settings: TrainSettings, runtime: Runtime, ranks: Ranks, accumulation: int
+) -> bool:
+    """Whether a rank under FSDP has room to keep unreduced gradients between micro-batches."""
+    if int(os.environ.get(HALVINGS, 0)):  # memory has already run out once
+        return False
+    needed = cost.step_bytes(settings, accumulation, ranks.size, sharded=True) + 4 * cost.trained
+    return needed <= device_room(ranks.device, runtime.memory_gigabytes)
+
+
 def in_batches(work: Callable[[Any], Result], items: Any, size: int) -> Iterator[Result]:
     """Yield `work` of each `size` items. If memory runs out, go on with batches of half that."""
     start = 0

@@ -29,6 +29,7 @@ class Objective(nn.Module, ABC):
     tokens_per_row: int  # converts train.tokens to steps, and gives the speed
     compiles = True  # whether `train.compile: auto` may compile `forward`
     uses_every_weight = True  # whether each trained weight is sure to get a gradient in each step
+    has_castable_layers = False  # whether FSDP may gather the layers' weights in 16 bits
     ignores_length = True  # whether a step is the same whatever the run's length
     batch_threads = 1  # how many steps' batches may be built at once, to feed a fast device
     most_useful_epochs = math.inf  # a longer run gets a warning

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kilnline.core.errors import KilnlineError
 from kilnline.engine.objective import Objective
+from kilnline.engine.precision import autocast
 from kilnline.engine.ranks import Ranks
 
 _RUN = "run_gathered"  # a method that we add to each layer, around which FSDP gathers its weights
@@ -18,9 +19,13 @@ _RUN = "run_gathered"  # a method that we add to each layer, around which FSDP g
 class Sharding:
     """Shards an objective in place, and can make it an ordinary module again."""
 
-    def __init__(self, objective: Objective, ranks: Ranks) -> None:
+    def __init__(self, objective: Objective, ranks: Ranks, dtype: torch.dtype) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+        from torch.distributed.fsdp import (
+            MixedPrecisionPolicy,
+            fully_shard,
+            register_fsdp_forward_method,
+        )
 
         for name, weight in objective.named_parameters():
             if weight.ndim == 0:
@@ -36,19 +41,28 @@ class Sharding:
             (module, type(module), _attributes(module)) for module in objective.modules()
         ]
         mesh = init_device_mesh(ranks.device.type, (ranks.size,))
-        units: list[tuple[Any, str]] = [(layer, _RUN) for layer in layers]
-        for unit, method in (*units, (objective, "validate")):
+        # Autocast would round the layers' matrices anyway, and this halves what is sent.
+        self.gathered_type = dtype if objective.has_castable_layers else torch.float32
+        cast = MixedPrecisionPolicy(self.gathered_type, torch.float32, cast_forward_inputs=False)
+        units: list[tuple[Any, str, Any]] = [(layer, _RUN, cast) for layer in layers]
+        for unit, method, policy in (*units, (objective, "validate", MixedPrecisionPolicy())):
             originals = [weight for weight in unit.parameters() if not is_sharded(weight)]
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
             if method == _RUN:
                 setattr(unit, _RUN, MethodType(_run_block, unit))
             register_fsdp_forward_method(unit, method)
             for weight in originals:  # FSDP has moved these to the device, whole
                 weight.data = torch.empty(0)
 
-    def release(self) -> None:
-        """Shard the outermost weights again, which stay gathered if no backward pass follows."""
-        self._objective.reshard()
+    def reduce_gradients(self, is_due: bool) -> None:
+        """Say whether the next backward pass reduces the gradients, or leaves each rank its own."""
+        self._objective.set_requires_gradient_sync(is_due)
+
+    def validate(self, device: torch.device) -> dict[str, float]:
+        with autocast(device, self.gathered_type):
+            scores = self._objective.validate()
+        self._objective.reshard()  # with no backward pass, the outermost weights stay gathered
+        return scores
 
     @torch.no_grad()
     def undo(self) -> None:
@@ -90,6 +104,29 @@ def whole(tensor: Any) -> Tensor:
 
 def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def ranks_of(tensor: Any) -> int:
+    """Return how many ranks share the tensor."""
+    return tensor.device_mesh.size() if is_sharded(tensor) else 1
+
+
+def map_matrices(function: Callable[[Tensor], Tensor], stack: Any) -> Tensor:
+    """Apply a function of whole matrices, (count, rows, columns), to a stack of weights' values.
+
+    If the stack is sharded, one exchange gives each rank some of its weights whole, and another
+    sends the results back. So no rank repeats another's work.
+    """
+    if not is_sharded(stack):
+        return function(stack.flatten(0, -3)).view_as(stack)
+    from torch.distributed.tensor import DTensor, Shard
+
+    by_weight = [Shard(0)]
+    own = stack.redistribute(placements=by_weight).to_local()
+    results = map_matrices(function, own)
+    mesh = stack.device_mesh
+    joined = DTensor.from_local(results, mesh, by_weight, shape=stack.shape, stride=stack.stride())
+    return joined.redistribute(placements=stack.placements)
 
 
 def sharded_like(value: Tensor, weight: Any) -> Tensor:

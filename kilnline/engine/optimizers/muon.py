@@ -11,7 +11,7 @@ from kilnline.engine.optimizers import momenta, trained_weights
 from kilnline.engine.optimizers.adamw import adamw
 from kilnline.engine.precision import has_native_bfloat16
 from kilnline.engine.settings import TrainSettings
-from kilnline.engine.sharding import is_sharded, sharded_like, whole
+from kilnline.engine.sharding import local, map_matrices, ranks_of
 
 DEFAULT_LR = 1.2e-2
 WIDTH_EXPONENT = 0.5  # an update's largest singular value grows with the root of the width
@@ -50,10 +50,10 @@ class Muon(Optimizer):
         for group in self.param_groups:
             batches = defaultdict(list)
             for weight in group["params"]:
-                if weight.grad is not None:  # a sharded one is gathered, so it goes alone
-                    batches[id(weight) if is_sharded(weight) else weight.shape].append(weight)
+                if weight.grad is not None:
+                    batches[weight.shape].append(weight)
             for weights in batches.values():
-                count = max(1, _NUMBERS_AT_ONCE // weights[0].numel())
+                count = max(1, _NUMBERS_AT_ONCE // weights[0].numel()) * ranks_of(weights[0])
                 for start in range(0, len(weights), count):
                     self._update(weights[start : start + count], group)
 
@@ -61,19 +61,17 @@ class Muon(Optimizer):
         """Take a step on matrices of one shape, which are orthogonalised as one stack."""
         lr = group["lr"]
         shape = weights[0].shape
-        device = weights[0].device
-        dtype = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
-        stack = torch.empty((len(weights), *shape), dtype=dtype, device=device)
-        for weight, momentum, slot in zip(weights, momenta(self, weights), stack, strict=True):
+        dtype = torch.bfloat16 if has_native_bfloat16(weights[0].device) else torch.float32
+        directions = []
+        for weight, momentum in zip(weights, momenta(self, weights), strict=True):
             momentum.lerp_(weight.grad, 1 - group["momentum"])
             nesterov = weight.grad.lerp_(momentum, group["momentum"])
-            gathered = whole(nesterov)
-            slot.copy_(gathered)
-        updates = orthogonalise(stack.flatten(0, -3)).view_as(stack)
+            directions.append(nesterov.to(dtype))
+        updates = map_matrices(orthogonalise, torch.stack(directions))
         size = lr * _ADAMW_RMS * max(shape[-2:]) ** 0.5
-        for weight, update in zip(weights, updates, strict=True):
+        for weight, update in zip(weights, local(updates), strict=True):
             weight.mul_(1 - lr * group["weight_decay"])
-            weight.grad.copy_(sharded_like(update, weight))  # as a buffer of the weight's type
+            local(weight.grad).copy_(update)  # as a buffer of the weight's type
             weight.sub_(weight.grad, alpha=size)
 
 

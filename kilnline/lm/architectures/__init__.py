@@ -71,7 +71,7 @@ def same_document_past(positions: Tensor) -> Tensor:
 
 
 def rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return F.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.variance_epsilon)
+    return F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.variance_epsilon)
 
 
 def measure_routing(probabilities: Tensor, chosen: Tensor) -> Routing:
