@@ -11,21 +11,25 @@ from typing import Any
 from kilnline.bench.inputs import Inputs
 from kilnline.bench.text_race import trained
 from kilnline.engine.devices import pick_device
+from kilnline.lm.settings import SAMPLED
 from kilnline.lm.sizing import Sized, candidates, sized_for
 
 SEEDS = (0, 1)
 
 
 def variants(work: float) -> dict[str, tuple[Sized, dict[str, Any]]]:
-    chosen = sized_for("llama", work)
-    sizes = candidates("llama", work)
+    chosen = sized_for("llama", SAMPLED, work)
+    sizes = candidates("llama", SAMPLED, work)
     at = sizes.index(chosen)
     runs: dict[str, tuple[Sized, dict[str, Any]]] = {
         "the recipe": (chosen, {}),
         "random initial weights": (chosen, {"init": "default"}),
+        "the whole softmax, and a small vocabulary": (
+            sized_for("llama", "cross_entropy", work),
+            {"loss": "cross_entropy"},
+        ),
         "the usual momentum and betas": (chosen, {"momentum": 0.95, "beta1": 0.9, "beta2": 0.95}),
-        "twice the batch": (chosen, {"batch_tokens": 2 * chosen.batch_tokens}),
-        "conv": (sized_for("conv", work), {"architecture": "conv"}),
+        "conv": (sized_for("conv", "cross_entropy", work), {"architecture": "conv"}),
     }
     if at > 0:
         runs["smaller"] = (sizes[at - 1], {})

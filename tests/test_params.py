@@ -211,7 +211,7 @@ def test_what_gives_way_is_said_and_every_layer_is_shown(capsys, monkeypatch):
     options = [f"--set={change}" for change in (*changes, "preset=laptop", "text.train.decay=0.5")]
     assert main(["params", "text.train.", *options]) == 0
     shown = capsys.readouterr().out
-    assert "    preset laptop: 3000\n    with_checkpoint: 600\n" in shown
+    assert "    preset laptop: 6000\n    with_checkpoint: 600\n" in shown
     assert "    preset laptop: 0.6\n    params.yaml: 0.5\n" in shown
     assert main(["params", *options]) == 0
     assert "- with_checkpoint: train.steps=600" in capsys.readouterr().out

@@ -17,8 +17,9 @@ TEXT = ("branches=[text]", "text.data.max_documents=400", "text.evaluate.samples
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_more_work_buys_a_larger_model_and_more_tokens(architecture):
-    plans = [sized_for(architecture, 10.0**power) for power in range(10, 20)]
+@pytest.mark.parametrize("loss", ["cross_entropy", "sampled"])
+def test_more_work_buys_a_larger_model_and_more_tokens(architecture, loss):
+    plans = [sized_for(architecture, loss, 10.0**power) for power in range(10, 20)]
     for less, more in pairwise(plans):
         assert less.weights <= more.weights and less.tokens < more.tokens
     assert plans[0].shape.hidden < 64 and plans[-1].shape.hidden == 1024
@@ -28,11 +29,17 @@ def test_more_work_buys_a_larger_model_and_more_tokens(architecture):
     ("tokens", "batch"), [(1e5, 2048), (2e6, 2048), (3e6, 4096), (18e6, 4096), (1e9, 32768)]
 )
 def test_the_batch_grows_once_a_run_has_steps_to_spare(tokens, batch):
-    assert sized_for("conv", 1e12)._replace(tokens=tokens).batch_tokens == batch
+    assert sized_for("conv", "cross_entropy", 1e12)._replace(tokens=tokens).batch_tokens == batch
+
+
+def test_only_a_model_that_samples_its_loss_gets_a_large_vocabulary_from_little_work():
+    cases = [("llama", "sampled"), ("llama", "cross_entropy"), ("conv", "sampled")]
+    assert [sized_for(*case, 1e13).vocab_size for case in cases] == [16_384, 2048, 2048]
 
 
 def test_a_small_corpus_is_passed_over_at_most_five_times():
-    plenty, little = sized_for("conv", 1e14), sized_for("conv", 1e14, corpus_tokens=1e6)
+    plenty = sized_for("conv", "cross_entropy", 1e14)
+    little = sized_for("conv", "cross_entropy", 1e14, corpus_tokens=1e6)
     assert little.tokens <= 5e6 < plenty.tokens and little.weights > plenty.weights
 
 

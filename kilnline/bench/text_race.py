@@ -139,30 +139,39 @@ def descend(loss_of: Callable[[Recipe], float], start: Recipe, moves: Sequence[M
     return best
 
 
-def trained(inputs: Inputs, sized: Sized, architecture: str = "llama", **changes: Any) -> Outcome:
+def trained(
+    inputs: Inputs,
+    sized: Sized,
+    architecture: str = "llama",
+    *,
+    init: Any = None,
+    batch_tokens: int | None = None,
+    **train_changes: Any,
+) -> Outcome:
     """Train a model of this size with the laptop preset's recipe. Its loss is in bits per byte."""
-    tokens = inputs.text_tokens(sized.vocab_size, sized.block)
-    rows = changes.pop("batch_tokens", sized.batch_tokens) // sized.block
-    length = {"steps": math.ceil(sized.tokens / rows / sized.block), "max_epochs": None}
-    changes |= length | {"batch_size": rows, "validations": 1}
     laptop = laptop_settings("text")
-    init = changes.pop("init", laptop.model.init)
-    settings = replace(laptop.train, **changes)
+    tokens = inputs.text_tokens(sized.vocab_size, sized.block)
+    rows = (batch_tokens or sized.batch_tokens) // sized.block
+    steps = math.ceil(sized.tokens / rows / sized.block)
+    settings = replace(laptop.train, steps=steps, max_epochs=None, batch_size=rows, validations=1)
+    settings = replace(settings, **train_changes)
     settings = replace(settings, lr=settings.lr or rate_for_width(settings, sized.shape.hidden))
-    shape = replace(laptop.model, architecture=architecture, init=init, **sized.shape._asdict())
+    shape = replace(laptop.model, architecture=architecture, **sized.shape._asdict())
+    shape = replace(shape, init=init or shape.init)
     return _per_byte(inputs, tokens, timed_training(inputs, tokens, build_model, shape, settings))
 
 
 def _race(inputs: Inputs, peers: Mapping[str, Outcome], architecture: str) -> Iterator[Row]:
     """Our runs are sized as `kilnline run --minutes` sizes them."""
+    size_for = partial(sized_for, architecture, laptop_settings("text").train.loss)
     corpus = len(TokenFile(inputs.text_tokens(Recipe().vocab_size), "train").tokens)
 
     # A short run shows the speed, from which the search takes its first guess.
     work = inputs.rows(1) * inputs.peer_seconds
-    speed = work / trained(inputs, sized_for(architecture, work * _GIGA), architecture).seconds
+    speed = work / trained(inputs, size_for(work * _GIGA), architecture).seconds
 
     def ours(gigaflops: int) -> Outcome:
-        sized = sized_for(architecture, gigaflops * _GIGA, corpus)
+        sized = size_for(gigaflops * _GIGA, corpus)
         compiles = gigaflops / speed >= SECONDS_WORTH_COMPILING
         outcome = trained(inputs, sized, architecture, compile=compiles)
         how = f"{architecture} of width {sized.shape.hidden}, {outcome.how}"

@@ -19,10 +19,10 @@ from kilnline.bench.rows import Row
 from kilnline.bench.timing import now
 from kilnline.branches.physics.model.initial import initial_model
 from kilnline.engine.loop import train
-from kilnline.lm.bigrams import start_from_bigrams
 from kilnline.lm.models import construct_model
-from kilnline.lm.objective import LanguageObjective, mean_loss
+from kilnline.lm.objective import mean_loss
 from kilnline.lm.settings import LmSettings, LmTrainSettings
+from kilnline.lm.training import starting_objective
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import IGNORED, TokenFile
 
@@ -167,9 +167,7 @@ def timed_training(
         _cold_start(folder)
         start = now(inputs.device)
         model = build(shape, load_tokenizer(tokens), val.block_size, settings.seed)
-        objective = LanguageObjective(model, tokens, settings)
-        if shape.starts_from_bigrams:
-            start_from_bigrams(objective)
+        objective = starting_objective(model, tokens, shape, settings)
         train(objective, settings, QUIET, Path(folder, "run"))
         seconds = now(inputs.device) - start
     how = f"{settings.steps} steps of {settings.batch_size} rows"

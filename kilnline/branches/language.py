@@ -24,7 +24,7 @@ _SHAPE_KEYS = ("size", "hidden", "mlp", "layers", "heads", "options", "checkpoin
 
 def check_params(branch: Branch[Any]) -> None:
     model = branch.settings.model
-    if model.architecture == "conv" and model.heads and not model.checkpoint:
+    if model.architecture == "conv" and branch.is_chosen("model.heads") and not model.checkpoint:
         raise KilnlineError(
             f"{branch.name}.model.heads: a conv model has no attention heads. Remove the key, or "
             f"set {branch.name}.model.architecture to llama."
@@ -76,7 +76,7 @@ def expected_cost(branch: Branch[Any], number_bytes: int) -> Cost | None:
     uses_own_pass = checkpoint or settings.train.engine == "hf" or model.kind == "conv"
     has_own_loss = is_plugin(settings.train.loss)
     cost = language_cost(
-        model,
+        model.with_loss(settings.train.applied_loss),
         block_size,
         number_bytes,
         recomputes=settings.train.activation_checkpointing,
@@ -108,7 +108,9 @@ def best_size(branch: Branch[Any], budget: Budget) -> sizing.Sized | None:
     architecture = branch.settings.model.architecture
     if is_plugin(architecture) or any(branch.is_chosen(f"model.{key}") for key in _SHAPE_KEYS):
         return None
-    return sizing.sized_for(architecture, budget.flops, budget.corpus_tokens)
+    return sizing.sized_for(
+        architecture, branch.settings.train.applied_loss, budget.flops, budget.corpus_tokens
+    )
 
 
 def sized_for(branch: Branch[Any], budget: Budget) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from kilnline.engine.devices import device_name, pick_device
 from kilnline.engine.history import History
 from kilnline.engine.learner import Learner
 from kilnline.engine.objective import Objective
-from kilnline.engine.optimizers import peak_lr
+from kilnline.engine.optimizers import peak_lr, weight_decay
 from kilnline.engine.peak import peak_flops
 from kilnline.engine.precision import type_name
 from kilnline.engine.ranks import join_ranks
@@ -83,11 +83,14 @@ def epochs_warning(objective: Objective, settings: TrainSettings) -> Wording | N
     )
 
 
-def describe_recipe(settings: TrainSettings, steps: int, *, is_compiled: bool) -> Wording:
+def describe_recipe(objective: Objective, settings: TrainSettings, *, is_compiled: bool) -> Wording:
     """State the values that the run really has, among them those that `auto` became."""
+    steps = total_steps(settings, objective)
     values = [f"steps {steps:,}", f"optimizer {settings.optimizer}", f"lr {peak_lr(settings):g}"]
     if not is_plugin(settings.optimizer):
         values.append(f"beta2 {settings.second_beta:g}")
+        if settings.max_timescale:
+            values.append(f"weight_decay {weight_decay(settings, objective):g}")
     values.append(f"schedule {settings.schedule}")
     if not is_plugin(settings.schedule):
         values.append(f"warm-up steps {settings.warmup_length(steps):,}")
@@ -206,7 +209,7 @@ class _Loop:
         )
         gibibytes = math.ceil(100 * needed_bytes / GIB) / 100
         self.say(f"{machine}; {batch}, in up to {gibibytes:.2f} GiB")
-        self.say(describe_recipe(self.settings, learner.steps, is_compiled=learner.is_compiled))
+        self.say(describe_recipe(learner.objective, self.settings, is_compiled=learner.is_compiled))
         warning = epochs_warning(learner.objective, self.settings)
         if warning:
             self.say(warning)

@@ -58,7 +58,16 @@ class TrainSettings:
         None, "wsd's and constant's warm-up in steps, so that a run can be extended", at_least=0
     )
     decay: float = setting(0.3, "share of the steps over which wsd decays", above=0, at_most=1)
-    weight_decay: float = setting(0.01, "never applied to norms or biases", at_least=0, at_most=10)
+    weight_decay: float = setting(
+        0.01,
+        "never applied to norms or biases",
+        replaces=("max_timescale",),
+        at_least=0,
+        at_most=10,
+    )
+    max_timescale: float = setting(
+        0.0, "raises weight_decay until weights fade within so many epochs; 0: off", at_least=0
+    )
     momentum: float = setting(0.95, "Muon's momentum", at_least=0, below=1)
     beta1: float = setting(0.9, "AdamW's and Lion's first beta", at_least=0, below=1)
     beta2: float | None = setting(None, "auto: 0.95, or 0.99 for Lion", at_least=0, below=1)

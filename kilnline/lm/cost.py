@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from kilnline.core.plugins import is_plugin
 from kilnline.engine.cost import Cost
-from kilnline.lm.settings import ARCHITECTURES, SHAPE_OPTIONS, LmSettings
+from kilnline.lm.settings import ARCHITECTURES, SAMPLED, SHAPE_OPTIONS, LmSettings
 
 LOGITS_AT_ONCE = 2**26  # on a GPU, where the loss is taken in chunks
+SAMPLED_TOKENS = 512  # of the vocabulary for each row, under `train.loss: sampled`
 MAMBA_STATE = 32
 MAMBA_CHUNK = 64
 POINTER_SIZE = 32  # of a conv model
 PAIR_BUCKETS = 32_749  # likewise; a prime
+SMALL_VOCABULARY = 2048  # up to here, a sample saves too little time
 _LOGIT_BYTES = 16  # itself, its log-probability and their gradients
 _KINDS = {kind: name for name, kind in ARCHITECTURES.items()}
 
@@ -28,11 +30,22 @@ class Dimensions(NamedTuple):
     routes: int = 1  # experts that it does
     is_tied: bool = False
     pairs: int = 0  # rows of a table of token pairs
+    is_sampled: bool = False  # whether training takes the loss over a sample of the vocabulary
+
+    @property
+    def logits(self) -> int:
+        """The logits that training works out for each token."""
+        return SAMPLED_TOKENS if self.is_sampled else self.vocab
+
+    def with_loss(self, loss: str) -> "Dimensions":
+        """Apply `train.loss`. A conv model needs the whole softmax, to mix with its pointer."""
+        can_sample = self.vocab > SMALL_VOCABULARY and self.kind != "conv"
+        return self._replace(is_sampled=loss == SAMPLED and can_sample)
 
     @property
     def active_weights(self) -> int:
         """The weights that multiply each token."""
-        outputs = self.vocab  # here and below, in columns as wide as the model
+        outputs = self.logits  # here and below, in columns as wide as the model
         if self.kind == "mamba":
             layer = 3 * self.mlp + 2 * MAMBA_STATE + self.heads  # with the projections that select
         elif self.kind == "gru":
@@ -47,7 +60,8 @@ class Dimensions(NamedTuple):
     @property
     def weights(self) -> int:
         embedded = self.pairs + (0 if self.is_tied else self.vocab)
-        return self.active_weights + self.hidden * (embedded + 3 * self.layers * self.spare_mlp)
+        spare = self.vocab - self.logits + 3 * self.layers * self.spare_mlp
+        return self.active_weights + self.hidden * (embedded + spare)
 
     def mixing_flops(self, block: int) -> int:
         """Return a token's FLOPs in attention or a scan, both ways (Chowdhery et al., 2022)."""
@@ -145,6 +159,8 @@ def language_cost(
     cost = replace(cost, embedded=rows * model.hidden)
     if whole_logits:
         return replace(cost, row_bytes=row_bytes + _LOGIT_BYTES * whole_logits * model.vocab)
+    if model.is_sampled:  # these few logits are held whole too
+        return replace(cost, row_bytes=row_bytes + _LOGIT_BYTES * block * model.logits)
     return replace(
         cost,
         chunked_row_bytes=_LOGIT_BYTES * block * model.vocab,

@@ -88,7 +88,8 @@ def train_with_trainer(
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.share(step))
     if is_main_rank():
         say(f"train: {device_name(device)}, {type_name(dtype)}, with transformers' Trainer")
-        say(f"train: {describe_recipe(settings, steps, is_compiled=bool(settings.compile))}")
+        recipe = describe_recipe(objective, settings, is_compiled=bool(settings.compile))
+        say(f"train: {recipe}")
         warning = epochs_warning(objective, settings)
         if warning:
             say(f"train: {warning}")

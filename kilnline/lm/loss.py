@@ -28,14 +28,14 @@ def label_losses(logits: Tensor, labels: Tensor) -> Tensor:
 
 def losses_through_head(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
     """Return `label_losses` of the head's logits, which are made a chunk at a time."""
-    rows = _rows_at_once(head, hidden)
+    rows = _rows_at_once(head.out_features, hidden)
     chunks = zip(hidden.flatten(0, -2).split(rows), labels.flatten().split(rows), strict=True)
     return torch.cat([label_losses(head(x), own_labels) for x, own_labels in chunks])
 
 
 def total_loss(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
     """Sum the labels' losses for training, keeping few logits for the backward pass."""
-    rows = _rows_at_once(head, hidden)
+    rows = _rows_at_once(head.out_features, hidden)
     hidden = hidden.flatten(0, -2)
     labels = labels.flatten()
     # Compiled for a GPU, the loss is one kernel that keeps only the 16-bit logits.
@@ -52,9 +52,9 @@ def _summed(head: Any, hidden: Tensor, labels: Tensor) -> Tensor:
     return label_losses(head(hidden), labels).sum()
 
 
-def _rows_at_once(head: Any, hidden: Tensor) -> int:
+def _rows_at_once(vocab_size: int, hidden: Tensor) -> int:
     logits = _LOGITS_AT_ONCE if is_on_host(hidden) else LOGITS_AT_ONCE
-    rows = max(1, logits // head.out_features)
+    rows = max(1, logits // vocab_size)
     if is_on_host(hidden) and not torch.compiler.is_compiling():
         return min(rows, _MOST_EAGER_ROWS)
     return rows
@@ -74,7 +74,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         matrix = weight.to(hidden.dtype)
-        rows = max(1, min(_LOGITS_AT_ONCE // len(weight), _MOST_EAGER_ROWS))
+        rows = _rows_at_once(len(weight), hidden)
         total = torch.zeros(())
         weight_grad = torch.zeros_like(weight)
         hidden_grads = []

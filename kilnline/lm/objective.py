@@ -20,23 +20,25 @@ from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
 from kilnline.engine.settings import TrainSettings
 from kilnline.engine.sharding import gathered
 from kilnline.lm.architectures import Architecture, Routing, architecture_of
-from kilnline.lm.cost import dimensions_of, language_cost
+from kilnline.lm.cost import Dimensions, dimensions_of, language_cost
 from kilnline.lm.forward import Pass, choose_own_pass, choose_pass, own_logits, recomputed
 from kilnline.lm.loss import label_losses, losses_through_head, total_loss
 from kilnline.lm.models import hidden_matrices
 from kilnline.lm.own_loss import own_total, scored_only
+from kilnline.lm.sampled_loss import VocabularySampler, sampled_totals
 from kilnline.tokens.packed import IGNORED, TokenFile
 
 _VALIDATION_TOKENS = 32_768  # during training; the evaluate stage scores every row
 _SCORING_TOKENS = 4096
-_COLUMNS = ("input_ids", "positions", "labels")
+_COLUMNS = ("input_ids", "positions", "labels", "samples", "log_chances")
 _SCORED_ROUNDING = 64  # few distinct shapes, since each builds its own bfloat16 kernels
 
 
 class LanguageObjective(Objective):
     """Reads the splits `train` and `val` of a token folder.
 
-    `loss` may name a plug-in to minimise. The logged loss and the validation stay cross-entropy.
+    `loss` is a value of `train.loss`. Whichever is minimised, cross-entropy is what is logged and
+    validated.
     """
 
     # Up to four epochs are as good as new text, and few gain beyond 16 (Muennighoff et al., 2023).
@@ -56,8 +58,14 @@ class LanguageObjective(Objective):
         if self.own_loss and self._fused and self._fused.losses:  # that pass makes no logits
             self.forward_pass = choose_own_pass(model, self.tokens_per_row)
             self._fused = None
+        # Only the fused pass stops short of the logits, and so can sample them.
+        dimensions = _dimensions(model).with_loss(loss if self._fused else "")
+        self.sampler = None
+        if dimensions.is_sampled:
+            self.sampler = VocabularySampler(self.train_file, dimensions.vocab)
         self.compiles = bool(self._fused and self._fused.compiles)
         self.uses_every_weight = self._fused is not None
+        self.has_castable_layers = bool(self._fused) and model.config.model_type == "llama"
         self._call_block = recomputed if settings.activation_checkpointing else gathered
         if settings.activation_checkpointing and not self._fused:
             recompute_layers(model)
@@ -75,6 +83,10 @@ class LanguageObjective(Objective):
         batch = _read(self.train_file, self.chosen_rows(step, rows))
         if self._fused:
             batch |= self._fused.prepare(batch["positions"])
+        if self.sampler:
+            rows_before = step * self.settings.batch_size
+            batch["samples"] = self.sampler.samples(rows_before + np.asarray(rows))
+            batch["log_chances"] = self.sampler.log_chances
         return batch
 
     def forward(self, batch: Batch) -> Loss:
@@ -85,6 +97,9 @@ class LanguageObjective(Objective):
             minimised, total, routings = self._own_loss(self.own_loss, batch)
             penalty = minimised - total  # `total` has no gradient, and is only logged
             logged[OWN_LOSS] = minimised / terms.clamp_min(1)
+        elif self.sampler:
+            minimised, total, routings = self._sampled_loss(batch)
+            penalty = minimised - total
         else:
             total, routings = self._cross_entropy(batch)
         if routings:
@@ -112,6 +127,16 @@ class LanguageObjective(Objective):
             logits, routings = own_logits(*inputs, self.forward_pass)
             logits, targets = scored_only(logits, batch["labels"])
         minimised, cross_entropy = own_total(plugin, logits, targets)
+        return minimised, cross_entropy, routings
+
+    def _sampled_loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, list[Routing]]:
+        """Return what `_own_loss` does, with an estimate for cross-entropy."""
+        assert self._fused
+        inputs = (self.model, batch["input_ids"], batch["positions"])
+        hidden, routings = self._fused.hidden_states(*inputs, self._call_block, **_prepared(batch))
+        minimised, cross_entropy = sampled_totals(
+            self.model.lm_head, hidden, batch["labels"], batch["samples"], batch["log_chances"]
+        )
         return minimised, cross_entropy, routings
 
     def _cross_entropy(self, batch: Batch) -> tuple[torch.Tensor, list[Routing]]:
@@ -145,7 +170,9 @@ class LanguageObjective(Objective):
         recomputes = self.settings.activation_checkpointing
         is_chunked = self._fused is not None and not (self._fused.losses or self.own_loss)
         whole_logits = 0 if is_chunked else block
-        return model_cost(self.model, super().cost(size), block, size, recomputes, whole_logits)
+        counted = super().cost(size)
+        is_sampled = self.sampler is not None
+        return model_cost(self.model, counted, block, size, recomputes, whole_logits, is_sampled)
 
     def prepare_for_sharding(self) -> list[nn.Module]:
         if self.forward_pass is Pass.APART:  # ranks would call them unequally often
@@ -156,16 +183,22 @@ class LanguageObjective(Objective):
 
 
 def model_cost(
-    model: Any, counted: Cost, block: int, size: int, recomputes: bool, whole_logits: int
+    model: Any,
+    counted: Cost,
+    block: int,
+    size: int,
+    recomputes: bool,
+    whole_logits: int,
+    is_sampled: bool = False,
 ) -> Cost:
     """Estimate a model's cost from its config, with the weights and matrices that it really has."""
-    shape = dimensions_of(model.config.get_text_config().to_dict())
+    shape = _dimensions(model)._replace(is_sampled=is_sampled)
     cost = language_cost(shape, block, size, recomputes=recomputes, whole_logits=whole_logits)
     flops = shape.mixing_flops(block)
     matrices = list(hidden_matrices(model).values())
     head = model.get_output_embeddings()
     if head:
-        matrices.append(head.weight)
+        matrices.append(head.weight[: shape.logits] if is_sampled else head.weight)
     for weight in matrices:
         # A token passes only some of a stack of experts, and a frozen matrix needs no gradient.
         share = shape.mlp / (shape.mlp + shape.spare_mlp) if weight.ndim == 3 else 1
@@ -215,6 +248,10 @@ def token_losses(
         return losses.cpu().double().numpy(), (labels != IGNORED).flatten().cpu().numpy()
 
     yield from in_batches(score, rows, max(1, _SCORING_TOKENS // file.block_size))
+
+
+def _dimensions(model: Any) -> Dimensions:
+    return dimensions_of(model.config.get_text_config().to_dict())
 
 
 def _fused(model: Any, kind: Pass) -> Architecture | None:

@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "conv": "kilnline_conv",
 }
 PLUGIN_KEY = "kilnline_plugin"  # in the config of a model that a plug-in built
+SAMPLED = "sampled"  # a value of `train.loss`
 HF_ENGINE = "kilnline.lm.hf_engine"
 # transformers' names for the fields of Shape.
 SHAPE_OPTIONS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -32,8 +33,8 @@ class LmTrainSettings(TrainSettings):
     engine: Literal["ours", "hf"] = setting("ours", "hf: transformers.Trainer, same batches")
     loss: str = setting(
         "cross_entropy",
-        "what training minimises; a plug-in gets (logits, targets)",
-        plugin_or=("cross_entropy",),
+        "sampled: among 512 tokens, which is quicker; a plug-in gets (logits, targets)",
+        plugin_or=("cross_entropy", SAMPLED),
     )
 
     def __post_init__(self) -> None:
@@ -42,6 +43,11 @@ class LmTrainSettings(TrainSettings):
             raise SettingError("engine", f"hf needs a package. {install_advice('hf')}")
         if self.engine == "hf" and is_plugin(self.loss):
             raise SettingError("loss", "the hf engine takes no plug-in. Set train.engine to ours.")
+
+    @property
+    def applied_loss(self) -> str:
+        """The Trainer runs transformers' own pass, which gives the whole vocabulary's logits."""
+        return "cross_entropy" if self.engine == "hf" else self.loss
 
     def modules(self) -> list[str]:
         names = super().modules()

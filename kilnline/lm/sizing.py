@@ -17,6 +17,7 @@ _LEAST_BATCH_TOKENS = 2048
 _USUAL_BATCH_TOKENS = 4096
 _ENOUGH_STEPS = 1000
 _LEAST_POINTER_BLOCK = 512  # a conv model gains more from long rows than attention, and pays less
+_LEAST_SAMPLED_VOCABULARY = 16_384  # under a sampled loss, more tokens cost almost nothing
 # Width, layers, vocabulary and block size.
 LADDER = (
     (32, 1, 1024, 128),
@@ -47,22 +48,25 @@ class Sized(NamedTuple):
         return 2 ** round(math.log2(max(self.tokens**0.6 / 6, usual, _LEAST_BATCH_TOKENS)))
 
 
-def candidates(architecture: str, flops: float) -> list[Sized]:
+def candidates(architecture: str, loss: str, flops: float) -> list[Sized]:
     """List each size of a built-in architecture, with the tokens that `flops` pays for."""
     found = []
     for hidden, layers, vocab_size, block in LADDER:
         if architecture == "conv":
             block = max(block, _LEAST_POINTER_BLOCK)
-        head_width = 32 if hidden < 256 else 64
+        head_width = 32 if hidden < 128 else 64
         shape = Shape(hidden, 3 * hidden, layers, hidden // head_width)
         model = planned_dimensions(LmSettings(architecture, "tiny", *shape), vocab_size)
         assert model
+        sampled = model._replace(vocab=max(vocab_size, _LEAST_SAMPLED_VOCABULARY)).with_loss(loss)
+        if sampled.is_sampled:
+            model = sampled
         tokens = flops / (6 * model.active_weights + model.mixing_flops(block))
-        found.append(Sized(shape, vocab_size, block, model.active_weights, tokens))
+        found.append(Sized(shape, model.vocab, block, model.active_weights, tokens))
     return found
 
 
-def sized_for(architecture: str, flops: float, corpus_tokens: float = math.inf) -> Sized:
+def sized_for(architecture: str, loss: str, flops: float, corpus_tokens: float = math.inf) -> Sized:
     """Return the size that gets nearest to ten tokens a weight for this work.
 
     A small corpus gets a larger model, which passes over it less often.
@@ -72,4 +76,4 @@ def sized_for(architecture: str, flops: float, corpus_tokens: float = math.inf) 
         excess_epochs = max(0, sized.tokens / corpus_tokens - _MOST_EPOCHS)
         return excess_epochs, abs(math.log(sized.tokens / sized.weights / _TOKENS_PER_WEIGHT))
 
-    return min(candidates(architecture, flops), key=misfit)
+    return min(candidates(architecture, loss, flops), key=misfit)

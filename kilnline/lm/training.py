@@ -20,13 +20,14 @@ from kilnline.engine.ranks import is_main_rank
 from kilnline.engine.saved_steps import SavedSteps
 from kilnline.engine.schedules import total_steps
 from kilnline.lm.bigrams import start_from_bigrams
+from kilnline.lm.cost import SMALL_VOCABULARY
 from kilnline.lm.forward import Pass
 from kilnline.lm.locate import find_model
 from kilnline.lm.mixture import MixedObjective
 from kilnline.lm.models import save_model
 from kilnline.lm.objective import LanguageObjective
 from kilnline.lm.pretrained import save_merged, starting_model, tuning_share, with_lora
-from kilnline.lm.settings import HF_ENGINE, LmSettings, LmTrainSettings
+from kilnline.lm.settings import HF_ENGINE, SAMPLED, LmSettings, LmTrainSettings
 from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.chat import turn_tokens
 from kilnline.tokens.packed import TokenFile
@@ -64,13 +65,7 @@ def train_and_save(
         key = f"{branch}.model.lora_rank"
         adapted = with_lora(model, shape.lora_rank, settings.seed, key, turn_tokens(tokenizer))
 
-    objective: LanguageObjective
-    if mixture:
-        objective = MixedObjective(model, folders.tokens, settings, mixture, settings.loss)
-    else:
-        objective = LanguageObjective(model, folders.tokens, settings, settings.loss)
-    if shape.starts_from_bigrams:
-        start_from_bigrams(objective)
+    objective = starting_objective(model, folders.tokens, shape, settings, mixture)
     if is_main_rank():
         _announce(shape, settings, objective)
     engine = train
@@ -87,6 +82,8 @@ def train_and_save(
 
     saved_steps = SavedSteps(checkpoints.folder, settings.save_every)
     params = _recorded_params(shape, settings, mixture, commit)
+    if settings.loss == SAMPLED and not objective.sampler:
+        params["train"]["loss"] = "cross_entropy"
     with atomic_folder(folders.output) as folder:
         saved_steps.write_models(model, history.steps, folder, save_step)
         if adapted:
@@ -94,6 +91,24 @@ def train_and_save(
         save_model(model, folder)
         folders.add_tokenizer(folder)
         write_history(history, params, model.num_parameters(), folder, folders.reports)
+
+
+def starting_objective(
+    model: Any,
+    tokens: Path,
+    shape: LmSettings,
+    settings: LmTrainSettings,
+    mixture: Mapping[str, float] | None = None,
+) -> LanguageObjective:
+    """Return the objective, with the model's weights as they are before the first step."""
+    objective: LanguageObjective
+    if mixture:
+        objective = MixedObjective(model, tokens, settings, mixture, settings.applied_loss)
+    else:
+        objective = LanguageObjective(model, tokens, settings, settings.applied_loss)
+    if shape.starts_from_bigrams:
+        start_from_bigrams(objective)
+    return objective
 
 
 def _automatic_rate(shape: LmSettings, settings: LmTrainSettings, model: Any) -> float:
@@ -140,6 +155,14 @@ def _announce(shape: LmSettings, settings: LmTrainSettings, objective: LanguageO
         if objective.forward_pass is not Pass.FUSED:
             line += f", trained with {objective.forward_pass.value}"
         print(line, file=sys.stderr)
+    vocab_size = objective.train_file.vocab_size
+    if settings.loss == SAMPLED and not objective.sampler and vocab_size > SMALL_VOCABULARY:
+        print(
+            "train.loss: only our engine's fused pass can sample the vocabulary, and not for conv. "
+            f"So this run works out all {vocab_size:,} logits. For a small, new model, a "
+            f"tokenizer.vocab_size of {SMALL_VOCABULARY} is much quicker.",
+            file=sys.stderr,
+        )
     if isinstance(objective, MixedObjective):
         print(*objective.describe(total_steps(settings, objective)), sep="\n", file=sys.stderr)
 

@@ -99,6 +99,7 @@ def evaluate(
 
     metrics = _metrics(held, bits, scores, ngram_tokens) | lineage.metrics(held.dropped)
     sentences = _comparisons(held, bits, scores, ngram_tokens, train)
+    sentences += verdict.prepared_start(model_params)
     sentences += verdict.caveats(held, tokenizer, corpus)
     sentences += lineage.sentences(held.dropped, len(held.documents) + held.dropped, "documents")
     tables = [_methods_table(scores)]

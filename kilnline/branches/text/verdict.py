@@ -1,6 +1,8 @@
 """The sentences that say what a text model's scores mean."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -59,6 +61,16 @@ def against_start(held: HeldOut, bits: np.ndarray, starting_bits: np.ndarray) ->
         f"The starting model needs {held.bits_per_byte(starting_bits):.{decimals}f}, so training "
         f"{outcome} (a change of {low:+.3f} to {high:+.3f})."
     )
+
+
+def prepared_start(model_params: Mapping[str, Any]) -> list[str]:
+    """Say what the model knew before its first step, if that was more than nothing."""
+    if model_params.get("init") != "bigram":
+        return []
+    return [
+        "It did not start at random: its embeddings and head were fitted to pairs of tokens in the "
+        "training text, and any attention heads of its first layer were set to look back."
+    ]
 
 
 def caveats(held: HeldOut, tokenizer: Tokenizer, corpus: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from kilnline.engine.settings import TrainSettings
 
 _PLUGIN_LR = 6e-3  # AdamW's, which most optimisers are scaled to match
 _TUNED_WIDTH = 128  # at which each default rate was found
+_SHORTEST_TIMESCALE = 40  # in steps; weights that fade sooner hold too little to learn
 
 
 def peak_lr(settings: TrainSettings) -> float:
@@ -30,8 +32,23 @@ def rate_for_width(settings: TrainSettings, width: int) -> float:
     return float(f"{_built_in(settings).DEFAULT_LR * share:.2g}")
 
 
+def weight_decay(settings: TrainSettings, objective: Objective) -> float:
+    """Return `weight_decay`, or more if the data is small enough to be learnt by heart.
+
+    A weight is an average of its last 1 / (rate * decay) updates. The best such timescale is about
+    the same number of epochs for any amount of data (Wang and Aitchison, 2024).
+    """
+    if not settings.max_timescale:
+        return settings.weight_decay
+    steps_an_epoch = objective.rows_per_epoch / settings.batch_size
+    steps = max(settings.max_timescale * steps_an_epoch, _SHORTEST_TIMESCALE)
+    needed = 1 / (peak_lr(settings) * steps)
+    return max(settings.weight_decay, float(f"{needed:.2g}"))
+
+
 def build_optimizers(objective: Objective, settings: TrainSettings) -> list[Optimizer]:
     if not is_plugin(settings.optimizer):
+        settings = replace(settings, weight_decay=weight_decay(settings, objective))
         return _built_in(settings).build(objective, settings, peak_lr(settings))
     plugin = load_plugin(settings.optimizer, "train.optimizer")
     optimizer = plugin(objective.model, peak_lr(settings))
