@@ -25,7 +25,7 @@ gpu:  # for a corpus of a billion tokens or more; the builtin one is far too sma
   model: {size: medium, init: bigram}
   train:
     {steps: 8000, max_epochs: 5, batch_size: 128, schedule: wsd, decay: 0.6, wsd_warmup: 200,
-     weight_decay: 0.1}
+     weight_decay: 0.1, max_timescale: 0.35}
   evaluate: {}
   with_checkpoint:
-    train: {max_epochs: 100, schedule: linear, weight_decay: 0.01}
+    train: {max_epochs: 100, schedule: linear, weight_decay: 0.01, max_timescale: 0}

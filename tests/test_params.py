@@ -31,7 +31,7 @@ def test_every_preset_is_valid(preset):
 @pytest.mark.parametrize(
     ("kind", "shared"),
     [
-        ("text", ("lr", "weight_decay", "schedule", "decay", "max_epochs")),
+        ("text", ("lr", "weight_decay", "max_timescale", "schedule", "decay", "max_epochs")),
         ("mae", ("loss", "jitter", "weight_decay")),
         ("physics", ("weight_decay",)),
     ],

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kilnline.engine.history import TRAINING, TRAINING_FILE
 from kilnline.engine.learner import Learner
 from kilnline.engine.optimizers import build_optimizers
 from kilnline.lm.architectures import built_in
@@ -14,7 +15,7 @@ from kilnline.lm.sampled_loss import VocabularySampler, inclusion_chances, sampl
 from kilnline.lm.settings import LmSettings
 from kilnline.project.params import load_params
 from kilnline.tokens.packed import IGNORED, TARGET, Span, TokenFile, write_token_files
-from tests.project import ROOT
+from tests.project import ROOT, Project
 from tests.tiny import ALONE, BLOCK, tiny_objective, weights, write_tiny_tokens
 
 VOCABULARY = 3000
@@ -148,3 +149,22 @@ def test_the_decay_rises_until_weights_fade_within_the_timescale(
 def test_a_given_decay_is_exact_and_tuning_uses_neither(change, loss, timescale):
     train = load_params(ROOT, ["branches=[text]", change]).branches["text"].settings.train
     assert (train.loss, train.max_timescale) == (loss, timescale)
+
+
+def test_a_run_records_the_loss_that_it_used_and_its_verdict_names_its_start(tmp_path, capsys):
+    small = ("text.data.max_documents=600", "text.model.hidden=16", "text.evaluate.samples=0")
+    project = Project(tmp_path, "branches=[text]", "preset=laptop", "text.train.steps=2", *small)
+
+    def recorded_loss():
+        training = TRAINING.read(tmp_path / "data/text/model" / TRAINING_FILE)
+        return training["params"]["train"]["loss"]
+
+    project.run_here(
+        "text", "ingest", "tokenizer", "tokenize", "train", "evaluate", "export", "report"
+    )
+    assert recorded_loss() == "sampled" and "logits" not in capsys.readouterr().err
+    assert "It did not start at random" in (tmp_path / "reports/text/index.html").read_text()
+
+    project.set("text.model.architecture=conv")
+    project.run_here("text", "train")
+    assert recorded_loss() == "cross_entropy" and "works out all" in capsys.readouterr().err
