@@ -11,6 +11,7 @@ from kilnline.lm.settings import LmSettings, Shape
 
 SECONDS_WORTH_COMPILING = 120
 _TOKENS_PER_WEIGHT = 10
+_SAMPLED_TOKENS_PER_WEIGHT = 30  # such a model keeps much in its tables, which cost no work
 _MOST_EPOCHS = 5  # repeated text is nearly as good as new for four (Muennighoff et al., 2023)
 # With smaller batches, steps cost more time and teach no more. The larger needs enough steps.
 _LEAST_BATCH_TOKENS = 2048
@@ -40,6 +41,7 @@ class Sized(NamedTuple):
     block: int
     weights: int  # that multiply each token
     tokens: float  # that the work pays for
+    best_tokens: int  # for a model of this size
 
     @property
     def batch_tokens(self) -> int:
@@ -62,18 +64,20 @@ def candidates(architecture: str, loss: str, flops: float) -> list[Sized]:
         if sampled.is_sampled:
             model = sampled
         tokens = flops / (6 * model.active_weights + model.mixing_flops(block))
-        found.append(Sized(shape, model.vocab, block, model.active_weights, tokens))
+        per_weight = _SAMPLED_TOKENS_PER_WEIGHT if model.is_sampled else _TOKENS_PER_WEIGHT
+        weights = model.active_weights
+        found.append(Sized(shape, model.vocab, block, weights, tokens, per_weight * weights))
     return found
 
 
 def sized_for(architecture: str, loss: str, flops: float, corpus_tokens: float = math.inf) -> Sized:
-    """Return the size that gets nearest to ten tokens a weight for this work.
+    """Return the size that gets nearest to its best number of tokens for this work.
 
     A small corpus gets a larger model, which passes over it less often.
     """
 
     def misfit(sized: Sized) -> tuple[float, float]:
         excess_epochs = max(0, sized.tokens / corpus_tokens - _MOST_EPOCHS)
-        return excess_epochs, abs(math.log(sized.tokens / sized.weights / _TOKENS_PER_WEIGHT))
+        return excess_epochs, abs(math.log(sized.tokens / sized.best_tokens))
 
     return min(candidates(architecture, loss, flops), key=misfit)
