@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_device_option(parser)
     parser.add_argument("--json", action="store_true", help="print a list of rows")
-    parser.add_argument("--seconds", type=float, default=300, help="the peer's time to loss (300)")
+    parser.add_argument(
+        "--seconds", type=float, default=300.0, help="the peer's time to loss (300)"
+    )
     parser.add_argument("--text", default="builtin", metavar="SOURCE", help="as text.source")
     parser.add_argument(
         "--data",
