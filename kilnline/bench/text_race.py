@@ -145,13 +145,12 @@ def trained(
     architecture: str = "llama",
     *,
     init: Any = None,
-    batch_tokens: int | None = None,
     **train_changes: Any,
 ) -> Outcome:
     """Train a model of this size with the laptop preset's recipe. Its loss is in bits per byte."""
     laptop = laptop_settings("text")
     tokens = inputs.text_tokens(sized.vocab_size, sized.block)
-    rows = (batch_tokens or sized.batch_tokens) // sized.block
+    rows = sized.batch_tokens // sized.block
     steps = math.ceil(sized.tokens / rows / sized.block)
     settings = replace(laptop.train, steps=steps, max_epochs=None, batch_size=rows, validations=1)
     settings = replace(settings, **train_changes)

@@ -60,8 +60,9 @@ class Dimensions(NamedTuple):
     @property
     def weights(self) -> int:
         embedded = self.pairs + (0 if self.is_tied else self.vocab)
-        spare = self.vocab - self.logits + 3 * self.layers * self.spare_mlp
-        return self.active_weights + self.hidden * (embedded + spare)
+        unsampled = self.vocab - self.logits
+        idle_experts = 3 * self.layers * self.spare_mlp
+        return self.active_weights + self.hidden * (embedded + unsampled + idle_experts)
 
     def mixing_flops(self, block: int) -> int:
         """Return a token's FLOPs in attention or a scan, both ways (Chowdhery et al., 2022)."""

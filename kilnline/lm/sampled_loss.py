@@ -44,7 +44,10 @@ class VocabularySampler:
 
 
 def inclusion_chances(weights: np.ndarray, count: int) -> np.ndarray:
-    """Return chances that add up to `count`, and are in proportion to the weights or else 1."""
+    """Return each token's chance to be in a sample of `count`, in proportion to its weight.
+
+    A chance above 1 is cut to 1, and the excess is shared among the other tokens.
+    """
     is_certain = np.zeros(len(weights), bool)
     while True:
         scale = (count - is_certain.sum()) / weights[~is_certain].sum()
@@ -75,6 +78,7 @@ def sampled_totals(
     # This estimates the log of the odds that the model gives against the target.
     rivals = logits.masked_fill(samples[:, None] == targets[..., None], -torch.inf)
     log_odds = rivals.float().logsumexp(-1) - target_logits
+    # Cross-entropy is softplus of those odds. In the loss, the target is corrected like its rivals.
     sampled = F.softplus(log_odds + log_chances[targets])
     whole = F.softplus(log_odds.detach())
     return sampled.where(is_scored, 0).sum(), whole.where(is_scored, 0).sum()

@@ -46,7 +46,7 @@ class LmTrainSettings(TrainSettings):
 
     @property
     def applied_loss(self) -> str:
-        """The Trainer runs transformers' own pass, which gives the whole vocabulary's logits."""
+        """The loss to train with. The hf engine works out all logits, so it never samples."""
         return "cross_entropy" if self.engine == "hf" else self.loss
 
     def modules(self) -> list[str]:
