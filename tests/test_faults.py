@@ -1,6 +1,7 @@
 """The quick part of the fault campaign, and faults that need no pipeline."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -26,6 +27,17 @@ def test_the_quick_campaign():
     result = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "| kill -9 | 2 |" in result.stdout
+
+
+def test_a_reader_that_has_left_ends_a_command_quietly():
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    command = [sys.executable, "-m", "kilnline", "check"]
+    with open(writing_end, "wb") as pipe:
+        result = subprocess.run(
+            command, cwd=ROOT, env=ENVIRONMENT, stdout=pipe, stderr=subprocess.PIPE
+        )
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_a_named_run_takes_nothing_damaged_from_the_cache(tmp_path):

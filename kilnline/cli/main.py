@@ -4,7 +4,11 @@ import argparse
 import atexit
 import gc
 import importlib
+import os
 import pkgutil
+import select
+import signal
+import sys
 
 import kilnline.cli
 from kilnline.core.errors import run_reporting_errors
@@ -34,4 +38,23 @@ def main(argv: list[str] | None = None) -> int:
         atexit.register(gc.freeze)
     arguments = build_parser().parse_args(argv)
     switch_off_telemetry()
-    return run_reporting_errors(lambda: arguments.run(arguments))
+    return run_reporting_errors(lambda: _run(arguments))
+
+
+def _run(arguments: argparse.Namespace) -> int | None:
+    """End without a word if the output's reader has had enough, as `head` does."""
+    try:
+        status = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        if not _is_output_closed():  # then it was some other pipe or a socket
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _is_output_closed() -> bool:
+    output = select.poll()
+    output.register(1, select.POLLERR | select.POLLHUP)
+    return bool(output.poll(0))
