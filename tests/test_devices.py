@@ -293,9 +293,7 @@ def language_objective(fake, settings, folder):
     flags = np.tile([START, TARGET], 2048 * block)
     spans = {split: [Span(np.ones_like(flags), flags)] for split in ("train", "val")}
     write_token_files(folder, spans, block, vocab_size, 0)
-    return language.LanguageObjective(
-        shaped_model(fake, settings, block), folder, settings.train, settings.train.loss
-    )
+    return language.LanguageObjective(shaped_model(fake, settings, block), folder, settings.train)
 
 
 # Depth only repeats a layer, so most cases have few and stay quick.

@@ -46,10 +46,11 @@ def test_packed_documents_get_the_logits_that_transformers_gives_each_alone(arch
     hidden, _ = hidden_states(model, torch.cat(documents, 1).view(2, -1), positions)
     alone = torch.cat([model(one).logits for one in documents], 1)
     found, expected = model.lm_head(hidden).flatten(0, 1), alone[0]
-    if losses := architecture_of(model.config.to_dict()).losses:
+    if with_pointer := architecture_of(model.config.to_dict()).with_pointer:
         tokens = torch.cat(documents, 1).view(2, -1)
         labels = tokens.roll(2, 1).where(positions != 5, IGNORED)  # mostly there to be copied
-        found = losses(model, tokens, positions, hidden, labels)
+        head_losses = loss.label_losses(found, labels)
+        found = with_pointer(model, tokens, positions, hidden, labels, head_losses)
         expected = loss.label_losses(alone, labels)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 

@@ -34,7 +34,7 @@ def test_the_batch_grows_once_a_run_has_steps_to_spare(tokens, batch):
 
 def test_only_a_model_that_samples_its_loss_gets_a_large_vocabulary_from_little_work():
     cases = [("llama", "sampled"), ("llama", "cross_entropy"), ("conv", "sampled")]
-    assert [sized_for(*case, 1e13).vocab_size for case in cases] == [16_384, 2048, 2048]
+    assert [sized_for(*case, 1e13).vocab_size for case in cases] == [16_384, 2048, 16_384]
 
 
 def test_a_small_corpus_is_passed_over_at_most_five_times():

@@ -11,7 +11,7 @@ from kilnline.engine.optimizers import build_optimizers
 from kilnline.lm.architectures import built_in
 from kilnline.lm.cost import SAMPLED_TOKENS
 from kilnline.lm.models import checked_config
-from kilnline.lm.sampled_loss import VocabularySampler, inclusion_chances, sampled_totals
+from kilnline.lm.sampled_loss import VocabularySampler, inclusion_chances, sampled_losses
 from kilnline.lm.settings import LmSettings
 from kilnline.project.params import load_params
 from kilnline.tokens.packed import IGNORED, TARGET, Span, TokenFile, write_token_files
@@ -68,12 +68,12 @@ def test_a_sample_of_every_token_gives_cross_entropy_and_its_gradients():
     hidden = torch.randn(3, 5, 8, requires_grad=True)
     labels = torch.randint(20, (3, 5))
     labels[0, :2] = IGNORED
-    exact = F.cross_entropy(head(hidden).flatten(0, 1), labels.flatten(), reduction="sum")
+    exact = F.cross_entropy(head(hidden).flatten(0, 1), labels.flatten(), reduction="none")
     everything = torch.arange(20).expand(3, 20)
-    sampled, estimate = sampled_totals(head, hidden, labels, everything, torch.zeros(20))
-    torch.testing.assert_close((sampled, estimate), (exact, exact))
+    sampled = sampled_losses(head, hidden, labels, everything, torch.zeros(20))
+    torch.testing.assert_close(sampled, exact)
     inputs = (hidden, head.weight)
-    gradients = [torch.autograd.grad(loss, inputs) for loss in (sampled, exact)]
+    gradients = [torch.autograd.grad(losses.sum(), inputs) for losses in (sampled, exact)]
     torch.testing.assert_close(*gradients)
 
 
@@ -85,14 +85,29 @@ def test_the_true_probabilities_are_where_the_sampled_loss_rests(sampler):
     inputs = (head, torch.ones(500, 40, 1), labels, sampler.samples(np.arange(500)))
 
     def push_on_common_tokens(log_chances):
-        sampled, _ = sampled_totals(*inputs, log_chances)
-        return torch.autograd.grad(sampled / labels.numel(), head.weight)[0][:100].sum().abs()
+        sampled = sampled_losses(*inputs, log_chances)
+        return torch.autograd.grad(sampled.mean(), head.weight)[0][:100].sum().abs()
 
     assert push_on_common_tokens(sampler.log_chances) < 0.01
     assert push_on_common_tokens(torch.zeros(VOCABULARY)) > 0.1
-    _, estimate = sampled_totals(*inputs, sampler.log_chances)
+    estimate = sampled_losses(*inputs, sampler.log_chances).mean().item()
     exact = -np.log(ZIPF)[labels].mean()
-    assert float(estimate) / labels.numel() == pytest.approx(exact, abs=0.01)
+    assert estimate == pytest.approx(exact, abs=0.01)
+
+
+def test_a_pointer_learns_the_same_from_samples_as_from_the_whole_softmax(tokens):
+    def loss_and_gradient(loss):
+        objective, _ = objective_on(tokens, "conv", {"pair_buckets": 11}, loss=loss)
+        assert bool(objective.sampler) == (loss == "sampled")
+        pointer = objective.model.pointer
+        torch.nn.init.normal_(pointer.proj.weight)  # so that it is used
+        total = objective(objective.batch(0, range(200))).total
+        return total.detach(), torch.autograd.grad(total, pointer.sentinel)[0]
+
+    sampled, sampled_gradient = loss_and_gradient("sampled")
+    whole, whole_gradient = loss_and_gradient("cross_entropy")
+    torch.testing.assert_close(sampled, whole, rtol=1e-3, atol=0)
+    assert (sampled_gradient - whole_gradient).norm() < 0.01 * whole_gradient.norm()
 
 
 def test_micro_batches_change_nothing(tokens):
@@ -118,10 +133,9 @@ def test_validation_is_exact_and_the_counted_work_is_the_samples(tokens):
 def test_a_model_that_needs_all_logits_and_a_small_vocabulary_keep_the_whole_softmax(
     tokens, tmp_path
 ):
-    conv, _ = objective_on(tokens, "conv", {"pair_buckets": 11})
     with_dropout, _ = objective_on(tokens, options={"attention_dropout": 0.5})
     small, _ = tiny_objective(write_tiny_tokens(tmp_path), loss="sampled")
-    assert not (conv.sampler or with_dropout.sampler or small.sampler)
+    assert not (with_dropout.sampler or small.sampler)
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "lion"])
@@ -165,6 +179,6 @@ def test_a_run_records_the_loss_that_it_used_and_its_verdict_names_its_start(tmp
     assert recorded_loss() == "sampled" and "logits" not in capsys.readouterr().err
     assert "It did not start at random" in (tmp_path / "reports/text/index.html").read_text()
 
-    project.set("text.model.architecture=conv")
+    project.set("text.model.options={attention_dropout: 0.1}")
     project.run_here("text", "train")
     assert recorded_loss() == "cross_entropy" and "works out all" in capsys.readouterr().err

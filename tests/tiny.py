@@ -72,7 +72,7 @@ def perturbed_model(architecture, **changes):
 def tiny_objective(tokens, model=None, **changes):
     defaults = {"steps": 12, "batch_size": 6, "precision": "float32", "validations": 2}
     settings = LmTrainSettings(**defaults | changes)
-    return LanguageObjective(model or tiny_model(), tokens, settings, settings.loss), settings
+    return LanguageObjective(model or tiny_model(), tokens, settings), settings
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ from kilnline.engine.settings import TrainSettings
 from kilnline.lm.models import build_model
 from kilnline.lm.objective import LanguageObjective
 from kilnline.lm.pretrained import with_lora
-from kilnline.lm.settings import LmSettings
+from kilnline.lm.settings import LmSettings, LmTrainSettings
 from kilnline.tokens.bpe import load_tokenizer
 
 _UNTIMED_STEPS = 2  # the first compiles, and the second meets the optimiser's state
@@ -105,7 +105,7 @@ def lora_speed(project: Project, device: torch.device) -> Iterator[Row]:
     shape = _CHAT_SHAPE if device.type == "cuda" else _TINY_CHAT_SHAPE
     model = Qwen2ForCausalLM(Qwen2Config(**shape))
     with_lora(model, _LORA_RANK, 0, "speed:lora")
-    train = TrainSettings("adamw", _LORA_LR, batch_size=_LORA_ROWS, compile=False)
+    train = LmTrainSettings("adamw", _LORA_LR, batch_size=_LORA_ROWS, compile=False)
     objective = LanguageObjective(model, project.paths.tokens, train)
     yield _time_steps("lora", objective, train, device).row
 

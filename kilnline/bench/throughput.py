@@ -82,7 +82,7 @@ def share_of_peak(inputs: Inputs) -> Iterator[Row]:
         block = TokenFile(tokens, "train").block_size
         settings = replace(train, compile=True)
         built = build_model(model, load_tokenizer(tokens), block, seed=0)
-        objective = LanguageObjective(built, tokens, settings, settings.loss)
+        objective = LanguageObjective(built, tokens, settings)
         burst_of_steps = training_burst(objective, settings, inputs.device)
         work = (objective.cost(dtype.itemsize).row_flops / block - _spared(objective, dtype)) / 1e9
         rates = alternate({"ours": burst_of_steps, PEER: peak})

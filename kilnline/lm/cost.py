@@ -38,9 +38,7 @@ class Dimensions(NamedTuple):
         return SAMPLED_TOKENS if self.is_sampled else self.vocab
 
     def with_loss(self, loss: str) -> "Dimensions":
-        """Apply `train.loss`. A conv model needs the whole softmax, to mix with its pointer."""
-        can_sample = self.vocab > SMALL_VOCABULARY and self.kind != "conv"
-        return self._replace(is_sampled=loss == SAMPLED and can_sample)
+        return self._replace(is_sampled=loss == SAMPLED and self.vocab > SMALL_VOCABULARY)
 
     @property
     def active_weights(self) -> int:
@@ -158,10 +156,10 @@ def language_cost(
     cost = Cost(model.weights, model.weights, flops, row_bytes, scratch)
     rows = model.pairs + model.vocab * (1 if model.is_tied else 2)
     cost = replace(cost, embedded=rows * model.hidden)
+    if model.is_sampled:  # these few logits are always held whole
+        whole_logits = block
     if whole_logits:
-        return replace(cost, row_bytes=row_bytes + _LOGIT_BYTES * whole_logits * model.vocab)
-    if model.is_sampled:  # these few logits are held whole too
-        return replace(cost, row_bytes=row_bytes + _LOGIT_BYTES * block * model.logits)
+        return replace(cost, row_bytes=row_bytes + _LOGIT_BYTES * whole_logits * model.logits)
     return replace(
         cost,
         chunked_row_bytes=_LOGIT_BYTES * block * model.vocab,

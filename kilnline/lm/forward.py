@@ -38,7 +38,7 @@ def choose_pass(model: Any, block_size: int, *, training: bool) -> Pass:
         trial = perturbed_copy(model).train(training)
         input_ids, positions = probe_row(trial, block_size)
         expected, _ = own_logits(trial, input_ids, positions, Pass.APART)
-        if architecture.losses:
+        if architecture.with_pointer:
             expected = label_losses(expected, input_ids)
         if gives(partial(_fused_outputs, architecture, trial, input_ids, positions), expected):
             return Pass.FUSED
@@ -132,9 +132,11 @@ def same_logits(found: Tensor, expected: Tensor) -> bool:
 def _fused_outputs(fused: Architecture, model: Any, input_ids: Tensor, positions: Tensor) -> Tensor:
     """Return the fused pass's logits or, if it has none, its losses with the input as labels."""
     hidden = fused.hidden_states(model, input_ids, positions, gathered)[0]
-    if fused.losses:
-        return fused.losses(model, input_ids, positions, hidden, input_ids)
-    return model.lm_head(hidden)
+    logits = model.lm_head(hidden)
+    if fused.with_pointer:
+        head_losses = label_losses(logits, input_ids)
+        return fused.with_pointer(model, input_ids, positions, hidden, input_ids, head_losses)
+    return logits
 
 
 def _called(model: Any, **inputs: Any) -> tuple[Tensor, list[Tensor]]:

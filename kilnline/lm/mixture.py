@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kilnline.core.errors import Wording
-from kilnline.engine.settings import TrainSettings
 from kilnline.lm.objective import LanguageObjective
+from kilnline.lm.settings import LmTrainSettings
 
 
 class Schedule:
@@ -44,14 +44,9 @@ class MixedObjective(LanguageObjective):
     """Each source is shuffled on its own, afresh for each of its epochs."""
 
     def __init__(
-        self,
-        model: Any,
-        tokens: Path,
-        settings: TrainSettings,
-        weights: Mapping[str, float],
-        loss: str = "",
+        self, model: Any, tokens: Path, settings: LmTrainSettings, weights: Mapping[str, float]
     ) -> None:
-        super().__init__(model, tokens, settings, loss)
+        super().__init__(model, tokens, settings)
         self._names = [*weights]
         self._sources = [self.train_file.sources[name] for name in weights]
         self._schedule = Schedule([*weights.values()])

@@ -17,7 +17,6 @@ from kilnline.engine.devices import is_on_host
 from kilnline.engine.history import OWN_LOSS
 from kilnline.engine.memory import in_batches
 from kilnline.engine.objective import Batch, Loss, Objective, shuffled_rows
-from kilnline.engine.settings import TrainSettings
 from kilnline.engine.sharding import gathered
 from kilnline.lm.architectures import Architecture, Routing, architecture_of
 from kilnline.lm.cost import Dimensions, dimensions_of, language_cost
@@ -25,7 +24,8 @@ from kilnline.lm.forward import Pass, choose_own_pass, choose_pass, own_logits, 
 from kilnline.lm.loss import label_losses, losses_through_head, total_loss
 from kilnline.lm.models import hidden_matrices
 from kilnline.lm.own_loss import own_total, scored_only
-from kilnline.lm.sampled_loss import VocabularySampler, sampled_totals
+from kilnline.lm.sampled_loss import VocabularySampler, sampled_losses
+from kilnline.lm.settings import LmTrainSettings
 from kilnline.tokens.packed import IGNORED, TokenFile
 
 _VALIDATION_TOKENS = 32_768  # during training; the evaluate stage scores every row
@@ -37,14 +37,13 @@ _SCORED_ROUNDING = 64  # few distinct shapes, since each builds its own bfloat16
 class LanguageObjective(Objective):
     """Reads the splits `train` and `val` of a token folder.
 
-    `loss` is a value of `train.loss`. Whichever is minimised, cross-entropy is what is logged and
-    validated.
+    Whichever `train.loss` is minimised, cross-entropy is what is logged and validated.
     """
 
     # Up to four epochs are as good as new text, and few gain beyond 16 (Muennighoff et al., 2023).
     most_useful_epochs = 10
 
-    def __init__(self, model: Any, tokens: Path, settings: TrainSettings, loss: str = "") -> None:
+    def __init__(self, model: Any, tokens: Path, settings: LmTrainSettings) -> None:
         super().__init__()
         self.model = model
         self.settings = settings
@@ -54,8 +53,9 @@ class LanguageObjective(Objective):
         self.tokens_per_row = self.train_file.block_size
         self.forward_pass = choose_pass(model, self.tokens_per_row, training=True)
         self._fused = _fused(model, self.forward_pass)
+        loss = settings.applied_loss
         self.own_loss = load_plugin(loss, "train.loss") if is_plugin(loss) else None
-        if self.own_loss and self._fused and self._fused.losses:  # that pass makes no logits
+        if self.own_loss and self._fused and self._fused.with_pointer:  # that pass makes no logits
             self.forward_pass = choose_own_pass(model, self.tokens_per_row)
             self._fused = None
         # Only the fused pass stops short of the logits, and so can sample them.
@@ -97,9 +97,6 @@ class LanguageObjective(Objective):
             minimised, total, routings = self._own_loss(self.own_loss, batch)
             penalty = minimised - total  # `total` has no gradient, and is only logged
             logged[OWN_LOSS] = minimised / terms.clamp_min(1)
-        elif self.sampler:
-            minimised, total, routings = self._sampled_loss(batch)
-            penalty = minimised - total
         else:
             total, routings = self._cross_entropy(batch)
         if routings:
@@ -129,16 +126,6 @@ class LanguageObjective(Objective):
         minimised, cross_entropy = own_total(plugin, logits, targets)
         return minimised, cross_entropy, routings
 
-    def _sampled_loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, list[Routing]]:
-        """Return what `_own_loss` does, with an estimate for cross-entropy."""
-        assert self._fused
-        inputs = (self.model, batch["input_ids"], batch["positions"])
-        hidden, routings = self._fused.hidden_states(*inputs, self._call_block, **_prepared(batch))
-        minimised, cross_entropy = sampled_totals(
-            self.model.lm_head, hidden, batch["labels"], batch["samples"], batch["log_chances"]
-        )
-        return minimised, cross_entropy, routings
-
     def _cross_entropy(self, batch: Batch) -> tuple[torch.Tensor, list[Routing]]:
         """Return the sum over the scored tokens by the quickest way, and each layer's routing."""
         inputs = (self.model, batch["input_ids"], batch["positions"])
@@ -148,14 +135,21 @@ class LanguageObjective(Objective):
             logits, routings = own_logits(*inputs, self.forward_pass)
             return label_losses(logits, labels).sum(), routings
         # On another device, picking the scored tokens would make the host wait.
-        if fused.halves and self.scores_few and is_on_host(labels):
+        if fused.halves and self.scores_few and is_on_host(labels) and not self.sampler:
             first_half, second_half = fused.halves
             hidden = first_half(*inputs, **_prepared(batch))
             return _total_of_scored(self.model, second_half, hidden, labels), []
         hidden, routings = fused.hidden_states(*inputs, self._call_block, **_prepared(batch))
-        if fused.losses:
-            return fused.losses(*inputs, hidden, labels).sum(), routings
-        return total_loss(self.model.lm_head, hidden, labels), routings
+        head = self.model.lm_head
+        if self.sampler:
+            losses = sampled_losses(head, hidden, labels, batch["samples"], batch["log_chances"])
+        elif fused.with_pointer:
+            losses = losses_through_head(head, hidden, labels)
+        else:
+            return total_loss(head, hidden, labels), routings
+        if fused.with_pointer:
+            losses = fused.with_pointer(*inputs, hidden, labels, losses)
+        return losses.sum(), routings
 
     def validate(self) -> dict[str, float]:
         stride = max(1, self.val_file.rows * self.tokens_per_row // _VALIDATION_TOKENS)
@@ -168,7 +162,7 @@ class LanguageObjective(Objective):
     def cost(self, size: int) -> Cost:
         block = self.tokens_per_row
         recomputes = self.settings.activation_checkpointing
-        is_chunked = self._fused is not None and not (self._fused.losses or self.own_loss)
+        is_chunked = self._fused is not None and not (self._fused.with_pointer or self.own_loss)
         whole_logits = 0 if is_chunked else block
         counted = super().cost(size)
         is_sampled = self.sampler is not None
@@ -241,10 +235,9 @@ def token_losses(
             losses = label_losses(own_logits(*inputs, kind)[0], labels)
         else:
             hidden = fused.hidden_states(*inputs, gathered)[0]
-            if fused.losses:
-                losses = fused.losses(*inputs, hidden, labels)
-            else:
-                losses = losses_through_head(model.lm_head, hidden, labels)
+            losses = losses_through_head(model.lm_head, hidden, labels)
+            if fused.with_pointer:
+                losses = fused.with_pointer(*inputs, hidden, labels, losses)
         return losses.cpu().double().numpy(), (labels != IGNORED).flatten().cpu().numpy()
 
     yield from in_batches(score, rows, max(1, _SCORING_TOKENS // file.block_size))

@@ -57,15 +57,15 @@ def inclusion_chances(weights: np.ndarray, count: int) -> np.ndarray:
         is_certain = chances >= 1
 
 
-def sampled_totals(
+def sampled_losses(
     head: Any, hidden: Tensor, labels: Tensor, samples: Tensor, log_chances: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the sums of the sampled loss and of an estimate of the whole cross-entropy.
+) -> Tensor:
+    """Return an estimate of each label's cross-entropy, flat, with the sampled loss's gradient.
 
     `hidden` is (rows, length, width), `labels` (rows, length) and `samples` (rows, sample).
-    The second sum has no gradient.
+    The estimate is what is logged, and what conv weighs against its pointer. Its own gradient
+    would be biased towards rare tokens, which is why it borrows the other's.
     """
-    is_scored = labels != IGNORED
     targets = labels.clamp_min(0)
 
     # One lookup for both, since each lookup's gradient is as large as the whole head.
@@ -80,5 +80,6 @@ def sampled_totals(
     log_odds = rivals.float().logsumexp(-1) - target_logits
     # Cross-entropy is softplus of those odds. In the loss, the target is corrected like its rivals.
     sampled = F.softplus(log_odds + log_chances[targets])
-    whole = F.softplus(log_odds.detach())
-    return sampled.where(is_scored, 0).sum(), whole.where(is_scored, 0).sum()
+    estimate = F.softplus(log_odds.detach())
+    losses = estimate + (sampled - sampled.detach())
+    return losses.where(labels != IGNORED, 0).flatten()

@@ -103,9 +103,9 @@ def starting_objective(
     """Return the objective, with the model's weights as they are before the first step."""
     objective: LanguageObjective
     if mixture:
-        objective = MixedObjective(model, tokens, settings, mixture, settings.applied_loss)
+        objective = MixedObjective(model, tokens, settings, mixture)
     else:
-        objective = LanguageObjective(model, tokens, settings, settings.applied_loss)
+        objective = LanguageObjective(model, tokens, settings)
     if shape.starts_from_bigrams:
         start_from_bigrams(objective)
     return objective
@@ -157,12 +157,13 @@ def _announce(shape: LmSettings, settings: LmTrainSettings, objective: LanguageO
         print(line, file=sys.stderr)
     vocab_size = objective.train_file.vocab_size
     if settings.loss == SAMPLED and not objective.sampler and vocab_size > SMALL_VOCABULARY:
-        print(
-            "train.loss: only our engine's fused pass can sample the vocabulary, and not for conv. "
-            f"So this run works out all {vocab_size:,} logits. For a small, new model, a "
-            f"tokenizer.vocab_size of {SMALL_VOCABULARY} is much quicker.",
-            file=sys.stderr,
+        line = (
+            "train.loss: only our engine's fused pass can sample the vocabulary, so this run "
+            f"works out all {vocab_size:,} logits."
         )
+        if not shape.checkpoint:  # which brings its own tokenizer
+            line += f" A small model is much quicker with tokenizer.vocab_size {SMALL_VOCABULARY}."
+        print(line, file=sys.stderr)
     if isinstance(objective, MixedObjective):
         print(*objective.describe(total_steps(settings, objective)), sep="\n", file=sys.stderr)
 

@@ -9,7 +9,7 @@ from kilnline.core.errors import SettingError
 from kilnline.core.locations import check_model_name
 from kilnline.engine.settings import TrainSettings
 from kilnline.export.settings import ExportSettings
-from kilnline.lm.settings import LmSettings
+from kilnline.lm.settings import LmSettings, LmTrainSettings
 
 SMALL_CONTEXT = 2048
 
@@ -81,8 +81,8 @@ class ReinforceSettings(TrainSettings):
             return self.free_entropy
         return 0.0 if model.chat_model else self.entropy
 
-    def warm_start(self, drill_steps: int = 0) -> TrainSettings:
-        return TrainSettings(
+    def warm_start(self, drill_steps: int = 0) -> LmTrainSettings:
+        return LmTrainSettings(
             lr=self.warm_lr,
             steps=self.warm_steps + drill_steps,
             schedule="wsd" if drill_steps else "linear",

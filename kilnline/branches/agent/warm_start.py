@@ -18,10 +18,10 @@ from kilnline.engine.checkpoints import Folders
 from kilnline.engine.history import History
 from kilnline.engine.loop import train
 from kilnline.engine.objective import Batch
-from kilnline.engine.settings import TrainSettings
 from kilnline.lm.forward import Pass, own_logits
 from kilnline.lm.models import build_model
 from kilnline.lm.objective import LanguageObjective
+from kilnline.lm.settings import LmTrainSettings
 from kilnline.tokens.bpe import load_tokenizer
 
 _CHECKED_ROWS = 48
@@ -33,7 +33,7 @@ class WithDrills(LanguageObjective):
     """A share of the rows are drills. They are mixed in, or the later would undo the earlier."""
 
     def __init__(
-        self, model: Any, tokens: Path, settings: TrainSettings, drills: Drills, share: float
+        self, model: Any, tokens: Path, settings: LmTrainSettings, drills: Drills, share: float
     ) -> None:
         super().__init__(model, tokens, settings)
         self._drills = drills

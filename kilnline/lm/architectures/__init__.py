@@ -47,9 +47,9 @@ class Architecture:
     halves: tuple[Callable[..., Tensor], Callable[..., Tensor]] | None = None
     initialise: Callable[[Any], None] = lambda _: None  # follows the common initialisation
     look_back: Callable[[Any], None] = lambda _: None  # follows `init: bigram`
-    # For a model whose logits are not its head's alone: (model, input_ids, positions, hidden
-    # states, labels) -> each label's loss, flat.
-    losses: Callable[..., Tensor] | None = None
+    # For a model that can also copy a token: (model, input_ids, positions, hidden states, labels,
+    # each label's loss under the head alone) -> each label's loss. Both losses are flat.
+    with_pointer: Callable[..., Tensor] | None = None
 
 
 def built_in(name: str) -> Architecture:

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from kilnline.lm.architectures import Apply, Architecture, Routing, modeling_conv
 from kilnline.lm.cost import PAIR_BUCKETS, POINTER_SIZE
-from kilnline.lm.loss import losses_through_head
 from kilnline.lm.settings import LmSettings
 from kilnline.tokens.packed import IGNORED
 
@@ -38,13 +37,18 @@ def _block(layer: Any, x: Tensor, positions: Tensor) -> Tensor:
     return layer.forward(x, positions)  # `apply` stands in for the layer's hooks
 
 
-def _losses(
-    model: Any, input_ids: Tensor, positions: Tensor, hidden: Tensor, labels: Tensor
+def _with_pointer(
+    model: Any,
+    input_ids: Tensor,
+    positions: Tensor,
+    hidden: Tensor,
+    labels: Tensor,
+    head_losses: Tensor,
 ) -> Tensor:
     """Return each label's loss, flat. Unlike `forward`, it works out only the label's chance."""
     repeats, draws = model.pointer(hidden, positions)
     repeated = (repeats * (input_ids[:, None] == labels[..., None])).sum(-1)
-    drawn = draws * (-losses_through_head(model.lm_head, hidden, labels)).exp().view_as(labels)
+    drawn = draws * (-head_losses).exp().view_as(labels)
     chances = repeated + drawn + modeling_conv.LEAST_PROBABILITY
     return (-chances.log() * (labels != IGNORED)).flatten()
 
@@ -55,5 +59,5 @@ ARCHITECTURE = Architecture(
     hidden_states,
     traced=None,
     initialise=_initialise,
-    losses=_losses,
+    with_pointer=_with_pointer,
 )
