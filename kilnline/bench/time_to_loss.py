@@ -27,7 +27,6 @@ from kilnline.tokens.bpe import load_tokenizer
 from kilnline.tokens.packed import IGNORED, TokenFile
 
 PROBE_SHARE = 0.1  # of the allotted time, for each setting that a peer tries briefly
-_TRUSTED_PROBE_STEPS = 100
 _WARMUP = 0.05
 FEWEST_PEER_STEPS = 20  # beating a peer that spent its time compiling would show nothing
 _CLOSE = 1.18  # our search stops when a budget that fails is within this of one that succeeds
@@ -71,15 +70,14 @@ def adamw_peers(inputs: Inputs, problem: Problem) -> dict[str, Outcome]:
     """Run the Trainer as it comes, and tuned. Where tuning does not help, a user would leave it."""
     tuned = tuning(inputs.device)
     run = partial(timed_peer, inputs, problem)
-    probe = cache(lambda rate: run(rate, inputs.peer_seconds * PROBE_SHARE, bf16=tuned["bf16"]))
+    probe = partial(run, seconds=inputs.peer_seconds * PROBE_SHARE, bf16=tuned["bf16"])
     default = cache(lambda rate: run(rate, inputs.peer_seconds))
 
     def search() -> dict[str, Any]:
         lr = best_rate(lambda rate: probe(rate).loss)
-        # Few steps favour a higher rate than the whole run does, so lower ones are run in full.
-        if probe(lr).work < _TRUSTED_PROBE_STEPS:
-            while or_worst(default(lr / 2).loss) < or_worst(default(lr).loss):
-                lr /= 2
+        # A probe favours a higher rate than the whole run does, so lower ones are run in full.
+        while or_worst(default(lr / 2).loss) < or_worst(default(lr).loss):
+            lr /= 2
         return {"lr": lr}
 
     lr = inputs.peer_choice(f"AdamW on {problem.name}", search)["lr"]
@@ -228,8 +226,17 @@ def _train_until(
             group["lr"] = lr * max(0.0, min(used / _WARMUP, (1 - used) / (1 - _WARMUP)))
         return now(device) >= deadline
 
-    length = {"max_steps": 10**7, "per_device_train_batch_size": batch_size}
-    run_trainer(model, rows, device, follow_the_clock, learning_rate=lr / 100, **length, **options)
+    run_trainer(
+        model,
+        rows,
+        device,
+        follow_the_clock,
+        learning_rate=lr / 100,
+        max_steps=10**7,
+        per_device_train_batch_size=batch_size,
+        dataloader_drop_last=True,  # a short last batch would be compiled anew
+        **options,
+    )
     return done
 
 
