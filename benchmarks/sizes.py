@@ -29,7 +29,7 @@ def variants(work: float) -> dict[str, tuple[Sized, dict[str, Any]]]:
             {"loss": "cross_entropy"},
         ),
         "the usual momentum and betas": (chosen, {"momentum": 0.95, "beta1": 0.9, "beta2": 0.95}),
-        "conv": (sized_for("conv", "cross_entropy", work), {"architecture": "conv"}),
+        "conv": (sized_for("conv", SAMPLED, work), {"architecture": "conv"}),
     }
     if at > 0:
         runs["smaller"] = (sizes[at - 1], {})
