@@ -52,8 +52,16 @@ def test_the_peers_search_repeats_a_move_while_it_helps():
     def loss_of(recipe):
         return abs(math.log2(recipe.lr / 0.002)) + abs(recipe.size - 3) + recipe.compiles
 
-    found = text_race.descend(loss_of, text_race.Recipe(), text_race._LONGER)
+    found = text_race.descend(loss_of, text_race.Recipe(), text_race._IN_FULL)
     assert found == text_race.Recipe(size=3, lr=0.002)
+
+
+def test_the_peer_is_compiled_if_that_pays_only_for_a_larger_model():
+    def loss_of(recipe):
+        return abs(recipe.size - 3) + recipe.compiles * (0.1 if recipe.size < 3 else -0.1)
+
+    found = text_race.descend(loss_of, text_race.Recipe(), text_race._IN_FULL)
+    assert found == text_race.Recipe(size=3, compiles=True)
 
 
 @pytest.mark.parametrize("is_native", [True, False])

@@ -73,16 +73,19 @@ def _resized(by: int) -> Move:
     return move
 
 
-# What a longer run may favour. Short probes also try the opposite.
-_LONGER: tuple[Move, ...] = (
-    lambda recipe: recipe._replace(compiles=True),
+def _compiled(recipe: Recipe) -> Recipe:
+    return recipe._replace(compiles=True)
+
+
+# What a longer run may favour.
+_GROWTH: tuple[Move, ...] = (
     _resized(1),
     _times("batch_tokens", 2),
     _times("lr", 0.5),
     _times("vocab_size", 2),
     lambda recipe: recipe._replace(block=min(2 * recipe.block, recipe.batch_tokens)),
 )
-_ANY: tuple[Move, ...] = (
+_PROBED: tuple[Move, ...] = (
     lambda recipe: recipe._replace(attention="eager"),  # on a CPU, sdpa is slow in bfloat16
     lambda recipe: recipe._replace(model_type="nanochat"),
     lambda recipe: recipe._replace(momentum=0.85),
@@ -90,8 +93,10 @@ _ANY: tuple[Move, ...] = (
     _times("batch_tokens", 0.5, least=512),
     _times("block", 0.5, least=64),
     _resized(-1),
-    *_LONGER[1:],
+    *_GROWTH,
 )
+# Compiling may pay only once the model has grown, so it is tried again at the end.
+_IN_FULL = (_compiled, *_GROWTH, _compiled)
 
 
 def on_text(inputs: Inputs) -> Iterator[Row]:
@@ -116,8 +121,8 @@ def against_the_best(inputs: Inputs) -> Iterator[Row]:
 
     def search() -> dict[str, Any]:
         start = Recipe(batch_tokens=inputs.rows(Recipe().batch_tokens))
-        start = descend(partial(loss_after, inputs.peer_seconds * PROBE_SHARE), start, _ANY)
-        return descend(partial(loss_after, inputs.peer_seconds), start, _LONGER)._asdict()
+        start = descend(partial(loss_after, inputs.peer_seconds * PROBE_SHARE), start, _PROBED)
+        return descend(partial(loss_after, inputs.peer_seconds), start, _IN_FULL)._asdict()
 
     best = Recipe(**inputs.peer_choice("best", search))
     peer = run(best, inputs.peer_seconds)
