@@ -1,4 +1,4 @@
-"""Measure kilnline beside its peers on this machine. All rows take about two hours."""
+"""Measure kilnline beside its peers on this machine. All rows take about three hours."""
 
 import argparse
 import contextlib
