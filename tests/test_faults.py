@@ -40,6 +40,12 @@ def test_a_reader_that_has_left_ends_a_command_quietly():
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+def test_a_command_works_without_a_standard_output():
+    command = ["sh", "-c", '"$0" -m kilnline check >&-', sys.executable]
+    result = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
 def test_a_named_run_takes_nothing_damaged_from_the_cache(tmp_path):
     project = ToyProject(tmp_path)
     project.kilnline("run", "--target", "fetch")

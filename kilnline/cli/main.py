@@ -42,15 +42,17 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int | None:
-    """End without a word if the output's reader has had enough, as `head` does."""
+    """Run the command. If it is piped into one that exits early, such as `head`, end quietly."""
     try:
         status = arguments.run(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)  # unlike sys.stdout.flush(), this works with no stdout at all
     except BrokenPipeError:
         if not _is_output_closed():  # then it was some other pipe or a socket
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
-        return 128 + signal.SIGPIPE
+        # Python flushes stdout again at exit, which must not fail too.
+        devnull = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(devnull, sys.stdout.fileno())
+        return 128 + signal.SIGPIPE  # the status that a shell gives for a broken pipe
     return status
 
 
