@@ -85,6 +85,7 @@ _GROWTH: tuple[Move, ...] = (
     _times("vocab_size", 2),
     lambda recipe: recipe._replace(block=min(2 * recipe.block, recipe.batch_tokens)),
 )
+# Short probes are cheap, so they try the other settings and the opposite moves too.
 _PROBED: tuple[Move, ...] = (
     lambda recipe: recipe._replace(attention="eager"),  # on a CPU, sdpa is slow in bfloat16
     lambda recipe: recipe._replace(model_type="nanochat"),

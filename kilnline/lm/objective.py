@@ -127,7 +127,10 @@ class LanguageObjective(Objective):
         return minimised, cross_entropy, routings
 
     def _cross_entropy(self, batch: Batch) -> tuple[torch.Tensor, list[Routing]]:
-        """Return the sum over the scored tokens by the quickest way, and each layer's routing."""
+        """Return the sum over the scored tokens by the quickest way, and each layer's routing.
+
+        With a sampler, the sum is an estimate (see `sampled_losses`).
+        """
         inputs = (self.model, batch["input_ids"], batch["positions"])
         labels = batch["labels"]
         fused = self._fused
@@ -145,7 +148,7 @@ class LanguageObjective(Objective):
             losses = sampled_losses(head, hidden, labels, batch["samples"], batch["log_chances"])
         elif fused.with_pointer:
             losses = losses_through_head(head, hidden, labels)
-        else:
+        else:  # nothing needs each label's loss, and the sum alone is quicker
             return total_loss(head, hidden, labels), routings
         if fused.with_pointer:
             losses = fused.with_pointer(*inputs, hidden, labels, losses)

@@ -63,8 +63,8 @@ def sampled_losses(
     """Return an estimate of each label's cross-entropy, flat, with the sampled loss's gradient.
 
     `hidden` is (rows, length, width), `labels` (rows, length) and `samples` (rows, sample).
-    The estimate is what is logged, and what conv weighs against its pointer. Its own gradient
-    would be biased towards rare tokens, which is why it borrows the other's.
+    The value is the estimate, because it is logged and conv mixes it with its pointer.
+    The gradient is the sampled loss's, because the estimate's would favour rare tokens.
     """
     targets = labels.clamp_min(0)
 
@@ -81,5 +81,6 @@ def sampled_losses(
     # Cross-entropy is softplus of those odds. In the loss, the target is corrected like its rivals.
     sampled = F.softplus(log_odds + log_chances[targets])
     estimate = F.softplus(log_odds.detach())
-    losses = estimate + (sampled - sampled.detach())
+    gradient_only = sampled - sampled.detach()  # its value is zero
+    losses = estimate + gradient_only
     return losses.where(labels != IGNORED, 0).flatten()

@@ -161,7 +161,7 @@ def _announce(shape: LmSettings, settings: LmTrainSettings, objective: LanguageO
             "train.loss: only our engine's fused pass can sample the vocabulary, so this run "
             f"works out all {vocab_size:,} logits."
         )
-        if not shape.checkpoint:  # which brings its own tokenizer
+        if not shape.checkpoint:  # a checkpoint's vocabulary cannot be changed
             line += f" A small model is much quicker with tokenizer.vocab_size {SMALL_VOCABULARY}."
         print(line, file=sys.stderr)
     if isinstance(objective, MixedObjective):
